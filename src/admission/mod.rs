@@ -1,0 +1,12 @@
+//! The wire format between the apiserver and a webhook. Pure: no I/O, no clock.
+
+mod answer;
+mod fields;
+pub(crate) mod json;
+mod protobuf;
+mod review;
+mod verdict;
+
+pub(crate) use answer::{Answer, mentions_denial};
+pub(crate) use review::{Metadata, Objects, Request, Resource, Review};
+pub(crate) use verdict::{Verdict, status_body};

@@ -1,0 +1,236 @@
+//! Reads YAML or JSON into typed values, with errors that show their line.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, Visitor};
+use serde_json::Value;
+use serde_saphyr::Spanned;
+
+use super::value::unknown;
+use crate::text;
+
+/// One YAML document, which remembers where each of its fields was written.
+pub(crate) struct Document<'a> {
+    pub(crate) value: Value,
+    source: &'a Source,
+    places: HashMap<String, Place>,
+}
+
+/// A file's name and text.
+pub(crate) struct Source {
+    pub(crate) name: String,
+    pub(crate) text: String,
+}
+
+/// Something to mend in a file, ready to print.
+#[derive(Debug)]
+pub(crate) struct Problem {
+    summary: String,
+    snippet: String,
+}
+
+/// A line and a column, both from 1.
+type Place = (usize, usize);
+
+impl Source {
+    /// Takes UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
+    pub(crate) fn new(name: &str, bytes: &[u8]) -> Result<Self, Problem> {
+        let utf16 = |unit: fn([u8; 2]) -> u16| {
+            let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+            String::from_utf16(&units).ok()
+        };
+        let text = match bytes {
+            [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+            [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+            _ => String::from_utf8(bytes.to_vec()).ok(),
+        };
+        let text = text.ok_or_else(|| Problem::new(name, "this is not UTF-8 text; save it as UTF-8"))?;
+        Ok(Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into() })
+    }
+
+    /// Every document that is not empty.
+    pub(crate) fn documents(&self) -> Result<Vec<Document<'_>>, Problem> {
+        let options = serde_saphyr::options! {
+            strict_booleans: true,
+            legacy_octal_numbers: true,
+            with_snippet: false,
+            // Many rules may share one anchor. The limits on expansion still hold.
+            budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
+        };
+        let nodes: Vec<Node> = serde_saphyr::from_str_multiple_with_options(&self.text, options)
+            .map_err(|error| self.syntax_problem(&error))?;
+        let documents = nodes.into_iter().map(|node| {
+            let mut places = HashMap::new();
+            Document { value: node.flatten("", &mut places), source: self, places }
+        });
+        Ok(documents.filter(|document| !document.value.is_null()).collect())
+    }
+
+    pub(crate) fn syntax_problem(&self, error: &serde_saphyr::Error) -> Problem {
+        let message = match error.without_snippet() {
+            serde_saphyr::Error::DuplicateMappingKey { key, .. } => {
+                format!("duplicate key `{}`; keep one of the two", key.as_deref().unwrap_or("?"))
+            }
+            other => {
+                let message = other.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+                let message = message.split(" at line ").next().unwrap_or_default();
+                format!("this is not valid YAML: {message}; check indentation, brackets and quotes (`*` needs quotes)")
+            }
+        };
+        self.problem(error.location().map(place), &message)
+    }
+
+    fn problem(&self, place: Option<Place>, message: &str) -> Problem {
+        let Some((line, column)) = place.filter(|(line, _)| *line > 0) else {
+            return Problem::new(&self.name, message);
+        };
+        let mut problem = Problem::new(&format!("{}:{line}:{column}", self.name), message);
+        if let Some(code) = self.text.lines().nth(line - 1) {
+            // JSON may be one long line.
+            let skipped = column.saturating_sub(80);
+            let code: String = code.chars().skip(skipped).take(140).collect();
+            let (code, number) = (code.replace('\t', " "), line.to_string());
+            let (gutter, indent) = (" ".repeat(number.len()), column - skipped);
+            problem.snippet = format!("\n {number} | {}\n {gutter} | {:>indent$}", text::inert(&code), "^");
+        }
+        problem
+    }
+}
+
+impl Document<'_> {
+    pub(crate) fn read<T: DeserializeOwned>(&self) -> Result<T, Problem> {
+        serde_path_to_error::deserialize(&self.value).map_err(|error| {
+            self.problem(&error.path().to_string(), &reword(&error.inner().to_string()))
+        })
+    }
+
+    /// A problem with `field`, a path such as `rules[0].timeout`. One that is not in the file
+    /// is shown at its nearest parent.
+    pub(crate) fn problem(&self, field: &str, message: &str) -> Problem {
+        let field = field.trim_start_matches('.');
+        let mut parents = std::iter::successors(Some(field), |f| f.rfind(['.', '[']).map(|end| &f[..end]));
+        let place = parents.find_map(|path| self.places.get(path)).or(self.places.values().min());
+        let message = if field.is_empty() { message.into() } else { format!("{field}: {message}") };
+        self.source.problem(place.copied(), &message)
+    }
+
+    pub(crate) fn line_of(&self, field: &str) -> Option<usize> {
+        self.places.get(field).map(|(line, _)| *line)
+    }
+}
+
+/// Turns serde's stock messages into ones that give a remedy.
+fn reword(message: &str) -> String {
+    if let Some((found, known)) = message.strip_prefix("unknown field `").and_then(|m| m.split_once("`, ")) {
+        let known: Vec<&str> = known.split('`').skip(1).step_by(2).collect();
+        return unknown("key", found, &known);
+    }
+    if let Some(key) = message.strip_prefix("missing field ") {
+        return format!("the key {key} is required; add it");
+    }
+    match message.strip_prefix("invalid type: ").and_then(|m| m.rsplit_once(", expected ")) {
+        Some(("map" | "sequence", "a string" | "path string")) => "write a single value here".into(),
+        Some((found, "a string" | "path string")) => format!("YAML reads this as the {found}; put it in quotes"),
+        Some((_, "a sequence" | "a list")) => "write a list here, as in [a, b]".into(),
+        Some((_, wanted)) if wanted.starts_with("struct") || wanted == "a map" => {
+            "write `key: value` pairs here".into()
+        }
+        _ => message.into(),
+    }
+}
+
+impl Problem {
+    pub(crate) fn new(file: &str, message: &str) -> Self {
+        let summary = text::inert(&format!("{file}: {}", text::clip(message, 600))).into_owned();
+        Self { summary, snippet: String::new() }
+    }
+
+    /// Without the snippet, for a log record.
+    pub(crate) fn summary(&self) -> &str {
+        &self.summary
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{}", self.summary, self.snippet)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+fn place(location: serde_saphyr::Location) -> Place {
+    (location.line() as usize, location.column() as usize)
+}
+
+enum Node {
+    Scalar(Value),
+    List(Vec<Spanned<Node>>),
+    Map(Vec<(Spanned<String>, Node)>),
+}
+
+impl Node {
+    fn flatten(self, path: &str, places: &mut HashMap<String, Place>) -> Value {
+        let mut child = |path: String, at, node: Node| {
+            let value = node.flatten(&path, places);
+            places.insert(path, place(at));
+            value
+        };
+        match self {
+            Self::Scalar(value) => value,
+            Self::List(items) => (items.into_iter().enumerate())
+                .map(|(index, item)| child(format!("{path}[{index}]"), item.defined, item.value))
+                .collect(),
+            Self::Map(entries) => (entries.into_iter())
+                .map(|(key, node)| {
+                    let dot = if path.is_empty() { "" } else { "." };
+                    let value = child(format!("{path}{dot}{}", key.value), key.defined, node);
+                    (key.value, value)
+                })
+                .collect(),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(d: D) -> Result<Self, D::Error> {
+        d.deserialize_any(NodeVisitor)
+    }
+}
+
+struct NodeVisitor;
+
+macro_rules! visit_scalars {
+    ($($method:ident($kind:ty)),+) => {$(
+        fn $method<E>(self, value: $kind) -> Result<Node, E> {
+            Ok(Node::Scalar(value.into()))
+        }
+    )+};
+}
+
+impl<'de> Visitor<'de> for NodeVisitor {
+    type Value = Node;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a YAML value")
+    }
+
+    visit_scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+
+    fn visit_unit<E>(self) -> Result<Node, E> {
+        Ok(Node::Scalar(Value::Null))
+    }
+
+    fn visit_none<E>(self) -> Result<Node, E> {
+        Ok(Node::Scalar(Value::Null))
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut seq: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| seq.next_element().transpose()).collect::<Result<_, _>>().map(Node::List)
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Node::Map)
+    }
+}

@@ -1,0 +1,75 @@
+//! Warnings about rules that are valid but risky or unreachable.
+
+use std::time::Duration;
+
+use super::Config;
+use crate::policy::{Action, Cause, Rule, deadline};
+
+/// Each warning's field and text.
+pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
+    let mut found = Vec::new();
+    for (index, rule) in config.rules.iter().enumerate() {
+        let mut warn = |key: &str, text: &str| {
+            found.push((format!("rules[{index}].{key}"), format!("rule `{}` {text}", rule.name)));
+        };
+        let hides = |earlier: &&Rule| {
+            !earlier.shadow.0 && earlier.except.is_empty() && earlier.matcher.covers(&rule.matcher)
+        };
+        if let Some(earlier) = config.rules[..index].iter().find(hides) {
+            warn("name", &format!("is unreachable: `{}` matches all that it does; move it above", earlier.name));
+        } else if rule.except.iter().any(|except| except.covers(&rule.matcher)) {
+            warn("except", "is unreachable: it excepts all that it matches");
+        }
+        if !rule.shadow.0 {
+            risks(rule, &mut warn);
+        }
+    }
+    if config.limits.buffer_bytes < config.limits.body_bytes {
+        let text = "is less than `bodyBytes`, so the largest reviews never fit; raise it";
+        found.push(("limits.bufferBytes".into(), text.into()));
+    }
+    found
+}
+
+fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
+    let fallback = &rule.fallback;
+    if fallback.action == Action::Allow && fallback.budget.is_none() {
+        let mut unbudgeted = |what: &str| warn("fallback", &format!("{what}; add a `budget` or narrow it"));
+        if rule.matcher.is_universal() {
+            unbudgeted("allows everything without a budget");
+        } else if rule.matcher.rests_on_tenant_input() {
+            unbudgeted("allows without a budget and rests only on what a tenant controls");
+        }
+        if rule.breaker.is_some() {
+            unbudgeted("has a breaker and no budget, so a few slow reviews let any number in");
+        }
+    }
+    for (cause, risk) in [
+        (Cause::CallerDeadline, "any user can provoke with `kubectl --request-timeout`"),
+        (Cause::Overloaded, "any user can provoke with a flood"),
+        (Cause::InternalError, "some webhooks use for ordinary denials"),
+    ] {
+        if fallback.action == Action::Allow && fallback.covers(cause) {
+            warn("fallback.causes", &format!("allows on `{cause}`, which {risk}"));
+        }
+    }
+    if let Some(timeout) = rule.timeout.filter(|_| fallback.can_allow())
+        && timeout.0 > deadline::usable(deadline::DEFAULT)
+    {
+        let needed = deadline::seconds_needed(timeout.0);
+        let advice = if timeout.0 > deadline::usable(Duration::from_secs(30)) {
+            "has a timeout that no apiserver waits for, so a hang is never `timeout`; lower it".into()
+        } else {
+            format!("has a timeout that needs `timeoutSeconds: {needed}` or more on the webhook (the default is 10)")
+        };
+        warn("timeout", &advice);
+    }
+    for (index, waiver) in rule.waive.iter().enumerate() {
+        if waiver.message.is_open_ended() {
+            warn(
+                &format!("waive[{index}].message"),
+                "has a waiver with `.*` or `.+`, which can swallow a second violation; match a narrower class, such as `[a-z0-9-]+`",
+            );
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Turns a file into configurations, whether it is bare or holds ConfigMaps.
+
+use serde_json::Value;
+
+use super::document::{Document, Problem, Source};
+use super::{Config, lint, validate};
+
+/// The key of the configuration in the ConfigMaps that this project ships and injects.
+pub(crate) const KEY: &str = "config.yaml";
+
+/// A configuration and the warnings about it.
+type Loaded = (Config, Vec<Problem>);
+
+impl Config {
+    /// Reads a bare configuration.
+    pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Loaded, Problem> {
+        bare(&Source::new(name, bytes)?)
+    }
+}
+
+/// Reads a bare configuration, or every configuration in a stream of manifests.
+/// Each comes with its text.
+pub(crate) fn load_all(name: &str, bytes: &[u8]) -> Result<Vec<(Loaded, String)>, Problem> {
+    let source = Source::new(name, bytes)?;
+    let documents = source.documents()?;
+    if documents.iter().all(|document| document.value.get("kind").is_none()) {
+        return Ok(vec![(bare(&source)?, source.text.clone())]);
+    }
+    let mut found = Vec::new();
+    for document in documents.iter().filter(|document| document.value["kind"] == "ConfigMap") {
+        let Some(data) = document.value["data"].as_object() else { continue };
+        let alone = documents.len() == 1 && data.len() == 1;
+        let ours = document.value["metadata"]["name"].as_str().is_some_and(|n| n.contains("failopen"));
+        for (key, value) in data {
+            let Some(text) = value.as_str() else {
+                let remedy = format!("a ConfigMap holds text; write `{key}: |`");
+                return Err(document.problem(&format!("data.{key}"), &remedy));
+            };
+            let shaped = text.contains("upstream") && text.contains("version");
+            if alone || shaped || (ours && key == KEY) {
+                found.push((bare(&embedded(&source, document, key, text))?, text.to_owned()));
+            }
+        }
+    }
+    if found.is_empty() {
+        let remedy = format!("no ConfigMap here holds a failopen configuration; put one under data.\"{KEY}\"");
+        return Err(Problem::new(name, &remedy));
+    }
+    Ok(found)
+}
+
+/// The text under a ConfigMap's key. A block scalar keeps its place in the outer file, so that
+/// errors name the line that an editor shows.
+fn embedded(outer: &Source, document: &Document, key: &str, text: &str) -> Source {
+    let start = document.line_of(&format!("data.{key}")).unwrap_or(0);
+    let written: Vec<&str> = outer.text.lines().skip(start).take(text.lines().count()).collect();
+    let in_place = written.iter().map(|line| line.trim()).eq(text.lines().map(str::trim));
+    // Only a marker in the first column separates documents, so indenting one would break it.
+    if in_place && !text.lines().any(|line| line.starts_with("---") || line.starts_with("...")) {
+        Source { name: outer.name.clone(), text: "\n".repeat(start) + &written.join("\n") }
+    } else if in_place {
+        Source { name: outer.name.clone(), text: "\n".repeat(start) + text }
+    } else {
+        Source { name: format!("{} (data.{key})", outer.name), text: text.into() }
+    }
+}
+
+fn bare(source: &Source) -> Result<Loaded, Problem> {
+    let mut documents = source.documents()?.into_iter();
+    let Some(mut document) = documents.next() else {
+        return Err(Problem::new(&source.name, "the file is empty; it needs at least `version` and `upstream.url`"));
+    };
+    if let Some(second) = documents.next() {
+        return Err(second.problem("", "a second YAML document starts here; remove the `---` before it"));
+    }
+    if document.value.get("kind").is_some() {
+        return Err(document.problem("kind", "this is a manifest; mount the ConfigMap and name the file in it"));
+    }
+    let mut value = document.value.take();
+    settle_blanks(&mut value, "").map_err(|field| {
+        document.problem(&field, "this is empty; give it a value or remove the key")
+    })?;
+    document.value = value;
+    let config: Config = document.read()?;
+    validate::check(&config).map_err(|(field, message)| document.problem(&field, &message))?;
+    let warnings = lint::warnings(&config);
+    let warnings = warnings.iter().map(|(field, message)| document.problem(field, message)).collect();
+    Ok((config, warnings))
+}
+
+/// Drops sections left empty and `x-` keys, which hold anchors. Any other blank is an error:
+/// read as absent, `namespaces:` or `causes: []` would widen a rule.
+fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
+    const MAY_BE_EMPTY: [&str; 8] =
+        ["rules", "except", "waive", "protect", "trustedBy", "matchExpressions", "values", "patch"];
+    match value {
+        Value::Null => return Err(path.into()),
+        Value::Array(items) => {
+            for (index, item) in items.iter_mut().enumerate() {
+                settle_blanks(item, &format!("{path}[{index}]"))?;
+            }
+        }
+        Value::Object(map) => {
+            let top = path.is_empty();
+            map.retain(|key, value| {
+                let blank = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+                !(blank && (top || MAY_BE_EMPTY.contains(&key.as_str())) || top && key.starts_with("x-"))
+            });
+            // A patch's values are the user's data.
+            for (key, value) in map.iter_mut().filter(|(key, _)| *key != "patch") {
+                let path = format!("{path}.{key}");
+                if value.as_array().is_some_and(Vec::is_empty) {
+                    return Err(path);
+                }
+                settle_blanks(value, &path)?;
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,207 @@
+//! The configuration file, parsed once into types that request handling can trust.
+
+pub(crate) mod address;
+pub(crate) mod document;
+mod lint;
+mod load;
+#[cfg(test)]
+mod tests;
+mod validate;
+pub(crate) mod value;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use self::address::{HostName, Listen, Url, WebhookRef};
+pub(crate) use self::load::{KEY, load_all};
+use self::value::{Count, List, Size, Span, words};
+use crate::policy::Rule;
+
+/// The configuration of failopen.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Config {
+    /// The format of this file.
+    #[schemars(extend("enum" = [1, "1"]))]
+    version: Version,
+    /// Where the apiserver calls, over TLS. Default ":9543". A change needs a restart.
+    #[serde(default = "default_listen")]
+    pub(crate) listen: Listen,
+    /// Probes, metrics and the drain, over plain HTTP. Default ":9544". A change needs a restart.
+    #[serde(default = "default_admin")]
+    pub(crate) admin: Listen,
+    #[serde(default)]
+    pub(crate) tls: Tls,
+    pub(crate) upstream: Upstream,
+    #[serde(default)]
+    pub(crate) limits: Limits,
+    #[serde(default)]
+    pub(crate) shutdown: Shutdown,
+    /// The first rule that matches a review decides what happens if the webhook fails.
+    #[serde(default)]
+    #[schemars(with = "Option<Vec<Rule>>")]
+    pub(crate) rules: Vec<Rule>,
+}
+
+words!(Version { One = "1" });
+
+/// The certificate that the apiserver sees.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct Tls {
+    /// The certificate chain in PEM, leaf first.
+    pub(crate) cert_file: PathBuf,
+    /// Its private key in PEM.
+    pub(crate) key_file: PathBuf,
+    /// Callers must present a certificate from this CA.
+    #[serde(rename = "clientCAFile")]
+    pub(crate) client_ca_file: Option<PathBuf>,
+    /// Watch the pair through the API instead of reading files.
+    pub(crate) secret: Option<SecretRef>,
+    /// Prefer the pair that the caBundles of these webhook configurations trust.
+    pub(crate) trusted_by: List<WebhookRef>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct SecretRef {
+    pub(crate) name: String,
+    /// Default: the proxy's own namespace.
+    pub(crate) namespace: Option<String>,
+    #[serde(default = "default_cert_key")]
+    pub(crate) cert_key: String,
+    #[serde(default = "default_key_key")]
+    pub(crate) key_key: String,
+}
+
+/// The webhook.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct Upstream {
+    /// Its scheme, host and port. http:// only on loopback.
+    pub(crate) url: Url,
+    /// Verifies its certificate. Required off loopback; on loopback, absent means unverified.
+    pub(crate) ca_file: Option<PathBuf>,
+    /// The name to expect in its certificate. Default: the host of `url`.
+    pub(crate) server_name: Option<HostName>,
+    /// A certificate to present to it.
+    pub(crate) client_cert_file: Option<PathBuf>,
+    /// The key of `clientCertFile`.
+    pub(crate) client_key_file: Option<PathBuf>,
+    /// Calls at the webhook at once; more wait their turn. Default 256.
+    #[serde(default = "default_max_in_flight")]
+    pub(crate) max_in_flight: Count,
+    /// Other replicas to ask before falling back.
+    pub(crate) replicas: Option<Replicas>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct Replicas {
+    /// The Service whose EndpointSlices list the replicas.
+    pub(crate) service: Option<String>,
+    /// That Service's namespace. Default: the proxy's own.
+    pub(crate) namespace: Option<String>,
+    /// The webhook's own port in each pod, never that of its proxy. Default 9443.
+    pub(crate) port: Option<Count>,
+    /// A fixed list of IP:PORT, instead of `service`.
+    #[serde(default)]
+    pub(crate) addresses: List<SocketAddr>,
+    /// Also ask another replica when no answer has come in this time.
+    pub(crate) hedge_after: Option<Span>,
+}
+
+/// Bounds on memory and connections.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct Limits {
+    /// A larger request gets 413. Default 32Mi.
+    pub(crate) body_bytes: Size,
+    /// A larger review is forwarded, but no failure admits it. Default 4Mi.
+    pub(crate) fallback_bytes: Size,
+    /// All bodies held at once. Default 128Mi.
+    pub(crate) buffer_bytes: Size,
+    /// Open connections on `listen`. Default 4096.
+    pub(crate) connections: Count,
+}
+
+/// The drain.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct Shutdown {
+    /// Keep accepting for at least this long. Default 5s.
+    pub(crate) min_delay: Span,
+    /// Then stop once no request has come for this long. Default 1s.
+    pub(crate) quiet_period: Span,
+    /// End the drain after this long in any case. Default 20s.
+    pub(crate) timeout: Span,
+}
+
+impl Config {
+    /// The JSON Schema, for editors.
+    pub(crate) fn schema() -> schemars::Schema {
+        schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Self>()
+    }
+
+    pub(crate) fn needs_namespaces(&self) -> bool {
+        self.rules.iter().flat_map(Rule::matchers).any(|m| m.namespace_selector.is_some())
+    }
+}
+
+impl Replicas {
+    pub(crate) fn port(&self) -> u16 {
+        self.port.map_or(9443, |port| port.0 as u16)
+    }
+}
+
+impl Default for Tls {
+    fn default() -> Self {
+        Self {
+            cert_file: "/etc/failopen/tls/tls.crt".into(),
+            key_file: "/etc/failopen/tls/tls.key".into(),
+            client_ca_file: None,
+            secret: None,
+            trusted_by: List::default(),
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            body_bytes: Size(32 << 20),
+            fallback_bytes: Size(4 << 20),
+            buffer_bytes: Size(128 << 20),
+            connections: Count(4096),
+        }
+    }
+}
+
+impl Default for Shutdown {
+    fn default() -> Self {
+        Self { min_delay: Span::seconds(5), quiet_period: Span::seconds(1), timeout: Span::seconds(20) }
+    }
+}
+
+fn default_listen() -> Listen {
+    Listen { host: None, port: 9543 }
+}
+
+fn default_admin() -> Listen {
+    Listen { host: None, port: 9544 }
+}
+
+fn default_max_in_flight() -> Count {
+    Count(256)
+}
+
+fn default_cert_key() -> String {
+    "tls.crt".into()
+}
+
+fn default_key_key() -> String {
+    "tls.key".into()
+}

@@ -1,0 +1,6 @@
+mod admission;
+mod config;
+#[cfg(test)]
+mod fixtures;
+mod policy;
+mod text;

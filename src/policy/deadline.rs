@@ -1,0 +1,73 @@
+//! How long the webhook gets before the fallback is due.
+
+use std::time::Duration;
+
+use super::{Action, Cause, Rule};
+
+/// The apiserver's default `timeoutSeconds`.
+pub(crate) const DEFAULT: Duration = Duration::from_secs(10);
+
+/// The apiserver never waits longer than 30 s. This only keeps arithmetic from overflowing.
+const LONGEST: Duration = Duration::from_secs(3600);
+
+/// The caller's `?timeout=`.
+pub(crate) fn of_caller(query: Option<&str>) -> Duration {
+    let value = query.unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("timeout="));
+    let span = value.and_then(|value| value.parse::<crate::config::value::Span>().ok());
+    span.map_or(DEFAULT, |span| span.0.min(LONGEST))
+}
+
+/// What is left of the caller's time after a margin for the answer's way back. The margin is
+/// wide because the apiserver rounds its timeout up and starts its clock before it dials.
+pub(crate) fn usable(caller: Duration) -> Duration {
+    caller.saturating_sub((caller / 5).clamp(Duration::from_millis(200), Duration::from_secs(1)))
+}
+
+/// The least `timeoutSeconds` that leaves a rule all of `timeout`.
+pub(crate) fn seconds_needed(timeout: Duration) -> u64 {
+    let least = timeout.as_secs();
+    (least..least + 2).find(|seconds| usable(Duration::from_secs(*seconds)) >= timeout).unwrap_or(least + 2)
+}
+
+impl Rule {
+    /// The time from a request's arrival to its fallback, and the cause if it comes to that.
+    pub(crate) fn deadline(&self, caller: Duration) -> Option<(Duration, Cause)> {
+        let usable = usable(caller);
+        match self.timeout {
+            Some(timeout) if timeout.0 <= usable => Some((timeout.0, Cause::Timeout)),
+            Some(_) => Some((usable, Cause::CallerDeadline)),
+            None if self.fallback.action == Action::Defer => None,
+            // With no timeout of its own, a denying rule has no earlier time to fall short of.
+            None => Some((usable, Cause::Timeout)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures;
+
+    #[test]
+    fn the_deadline_is_the_lesser_of_the_rules_and_the_callers() {
+        for (keys, query, expected) in [
+            ("timeout: 2s, fallback: allow", None, Some((2000, Cause::Timeout))),
+            ("timeout: 2s, fallback: allow", Some("timeout=1s"), Some((800, Cause::CallerDeadline))),
+            ("timeout: 2s, fallback: allow", Some("a=b&timeout=2s"), Some((1600, Cause::CallerDeadline))),
+            ("timeout: 2s, fallback: allow", Some("timeout=100ms"), Some((0, Cause::CallerDeadline))),
+            ("timeout: 9s, fallback: allow", Some("timeout=soon"), Some((9000, Cause::Timeout))),
+            ("fallback: deny", Some("timeout=30s"), Some((29000, Cause::Timeout))),
+            ("fallback: defer", Some("timeout=1s"), None),
+        ] {
+            let deadline = fixtures::rule(keys).deadline(of_caller(query));
+            assert_eq!(deadline.map(|(after, cause)| (after.as_millis(), cause)), expected, "{keys} {query:?}");
+        }
+    }
+
+    #[test]
+    fn the_advised_timeout_seconds_is_the_least_that_works() {
+        for (ms, seconds) in [(500, 1), (801, 2), (2000, 3), (4000, 5), (4001, 6), (9500, 11)] {
+            assert_eq!(seconds_needed(Duration::from_millis(ms)), seconds);
+        }
+    }
+}

@@ -1,0 +1,319 @@
+//! Finds the rule that a review meets.
+//!
+//! The keys shared with webhook configurations follow `webhook/predicates` in the apiserver.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::Rule;
+use super::pattern::{ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star};
+use super::pointer::{Pointer, TooDeep};
+use super::selector::{Labels, Selector};
+use crate::admission::{Objects, Request, Resource, Review};
+use crate::config::value::{Flag, List};
+
+/// Every key given must hold. A list holds if any entry does.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct Matcher {
+    /// The URL path that the apiserver calls.
+    pub(crate) paths: List<Glob>,
+    operations: List<Operation>,
+    api_groups: List<ApiGroup>,
+    api_versions: List<ApiVersion>,
+    resources: List<ResourcePattern>,
+    scope: Scope,
+    pub(crate) namespaces: List<Glob>,
+    names: List<Glob>,
+    users: List<Glob>,
+    groups: List<Glob>,
+    dry_run: Option<Flag>,
+    /// The labels of the old or the new object.
+    pub(crate) object_selector: Option<Selector>,
+    /// The labels of the namespace. Needs access to the API.
+    pub(crate) namespace_selector: Option<Selector>,
+    /// JSON pointers, one of which differs between the old and the new object.
+    changed: List<Pointer>,
+}
+
+/// A review and what is known around it.
+#[derive(Clone, Copy)]
+pub(crate) struct Subject<'a> {
+    pub(crate) review: &'a Review,
+    pub(crate) path: &'a str,
+    /// `None` if the namespace is not known.
+    pub(crate) namespace_labels: Option<&'a Labels>,
+    /// Larger than `limits.fallbackBytes`.
+    pub(crate) oversized: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fit {
+    Holds,
+    /// This key does not hold.
+    Misses(&'static str),
+    /// It cannot be told, for this reason.
+    Unknown(&'static str),
+}
+
+/// A rule that a review meets, or may meet.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Selected {
+    pub(crate) index: usize,
+    /// Why it is not certain. A rule in doubt never allows.
+    pub(crate) doubt: Option<&'static str>,
+}
+
+pub(super) const UNREADABLE: &str = "the review cannot be read to its end";
+pub(super) const OVERSIZED: &str = "the review is larger than limits.fallbackBytes";
+
+/// The rule for `subject`, and the shadow rules that it meets on the way there.
+pub(crate) fn select(rules: &[Rule], subject: &Subject) -> (Option<Selected>, Vec<Selected>) {
+    let mut shadows = Vec::new();
+    for (index, rule) in rules.iter().enumerate() {
+        let doubt = match rule.fit(subject) {
+            Fit::Misses(_) => continue,
+            Fit::Holds => None,
+            Fit::Unknown(why) => Some(why),
+        };
+        if !rule.shadow.0 {
+            return (Some(Selected { index, doubt }), shadows);
+        }
+        shadows.push(Selected { index, doubt });
+    }
+    (None, shadows)
+}
+
+impl Rule {
+    pub(crate) fn fit(&self, subject: &Subject) -> Fit {
+        let mut fit = self.matcher.fit(subject);
+        for except in self.except.iter() {
+            fit = fit.and(|| match except.fit(subject) {
+                Fit::Holds => Fit::Misses("except"),
+                Fit::Misses(_) => Fit::Holds,
+                unknown => unknown,
+            });
+        }
+        fit
+    }
+}
+
+impl Fit {
+    fn of(key: &'static str, holds: bool) -> Self {
+        if holds { Self::Holds } else { Self::Misses(key) }
+    }
+
+    /// A certain miss outweighs a doubt.
+    fn and(self, next: impl FnOnce() -> Self) -> Self {
+        match self {
+            Self::Misses(_) => self,
+            Self::Holds => next(),
+            Self::Unknown(_) => Some(next()).filter(|next| matches!(next, Self::Misses(_))).unwrap_or(self),
+        }
+    }
+}
+
+fn any<T>(list: &[T], holds: impl FnMut(&T) -> bool) -> bool {
+    list.is_empty() || list.iter().any(holds)
+}
+
+fn globs(list: &[Glob], value: &str) -> bool {
+    any(list, |glob| glob.matches(value))
+}
+
+impl Matcher {
+    /// The keys that need the objects come last, so most reviews are never read that far.
+    fn fit(&self, subject: &Subject) -> Fit {
+        let (review, request) = (subject.review, &subject.review.request);
+        let user = &request.user_info;
+        let on_objects = |key, holds: &dyn Fn(&Objects) -> bool| {
+            review.objects().map_or(Fit::Unknown(UNREADABLE), |objects| Fit::of(key, holds(objects)))
+        };
+        Fit::of("paths", globs(&self.paths, subject.path))
+            .and(|| Fit::of("namespaces", globs(&self.namespaces, &request.namespace)))
+            .and(|| Fit::of("operations", any(&self.operations, |op| equals_or_star(op.as_str(), &request.operation))))
+            .and(|| match self.fit_resource(&request.resource, request) {
+                // As with `matchPolicy: Equivalent`, the version that the caller used counts too.
+                missed @ Fit::Misses(_) => (request.request_resource.as_ref())
+                    .map(|asked| self.fit_resource(asked, request))
+                    .filter(|fit| *fit == Fit::Holds)
+                    .unwrap_or(missed),
+                fit => fit,
+            })
+            .and(|| Fit::of("scope", self.scope == Scope::Any || (self.scope == Scope::Cluster) == is_cluster_scoped(request)))
+            .and(|| Fit::of("users", globs(&self.users, &user.username)))
+            .and(|| Fit::of("groups", any(&self.groups, |glob| user.groups.iter().any(|group| glob.matches(group)))))
+            .and(|| match self.names.is_empty() {
+                true => Fit::Holds,
+                false => review.name().map_or(Fit::Unknown(UNREADABLE), |name| Fit::of("names", globs(&self.names, name))),
+            })
+            .and(|| given(&self.namespace_selector).map_or(Fit::Holds, |selector| fit_namespace(selector, subject)))
+            .and(|| self.dry_run.map_or(Fit::Holds, |wanted| on_objects("dryRun", &|objects| objects.dry_run == wanted.0)))
+            .and(|| {
+                given(&self.object_selector).map_or(Fit::Holds, |selector| {
+                    on_objects("objectSelector", &|objects| objects.metadata().any(|m| selector.matches(m.labels.as_ref())))
+                })
+            })
+            .and(|| match self.changed.is_empty() {
+                true => Fit::Holds,
+                false => self.changed_field(subject).map_or_else(Fit::Unknown, |field| Fit::of("changed", field.is_some())),
+            })
+    }
+
+    fn fit_resource(&self, resource: &Resource, request: &Request) -> Fit {
+        Fit::of("resources", any(&self.resources, |r| r.matches(&resource.resource, &request.sub_resource)))
+            .and(|| Fit::of("apiGroups", any(&self.api_groups, |g| equals_or_star(&g.0, &resource.group))))
+            .and(|| Fit::of("apiVersions", any(&self.api_versions, |v| equals_or_star(&v.0, &resource.version))))
+    }
+
+    /// The first field of `changed` that differs, or why that cannot be told.
+    pub(super) fn changed_field(&self, subject: &Subject) -> Result<Option<Pointer>, &'static str> {
+        if subject.oversized {
+            return Err(OVERSIZED);
+        }
+        let objects = subject.review.objects().ok_or(UNREADABLE)?;
+        let [old, new] = [&objects.old, &objects.new].map(|object| object.as_ref().map(|o| o.json()));
+        let mut outcome = Ok(None);
+        for pointer in self.changed.iter() {
+            match pointer.difference(old, new) {
+                Ok(None) => {}
+                Ok(found) => return Ok(found),
+                Err(TooDeep) => outcome = Err("a field under `changed` is nested too deeply to compare"),
+            }
+        }
+        outcome
+    }
+
+    /// Whether this surely holds wherever `other` does.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        fn list<T>(mine: &[T], theirs: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
+            mine.is_empty() || (!theirs.is_empty() && theirs.iter().all(|t| mine.iter().any(|m| covers(m, t))))
+        }
+        let glob = |mine: &Glob, theirs: &Glob| mine.matches(theirs.as_str());
+        let (me, other) = (self.without_stars(), other);
+        list(&me.paths, &other.paths, glob)
+            && list(&me.operations, &other.operations, PartialEq::eq)
+            && list(&me.api_groups, &other.api_groups, PartialEq::eq)
+            && list(&me.api_versions, &other.api_versions, PartialEq::eq)
+            && list(&me.resources, &other.resources, |m, t| m.matches(&t.resource, &t.sub_resource))
+            && list(&me.namespaces, &other.namespaces, glob)
+            && list(&me.names, &other.names, glob)
+            && list(&me.users, &other.users, glob)
+            && list(&me.groups, &other.groups, glob)
+            && list(&me.changed, &other.changed, PartialEq::eq)
+            && (me.scope == Scope::Any || me.scope == other.scope)
+            && (me.dry_run.is_none() || me.dry_run == other.dry_run)
+            && (me.object_selector.is_none() || me.object_selector == other.object_selector)
+            && (me.namespace_selector.is_none() || me.namespace_selector == other.namespace_selector)
+    }
+
+    /// Whether it holds for every write that matters: subresources and a `*` namespace aside.
+    pub(crate) fn is_universal(&self) -> bool {
+        let mut me = self.without_stars();
+        clear_if(&mut me.resources, |r| r.resource == "*" && r.sub_resource.is_empty());
+        clear_if(&mut me.namespaces, |glob| glob.as_str() == "*");
+        me == Self::default()
+    }
+
+    /// Whether anyone who may write an object can make it hold, by how they write it.
+    pub(crate) fn rests_on_tenant_input(&self) -> bool {
+        let me = self.without_stars();
+        let chosen = !me.names.is_empty() || !me.changed.is_empty() || me.object_selector.is_some();
+        let anchored = me.namespaces.iter().any(|glob| glob.as_str() != "*")
+            || !me.users.is_empty()
+            || !me.groups.is_empty()
+            || me.namespace_selector.is_some();
+        chosen && !anchored
+    }
+
+    /// The same matcher without the keys that always hold.
+    fn without_stars(&self) -> Self {
+        let mut me = self.clone();
+        clear_if(&mut me.paths, |glob| matches!(glob.as_str(), "*" | "/*"));
+        clear_if(&mut me.users, |glob| glob.as_str() == "*");
+        clear_if(&mut me.groups, |glob| matches!(glob.as_str(), "*" | "system:authenticated"));
+        clear_if(&mut me.operations, |operation| *operation == Operation::Any);
+        clear_if(&mut me.api_groups, |group| group.0 == "*");
+        clear_if(&mut me.api_versions, |version| version.0 == "*");
+        clear_if(&mut me.resources, |r| r.resource == "*" && r.sub_resource == "*");
+        me.object_selector.take_if(|selector| selector.is_empty());
+        me.namespace_selector.take_if(|selector| selector.is_empty());
+        me
+    }
+}
+
+fn clear_if<T>(list: &mut List<T>, always_holds: impl FnMut(&T) -> bool) {
+    if list.iter().any(always_holds) {
+        list.0.clear();
+    }
+}
+
+fn given(selector: &Option<Selector>) -> Option<&Selector> {
+    selector.as_ref().filter(|selector| !selector.is_empty())
+}
+
+fn is_cluster_scoped(request: &Request) -> bool {
+    request.namespace.is_empty() || request.is_for_core("namespaces")
+}
+
+fn fit_namespace(selector: &Selector, subject: &Subject) -> Fit {
+    let request = &subject.review.request;
+    let is_namespace = request.is_for_core("namespaces");
+    let written = request.sub_resource.is_empty() && matches!(request.operation.as_str(), "CREATE" | "UPDATE");
+    let labels = if is_namespace && written {
+        let metadata = subject.review.objects().and_then(|objects| objects.metadata().next());
+        metadata.map(|metadata| metadata.labels.as_ref()).ok_or(UNREADABLE)
+    } else if is_namespace || !request.namespace.is_empty() {
+        subject.namespace_labels.map(Some).ok_or("the labels of its namespace are not known")
+    } else {
+        return Fit::Holds;
+    };
+    labels.map_or_else(Fit::Unknown, |labels| Fit::of("namespaceSelector", selector.matches(labels)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures;
+
+    fn fit(keys: &str, review: &Review) -> Fit {
+        let subject = Subject { review, path: "/validate", namespace_labels: None, oversized: false };
+        fixtures::rule(keys).fit(&subject)
+    }
+
+    #[test]
+    fn keys_hold_and_miss_on_real_reviews() {
+        for (name, matcher, holds) in [
+            ("pod-create", "{paths: [/val*], namespaces: [s*p], users: ['*@example.com'], groups: [team-*]}", true),
+            ("pod-create", "{paths: [/mutate]}", false),
+            ("pod-create", "{resources: ['pods/*']}", true),
+            ("pod-create", "{dryRun: true}", false),
+            ("configmap-create-dry-run", "{dryRun: true}", true),
+            ("pod-exec-connect", "{resources: ['*']}", false),
+            ("pod-exec-connect", "{objectSelector: {matchExpressions: [{key: a, operator: DoesNotExist}]}}", false),
+            ("deployment-scale-update", "{objectSelector: {matchExpressions: [{key: a, operator: DoesNotExist}]}}", true),
+            ("deployment-scale-update", "{changed: [/spec/replicas]}", true),
+            ("deployment-scale-update", "{changed: [/status]}", false),
+            ("configmap-deletecollection", "{names: ['*']}", true),
+            ("pod-create-generate-name", "{names: ['*']}", false),
+            ("clusterrole-create", "{namespaces: ['*']}", false),
+            ("clusterrole-create", "{namespaceSelector: {matchLabels: {a: b}}}", true),
+            ("namespace-create", "{scope: Cluster, namespaceSelector: {matchLabels: {team: shop}}}", true),
+            ("hpa-create-equivalent", "{apiVersions: [v1]}", true),
+            ("hpa-create-equivalent", "{apiVersions: [v2]}", true),
+            ("hpa-create-equivalent", "{apiVersions: [v3]}", false),
+        ] {
+            let fit = fit(&format!("match: {matcher}"), &fixtures::review(name));
+            assert_eq!(fit == Fit::Holds, holds, "{name} {matcher}: {fit:?}");
+            assert!(!matches!(fit, Fit::Unknown(_)));
+        }
+    }
+
+    #[test]
+    fn a_doubt_spreads_from_an_exception_but_yields_to_a_certain_miss() {
+        let review = fixtures::review("pod-create");
+        let unknown = "{namespaceSelector: {matchLabels: {a: b}}}";
+        assert!(matches!(fit(&format!("except: [{unknown}]"), &review), Fit::Unknown(_)));
+        assert_eq!(fit(&format!("match: {unknown}, except: [{{resources: pods}}]"), &review), Fit::Misses("except"));
+    }
+}

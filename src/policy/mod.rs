@@ -1,0 +1,22 @@
+//! From rules to decisions. Pure: no I/O and no clock; the time is always an argument.
+
+mod breaker;
+mod budget;
+pub(crate) mod deadline;
+mod decision;
+mod matcher;
+mod memory;
+mod mutate;
+mod pattern;
+mod pointer;
+mod protect;
+mod rule;
+mod selector;
+mod sibling;
+mod waiver;
+
+pub(crate) use breaker::{Breakers, Passage};
+pub(crate) use decision::{Case, Decision, RuleState, Taken};
+pub(crate) use matcher::{Fit, Matcher, Selected, Subject, select};
+pub(crate) use rule::{Action, Cause, Rule};
+pub(crate) use selector::{Labels, Selector};

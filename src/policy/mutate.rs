@@ -1,0 +1,232 @@
+//! Builds the patch that marks a fallback's allow, trying each step against the object.
+//!
+//! A patch that does not apply fails the request even under `Ignore`, and one that is applied
+//! twice (`reinvocationPolicy: IfNeeded`) must change nothing the second time.
+
+use json_patch::jsonptr::{Pointer, PointerBuf};
+use json_patch::{AddOperation, PatchOperation, ReplaceOperation};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::pointer::same;
+use super::selector::{Labels, check_label};
+use crate::admission::Review;
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Mutate {
+    labels: Labels,
+    annotations: Labels,
+    /// RFC 6902 operations.
+    #[schemars(with = "Vec<serde_json::Map<String, Value>>")]
+    patch: Vec<PatchOperation>,
+}
+
+impl Mutate {
+    /// The patch as text, empty if there is nothing to do, or `None` if it cannot apply.
+    pub(super) fn patch_for(&self, review: &Review) -> Option<Vec<u8>> {
+        let request = &review.request;
+        // These carry no object, or one that is not the one stored.
+        if !matches!(request.operation.as_str(), "CREATE" | "UPDATE")
+            || matches!(request.sub_resource.as_str(), "eviction" | "scale" | "binding" | "token")
+        {
+            return Some(Vec::new());
+        }
+        let object = review.objects()?.new.as_ref()?.json();
+        let document = if self.patch.is_empty() { marks_of(object) } else { serde_json::from_str(object).ok() };
+        let mut draft = Draft { document: document?, operations: Vec::new() };
+        for operation in &self.patch {
+            draft.ensure(operation)?;
+        }
+        for (map, entries) in [("labels", &self.labels), ("annotations", &self.annotations)] {
+            for (key, value) in entries {
+                draft.add(&PointerBuf::from_tokens(["metadata", map, key]), &json!(value), false)?;
+            }
+        }
+        if draft.operations.is_empty() { Some(Vec::new()) } else { serde_json::to_vec(&draft.operations).ok() }
+    }
+
+    /// The field at fault, and what to do about it.
+    pub(crate) fn check(&self) -> Result<(), (String, String)> {
+        for (key, value) in &self.labels {
+            check_label(key, value).map_err(|why| (format!("labels.{key}"), why))?;
+        }
+        for key in self.annotations.keys() {
+            check_label(&key.to_lowercase(), "").map_err(|why| (format!("annotations.{key}"), why))?;
+        }
+        for (index, operation) in self.patch.iter().enumerate() {
+            let by_index = |pointer: &Pointer| pointer.last().is_some_and(|last| last.to_index().is_ok());
+            let why = match operation {
+                _ if operation.path().is_root() => "give a `path` inside the object",
+                PatchOperation::Remove(op) if by_index(&op.path) => REPEATED,
+                PatchOperation::Move(op) if by_index(&op.from) => REPEATED,
+                _ => continue,
+            };
+            return Err((format!("patch[{index}]"), why.into()));
+        }
+        Ok(())
+    }
+}
+
+const REPEATED: &str = "taking an element out by index would take another on reinvocation; replace the whole list instead";
+
+/// As much of an object as labels and annotations need, whatever the depth of the rest.
+fn marks_of(object: &str) -> Option<Value> {
+    #[derive(Deserialize, serde::Serialize)]
+    struct Object {
+        metadata: Option<Marks>,
+    }
+    #[derive(Deserialize, serde::Serialize)]
+    struct Marks {
+        labels: Option<Labels>,
+        annotations: Option<Labels>,
+    }
+    serde_json::to_value(serde_json::from_str::<Object>(object).ok()?).ok()
+}
+
+/// A patch, and the object with that patch applied so far.
+struct Draft {
+    document: Value,
+    operations: Vec<PatchOperation>,
+}
+
+impl Draft {
+    fn get(&self, pointer: &Pointer) -> Option<&Value> {
+        self.document.pointer(pointer.as_str())
+    }
+
+    fn push(&mut self, operation: PatchOperation) -> Option<()> {
+        json_patch::patch(&mut self.document, std::slice::from_ref(&operation)).ok()?;
+        self.operations.push(operation);
+        Some(())
+    }
+
+    /// Brings about what `operation` is for, unless that is so already.
+    fn ensure(&mut self, operation: &PatchOperation) -> Option<()> {
+        match operation {
+            PatchOperation::Add(op) => self.add(&op.path, &op.value, true),
+            PatchOperation::Copy(op) => self.add(&op.path, &self.get(&op.from)?.clone(), true),
+            PatchOperation::Test(op) => same(self.get(&op.path)?, &op.value).then_some(()),
+            PatchOperation::Remove(op) if self.get(&op.path).is_none() => Some(()),
+            PatchOperation::Move(op) if self.get(&op.from).is_none() => {
+                (op.path.as_str().ends_with("/-") || self.get(&op.path).is_some()).then_some(())
+            }
+            PatchOperation::Replace(ReplaceOperation { path, value }) => match self.get(path) {
+                Some(current) if current == value => Some(()),
+                // The apiserver takes this for an `add`.
+                None if self.get(path.parent()?)?.is_object() => self.add(path, value, false),
+                _ => self.push(operation.clone()),
+            },
+            PatchOperation::Remove(_) | PatchOperation::Move(_) => self.push(operation.clone()),
+        }
+    }
+
+    /// With `lists`, a missing parent of `-` or `0` becomes a list.
+    fn add(&mut self, path: &Pointer, value: &Value, lists: bool) -> Option<()> {
+        let (parent, last) = path.split_back()?;
+        match self.get(parent) {
+            None | Some(Value::Null) => {
+                let is_list = lists && matches!(last.encoded(), "-" | "0");
+                let holder = if is_list { json!([value]) } else { json!({ last.decoded(): value }) };
+                self.add(parent, &holder, lists)
+            }
+            Some(Value::Array(items)) if items.iter().any(|item| contains(item, value)) => Some(()),
+            Some(Value::Object(_)) if self.get(path) == Some(value) => Some(()),
+            _ => self.push(PatchOperation::Add(AddOperation { path: path.to_buf(), value: value.clone() })),
+        }
+    }
+}
+
+/// Whether `whole` is `part`, perhaps with the defaults that the apiserver fills in between calls.
+fn contains(whole: &Value, part: &Value) -> bool {
+    match (whole, part) {
+        (Value::Object(whole), Value::Object(part)) => {
+            part.iter().all(|(key, part)| whole.get(key).map_or(is_zero(part), |whole| contains(whole, part)))
+        }
+        (Value::Array(whole), Value::Array(part)) => {
+            part.len() <= whole.len() && whole.iter().zip(part).all(|(whole, part)| contains(whole, part))
+        }
+        _ => same(whole, part),
+    }
+}
+
+/// What Go's `omitempty` leaves out.
+fn is_zero(value: &Value) -> bool {
+    [json!(null), json!(false), json!(0), json!(""), json!([]), json!({})].contains(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fixtures;
+
+    /// The object after the patch, or `None` if there is no patch that applies.
+    fn mutated(mutate: &Value, object: &Value) -> Option<Value> {
+        let review = fixtures::edited("pod-create", |request| request["object"] = object.clone());
+        let patch = Mutate::deserialize(mutate).unwrap().patch_for(&review)?;
+        let mut object = object.clone();
+        if !patch.is_empty() {
+            let patch: Vec<PatchOperation> = serde_json::from_slice(&patch).unwrap();
+            json_patch::patch(&mut object, &patch).unwrap();
+        }
+        Some(object)
+    }
+
+    #[test]
+    fn it_creates_parents_and_escapes_keys() {
+        let mutate = json!({
+            "labels": {"example.com/a": "1", "0": "2"},
+            "patch": [{"op": "add", "path": "/spec/gates/-", "value": {"type": "x"}}],
+        });
+        let expected = json!({
+            "metadata": {"labels": {"example.com/a": "1", "0": "2"}},
+            "spec": {"gates": [{"type": "x"}]},
+        });
+        assert_eq!(mutated(&mutate, &json!({"metadata": {"labels": null}})), Some(expected));
+    }
+
+    #[test]
+    fn an_element_that_has_since_been_defaulted_is_not_added_again() {
+        let mutate = json!({"patch": [{"op": "add", "path": "/c/-", "value": {"name": "a", "tty": false}}]});
+        let object = json!({"c": [{"name": "a", "imagePullPolicy": "Always"}]});
+        assert_eq!(mutated(&mutate, &object), Some(object));
+    }
+
+    #[test]
+    fn it_is_left_out_where_there_is_nothing_to_patch() {
+        let mutate = Mutate::deserialize(json!({"labels": {"a": "b"}})).unwrap();
+        for name in ["pod-delete", "pod-exec-connect", "pod-eviction-create", "deployment-scale-update"] {
+            assert_eq!(mutate.patch_for(&fixtures::review(name)), Some(Vec::new()), "{name}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(fixtures::seeded())]
+
+        /// `mutated` unwraps the application of whatever was emitted.
+        #[test]
+        fn every_emitted_patch_applies(
+            spec in fixtures::json_value(),
+            patch in prop::collection::vec(fixtures::json_operation(), 0..4),
+        ) {
+            let mutate = json!({"labels": {"a/b": "c"}, "patch": patch});
+            if let Some(object) = mutated(&mutate, &json!({"spec": spec})) {
+                prop_assert_eq!(&object["metadata"]["labels"]["a/b"], "c");
+            }
+        }
+
+        #[test]
+        fn an_add_changes_nothing_the_second_time(
+            spec in fixtures::json_value(), path in fixtures::json_pointer(), end in "(/-)?",
+            value in fixtures::json_value(),
+        ) {
+            let mutate = json!({"patch": [{"op": "add", "path": path + &end, "value": value}]});
+            if let Some(once) = mutated(&mutate, &json!({"spec": spec})) {
+                prop_assert_eq!(mutated(&mutate, &once), Some(once));
+            }
+        }
+    }
+}
