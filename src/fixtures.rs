@@ -57,7 +57,8 @@ pub(crate) fn seeded() -> ProptestConfig {
 
 /// Small JSON values over few keys, so that generated pointers often hit something.
 pub(crate) fn json_value() -> impl Strategy<Value = Value> {
-    let leaf = prop_oneof![Just(Value::Null), (0..3).prop_map(Value::from), "[xy]".prop_map(Value::from)];
+    let leaf =
+        prop_oneof![Just(Value::Null), (0..3).prop_map(Value::from), "[xy]".prop_map(Value::from)];
     leaf.prop_recursive(3, 16, 3, |inner| {
         prop_oneof![
             prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
@@ -73,12 +74,11 @@ pub(crate) fn json_pointer() -> impl Strategy<Value = String> {
 
 /// One RFC 6902 operation over [`json_pointer`]s.
 pub(crate) fn json_operation() -> impl Strategy<Value = Value> {
-    ("add|add|replace|remove|move|copy", json_pointer(), "(/-)?", json_pointer(), json_value()).prop_map(
-        |(op, path, end, from, value)| match op.as_str() {
+    ("add|add|replace|remove|move|copy", json_pointer(), "(/-)?", json_pointer(), json_value())
+        .prop_map(|(op, path, end, from, value)| match op.as_str() {
             "add" => serde_json::json!({"op": op, "path": path + &end, "value": value}),
             "replace" => serde_json::json!({"op": op, "path": path, "value": value}),
             "remove" => serde_json::json!({"op": op, "path": path}),
             _ => serde_json::json!({"op": op, "path": path, "from": from}),
-        },
-    )
+        })
 }

@@ -1,6 +1,27 @@
+//! A TLS proxy that gives Kubernetes admission webhooks a per-rule fallback.
+//!
+//! The product is the `failopen` command. `docs/architecture.md` maps these modules.
+
+mod admin;
 mod admission;
+mod app;
+mod buffer;
+mod cli;
+mod cluster;
 mod config;
+mod drain;
 #[cfg(test)]
 mod fixtures;
+mod log;
+mod metrics;
 mod policy;
+mod proxy;
+mod recheck;
+mod reload;
+mod runtime;
+mod server;
 mod text;
+mod tls;
+mod upstream;
+
+pub use cli::main;

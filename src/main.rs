@@ -1,1 +1,5 @@
-fn main(){}
+//! The `failopen` command.
+
+fn main() -> std::process::ExitCode {
+    failopen::main()
+}

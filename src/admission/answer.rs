@@ -223,7 +223,8 @@ mod tests {
     fn can_become_an_allow(answer: &Answer) -> bool {
         matches!(
             answer,
-            Answer::Failure { may_deny: false, .. } | Answer::Verdict(Verdict { allowed: true, .. })
+            Answer::Failure { may_deny: false, .. }
+                | Answer::Verdict(Verdict { allowed: true, .. })
         )
     }
 

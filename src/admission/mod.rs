@@ -8,5 +8,5 @@ mod review;
 mod verdict;
 
 pub(crate) use answer::{Answer, mentions_denial};
-pub(crate) use review::{Metadata, Objects, Request, Resource, Review};
+pub(crate) use review::{Objects, Request, Resource, Review};
 pub(crate) use verdict::{Verdict, status_body};

@@ -212,14 +212,6 @@ impl Version {
 }
 
 impl Request {
-    /// As a webhook configuration spells it: `pods`, `pods/exec`.
-    pub(crate) fn resource_name(&self) -> String {
-        match self.sub_resource.as_str() {
-            "" => self.resource.resource.clone(),
-            sub => format!("{}/{sub}", self.resource.resource),
-        }
-    }
-
     pub(crate) fn is_for_core(&self, resource: &str) -> bool {
         self.resource.group.is_empty() && self.resource.resource == resource
     }

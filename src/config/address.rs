@@ -23,7 +23,9 @@ impl FromStr for Listen {
     fn from_str(text: &str) -> Result<Self, String> {
         let parsed = match text.rsplit_once(':').unwrap_or(("", text)) {
             ("", port) => port.parse().ok().map(|port| (None, port)),
-            ("localhost", port) => port.parse().ok().map(|port| (Some(Ipv4Addr::LOCALHOST.into()), port)),
+            ("localhost", port) => {
+                port.parse().ok().map(|port| (Some(Ipv4Addr::LOCALHOST.into()), port))
+            }
             _ => text.parse().ok().map(|address: SocketAddr| (Some(address.ip()), address.port())),
         };
         parsed.map(|(host, port)| Self { host, port }).ok_or_else(|| {
@@ -77,7 +79,12 @@ impl FromStr for Url {
         let authority = uri.authority().ok_or_else(invalid)?;
         let port = match authority.as_str().strip_prefix(authority.host()).ok_or_else(invalid)? {
             "" => default_port,
-            rest => rest.trim_start_matches(':').parse().ok().filter(|port| *port > 0).ok_or_else(invalid)?,
+            rest => rest
+                .trim_start_matches(':')
+                .parse()
+                .ok()
+                .filter(|port| *port > 0)
+                .ok_or_else(invalid)?,
         };
         Ok(Self { tls, host: authority.host().trim_matches(['[', ']']).parse()?, port })
     }
@@ -93,9 +100,9 @@ impl FromStr for HostName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        ServerName::try_from(text.to_owned())
-            .map(Self)
-            .map_err(|_| format!("`{text}` is not a host name; write it like webhook.namespace.svc"))
+        ServerName::try_from(text.to_owned()).map(Self).map_err(|_| {
+            format!("`{text}` is not a host name; write it like webhook.namespace.svc")
+        })
     }
 }
 
@@ -110,7 +117,11 @@ scalar!(WebhookRef, text, {"type": "string", "pattern": "/"});
 
 impl WebhookRef {
     pub(crate) fn kind(&self) -> &'static str {
-        if self.mutating { "MutatingWebhookConfiguration" } else { "ValidatingWebhookConfiguration" }
+        if self.mutating {
+            "MutatingWebhookConfiguration"
+        } else {
+            "ValidatingWebhookConfiguration"
+        }
     }
 
     pub(crate) fn resource(&self) -> String {
@@ -124,10 +135,16 @@ impl FromStr for WebhookRef {
     fn from_str(text: &str) -> Result<Self, String> {
         let (kind, name) = text.split_once('/').unwrap_or_default();
         let kind = kind.to_lowercase();
-        let mutating = match kind.trim_end_matches(".admissionregistration.k8s.io").trim_end_matches('s') {
+        let mutating = match kind
+            .trim_end_matches(".admissionregistration.k8s.io")
+            .trim_end_matches('s')
+        {
             "mutatingwebhookconfiguration" if is_object_name(name) => true,
             "validatingwebhookconfiguration" if is_object_name(name) => false,
-            _ => return Err("write validatingwebhookconfiguration/NAME or mutatingwebhookconfiguration/NAME".into()),
+            _ => return Err(
+                "write validatingwebhookconfiguration/NAME or mutatingwebhookconfiguration/NAME"
+                    .into(),
+            ),
         };
         Ok(Self { mutating, name: name.into() })
     }
@@ -142,5 +159,7 @@ impl fmt::Display for WebhookRef {
 /// Whether Kubernetes could have an object of this name.
 pub(crate) fn is_object_name(name: &str) -> bool {
     (1..=253).contains(&name.len())
-        && name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-' || b == b'.')
+        && name
+            .bytes()
+            .all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-' || b == b'.')
 }

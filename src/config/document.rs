@@ -45,7 +45,8 @@ impl Source {
             [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
             _ => String::from_utf8(bytes.to_vec()).ok(),
         };
-        let text = text.ok_or_else(|| Problem::new(name, "this is not UTF-8 text; save it as UTF-8"))?;
+        let text =
+            text.ok_or_else(|| Problem::new(name, "this is not UTF-8 text; save it as UTF-8"))?;
         Ok(Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into() })
     }
 
@@ -75,7 +76,9 @@ impl Source {
             other => {
                 let message = other.render_with_formatter(&serde_saphyr::UserMessageFormatter);
                 let message = message.split(" at line ").next().unwrap_or_default();
-                format!("this is not valid YAML: {message}; check indentation, brackets and quotes (`*` needs quotes)")
+                format!(
+                    "this is not valid YAML: {message}; check indentation, brackets and quotes (`*` needs quotes)"
+                )
             }
         };
         self.problem(error.location().map(place), &message)
@@ -92,7 +95,8 @@ impl Source {
             let code: String = code.chars().skip(skipped).take(140).collect();
             let (code, number) = (code.replace('\t', " "), line.to_string());
             let (gutter, indent) = (" ".repeat(number.len()), column - skipped);
-            problem.snippet = format!("\n {number} | {}\n {gutter} | {:>indent$}", text::inert(&code), "^");
+            problem.snippet =
+                format!("\n {number} | {}\n {gutter} | {:>indent$}", text::inert(&code), "^");
         }
         problem
     }
@@ -109,7 +113,8 @@ impl Document<'_> {
     /// is shown at its nearest parent.
     pub(crate) fn problem(&self, field: &str, message: &str) -> Problem {
         let field = field.trim_start_matches('.');
-        let mut parents = std::iter::successors(Some(field), |f| f.rfind(['.', '[']).map(|end| &f[..end]));
+        let mut parents =
+            std::iter::successors(Some(field), |f| f.rfind(['.', '[']).map(|end| &f[..end]));
         let place = parents.find_map(|path| self.places.get(path)).or(self.places.values().min());
         let message = if field.is_empty() { message.into() } else { format!("{field}: {message}") };
         self.source.problem(place.copied(), &message)
@@ -122,7 +127,9 @@ impl Document<'_> {
 
 /// Turns serde's stock messages into ones that give a remedy.
 fn reword(message: &str) -> String {
-    if let Some((found, known)) = message.strip_prefix("unknown field `").and_then(|m| m.split_once("`, ")) {
+    if let Some((found, known)) =
+        message.strip_prefix("unknown field `").and_then(|m| m.split_once("`, "))
+    {
         let known: Vec<&str> = known.split('`').skip(1).step_by(2).collect();
         return unknown("key", found, &known);
     }
@@ -130,8 +137,12 @@ fn reword(message: &str) -> String {
         return format!("the key {key} is required; add it");
     }
     match message.strip_prefix("invalid type: ").and_then(|m| m.rsplit_once(", expected ")) {
-        Some(("map" | "sequence", "a string" | "path string")) => "write a single value here".into(),
-        Some((found, "a string" | "path string")) => format!("YAML reads this as the {found}; put it in quotes"),
+        Some(("map" | "sequence", "a string" | "path string")) => {
+            "write a single value here".into()
+        }
+        Some((found, "a string" | "path string")) => {
+            format!("YAML reads this as the {found}; put it in quotes")
+        }
         Some((_, "a sequence" | "a list")) => "write a list here, as in [a, b]".into(),
         Some((_, wanted)) if wanted.starts_with("struct") || wanted == "a map" => {
             "write `key: value` pairs here".into()
@@ -216,7 +227,13 @@ impl<'de> Visitor<'de> for NodeVisitor {
         f.write_str("a YAML value")
     }
 
-    visit_scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+    visit_scalars!(
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str)
+    );
 
     fn visit_unit<E>(self) -> Result<Node, E> {
         Ok(Node::Scalar(Value::Null))
@@ -227,7 +244,9 @@ impl<'de> Visitor<'de> for NodeVisitor {
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, mut seq: A) -> Result<Node, A::Error> {
-        std::iter::from_fn(|| seq.next_element().transpose()).collect::<Result<_, _>>().map(Node::List)
+        std::iter::from_fn(|| seq.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(Node::List)
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<Node, A::Error> {

@@ -16,7 +16,13 @@ pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
             !earlier.shadow.0 && earlier.except.is_empty() && earlier.matcher.covers(&rule.matcher)
         };
         if let Some(earlier) = config.rules[..index].iter().find(hides) {
-            warn("name", &format!("is unreachable: `{}` matches all that it does; move it above", earlier.name));
+            warn(
+                "name",
+                &format!(
+                    "is unreachable: `{}` matches all that it does; move it above",
+                    earlier.name
+                ),
+            );
         } else if rule.except.iter().any(|except| except.covers(&rule.matcher)) {
             warn("except", "is unreachable: it excepts all that it matches");
         }
@@ -34,7 +40,8 @@ pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
 fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
     let fallback = &rule.fallback;
     if fallback.action == Action::Allow && fallback.budget.is_none() {
-        let mut unbudgeted = |what: &str| warn("fallback", &format!("{what}; add a `budget` or narrow it"));
+        let mut unbudgeted =
+            |what: &str| warn("fallback", &format!("{what}; add a `budget` or narrow it"));
         if rule.matcher.is_universal() {
             unbudgeted("allows everything without a budget");
         } else if rule.matcher.rests_on_tenant_input() {
@@ -58,9 +65,12 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
     {
         let needed = deadline::seconds_needed(timeout.0);
         let advice = if timeout.0 > deadline::usable(Duration::from_secs(30)) {
-            "has a timeout that no apiserver waits for, so a hang is never `timeout`; lower it".into()
+            "has a timeout that no apiserver waits for, so a hang is never `timeout`; lower it"
+                .into()
         } else {
-            format!("has a timeout that needs `timeoutSeconds: {needed}` or more on the webhook (the default is 10)")
+            format!(
+                "has a timeout that needs `timeoutSeconds: {needed}` or more on the webhook (the default is 10)"
+            )
         };
         warn("timeout", &advice);
     }

@@ -30,7 +30,8 @@ pub(crate) fn load_all(name: &str, bytes: &[u8]) -> Result<Vec<(Loaded, String)>
     for document in documents.iter().filter(|document| document.value["kind"] == "ConfigMap") {
         let Some(data) = document.value["data"].as_object() else { continue };
         let alone = documents.len() == 1 && data.len() == 1;
-        let ours = document.value["metadata"]["name"].as_str().is_some_and(|n| n.contains("failopen"));
+        let ours =
+            document.value["metadata"]["name"].as_str().is_some_and(|n| n.contains("failopen"));
         for (key, value) in data {
             let Some(text) = value.as_str() else {
                 let remedy = format!("a ConfigMap holds text; write `{key}: |`");
@@ -43,7 +44,9 @@ pub(crate) fn load_all(name: &str, bytes: &[u8]) -> Result<Vec<(Loaded, String)>
         }
     }
     if found.is_empty() {
-        let remedy = format!("no ConfigMap here holds a failopen configuration; put one under data.\"{KEY}\"");
+        let remedy = format!(
+            "no ConfigMap here holds a failopen configuration; put one under data.\"{KEY}\""
+        );
         return Err(Problem::new(name, &remedy));
     }
     Ok(found)
@@ -68,13 +71,19 @@ fn embedded(outer: &Source, document: &Document, key: &str, text: &str) -> Sourc
 fn bare(source: &Source) -> Result<Loaded, Problem> {
     let mut documents = source.documents()?.into_iter();
     let Some(mut document) = documents.next() else {
-        return Err(Problem::new(&source.name, "the file is empty; it needs at least `version` and `upstream.url`"));
+        return Err(Problem::new(
+            &source.name,
+            "the file is empty; it needs at least `version` and `upstream.url`",
+        ));
     };
     if let Some(second) = documents.next() {
-        return Err(second.problem("", "a second YAML document starts here; remove the `---` before it"));
+        return Err(
+            second.problem("", "a second YAML document starts here; remove the `---` before it")
+        );
     }
     if document.value.get("kind").is_some() {
-        return Err(document.problem("kind", "this is a manifest; mount the ConfigMap and name the file in it"));
+        return Err(document
+            .problem("kind", "this is a manifest; mount the ConfigMap and name the file in it"));
     }
     let mut value = document.value.take();
     settle_blanks(&mut value, "").map_err(|field| {
@@ -84,7 +93,8 @@ fn bare(source: &Source) -> Result<Loaded, Problem> {
     let config: Config = document.read()?;
     validate::check(&config).map_err(|(field, message)| document.problem(&field, &message))?;
     let warnings = lint::warnings(&config);
-    let warnings = warnings.iter().map(|(field, message)| document.problem(field, message)).collect();
+    let warnings =
+        warnings.iter().map(|(field, message)| document.problem(field, message)).collect();
     Ok((config, warnings))
 }
 
@@ -104,7 +114,8 @@ fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
             let top = path.is_empty();
             map.retain(|key, value| {
                 let blank = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
-                !(blank && (top || MAY_BE_EMPTY.contains(&key.as_str())) || top && key.starts_with("x-"))
+                !(blank && (top || MAY_BE_EMPTY.contains(&key.as_str()))
+                    || top && key.starts_with("x-"))
             });
             // A patch's values are the user's data.
             for (key, value) in map.iter_mut().filter(|(key, _)| *key != "patch") {

@@ -143,7 +143,9 @@ pub(crate) struct Shutdown {
 impl Config {
     /// The JSON Schema, for editors.
     pub(crate) fn schema() -> schemars::Schema {
-        schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Self>()
+        schemars::generate::SchemaSettings::draft07()
+            .into_generator()
+            .into_root_schema_for::<Self>()
     }
 
     pub(crate) fn needs_namespaces(&self) -> bool {
@@ -182,7 +184,11 @@ impl Default for Limits {
 
 impl Default for Shutdown {
     fn default() -> Self {
-        Self { min_delay: Span::seconds(5), quiet_period: Span::seconds(1), timeout: Span::seconds(20) }
+        Self {
+            min_delay: Span::seconds(5),
+            quiet_period: Span::seconds(1),
+            timeout: Span::seconds(20),
+        }
     }
 }
 

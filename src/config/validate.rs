@@ -27,7 +27,11 @@ fn object_name(name: Option<&String>, field: &str) -> Checked {
 
 pub(super) fn check(config: &Config) -> Checked {
     let Config { listen, admin, upstream, limits, shutdown, .. } = config;
-    require(listen.port == 0 || listen.port != admin.port, "admin", "has the port of `listen`; choose another")?;
+    require(
+        listen.port == 0 || listen.port != admin.port,
+        "admin",
+        "has the port of `listen`; choose another",
+    )?;
     require(
         !upstream.url.is_loopback() || ![listen.port, admin.port].contains(&upstream.url.port),
         "upstream.url",
@@ -41,13 +45,19 @@ pub(super) fn check(config: &Config) -> Checked {
     require(
         shutdown.min_delay <= shutdown.timeout,
         "shutdown.timeout",
-        &format!("is shorter than `minDelay` ({}); raise it or lower `minDelay`", shutdown.min_delay),
+        &format!(
+            "is shorter than `minDelay` ({}); raise it or lower `minDelay`",
+            shutdown.min_delay
+        ),
     )?;
     require(limits.buffer_bytes.0 >= 64 << 10, "limits.bufferBytes", "must be at least 64Ki")?;
     for (index, rule) in config.rules.iter().enumerate() {
         let unique = config.rules[..index].iter().all(|earlier| earlier.name != rule.name);
         let duplicate = format!("an earlier rule is also named `{}`; rename one", rule.name);
-        within(&format!("rules[{index}]"), require(unique, "name", &duplicate).and(check_rule(rule)))?;
+        within(
+            &format!("rules[{index}]"),
+            require(unique, "name", &duplicate).and(check_rule(rule)),
+        )?;
     }
     Ok(())
 }
@@ -71,7 +81,11 @@ fn check_upstream(upstream: &Upstream, listen_port: u16) -> Checked {
         "certificate files have no effect with http://; use https:// or remove them",
     )?;
     let Some(replicas) = &upstream.replicas else { return Ok(()) };
-    require(ca_file.is_some(), "caFile", "is required with `replicas`, whose certificates are always verified")?;
+    require(
+        ca_file.is_some(),
+        "caFile",
+        "is required with `replicas`, whose certificates are always verified",
+    )?;
     within("replicas", check_replicas(replicas))?;
     require(
         replicas.service.is_none() || !url.is_loopback() || replicas.port() != listen_port,
@@ -82,7 +96,11 @@ fn check_upstream(upstream: &Upstream, listen_port: u16) -> Checked {
 
 fn check_replicas(replicas: &Replicas) -> Checked {
     let by_service = replicas.service.is_some();
-    require(by_service == replicas.addresses.is_empty(), "service", "set exactly one of `service` and `addresses`")?;
+    require(
+        by_service == replicas.addresses.is_empty(),
+        "service",
+        "set exactly one of `service` and `addresses`",
+    )?;
     require(
         by_service || (replicas.port.is_none() && replicas.namespace.is_none()),
         "addresses",
@@ -104,7 +122,11 @@ fn check_rule(rule: &Rule) -> Checked {
     within("match", check_matcher(&rule.matcher))?;
     for (index, matcher) in rule.except.iter().enumerate() {
         let field = format!("except[{index}]");
-        require(*matcher != Matcher::default(), &field, "is empty, so it would except everything; give it a key")?;
+        require(
+            *matcher != Matcher::default(),
+            &field,
+            "is empty, so it would except everything; give it a key",
+        )?;
         within(&field, check_matcher(matcher))?;
     }
     positive(rule.timeout, "timeout")?;
@@ -116,18 +138,34 @@ fn check_rule(rule: &Rule) -> Checked {
     positive(rule.breaker.map(|breaker| breaker.retry_every), "breaker.retryEvery")?;
     positive(fallback.remember, "fallback.remember")?;
     for (index, pointer) in rule.protect.iter().enumerate() {
-        require(!pointer.has_wildcard(), &format!("protect[{index}]"), "`*` only works in `changed`; name the field or its parent")?;
+        require(
+            !pointer.has_wildcard(),
+            &format!("protect[{index}]"),
+            "`*` only works in `changed`; name the field or its parent",
+        )?;
     }
     for (key, set) in [("budget", fallback.budget.is_some()), ("recheck", fallback.recheck.0)] {
-        require(!set || fallback.can_allow(), &format!("fallback.{key}"), "this fallback never allows; set `action: allow` or remove the key")?;
+        require(
+            !set || fallback.can_allow(),
+            &format!("fallback.{key}"),
+            "this fallback never allows; set `action: allow` or remove the key",
+        )?;
     }
     if let Some(budget) = &fallback.budget {
         positive(Some(budget.per), "fallback.budget.per")?;
         positive(budget.outage, "fallback.budget.outage")?;
-        require(budget.then != Action::Allow, "fallback.budget.then", "a spent budget cannot allow; write defer or deny")?;
+        require(
+            budget.then != Action::Allow,
+            "fallback.budget.then",
+            "a spent budget cannot allow; write defer or deny",
+        )?;
     }
     if let Some(mutate) = &fallback.mutate {
-        require(fallback.action == Action::Allow, "fallback.mutate", "only an allow carries a patch; set `action: allow`")?;
+        require(
+            fallback.action == Action::Allow,
+            "fallback.mutate",
+            "only an allow carries a patch; set `action: allow`",
+        )?;
         require(
             !rule.matcher.paths.is_empty(),
             "fallback.mutate",
@@ -141,7 +179,11 @@ fn check_rule(rule: &Rule) -> Checked {
 fn check_matcher(matcher: &Matcher) -> Checked {
     for (index, path) in matcher.paths.iter().enumerate() {
         let usable = path.as_str().starts_with(['/', '*']) && !path.as_str().contains('?');
-        require(usable, &format!("paths[{index}]"), "start the path with `/` and leave out any query")?;
+        require(
+            usable,
+            &format!("paths[{index}]"),
+            "start the path with `/` and leave out any query",
+        )?;
     }
     for (index, namespace) in matcher.namespaces.iter().enumerate() {
         require(
@@ -150,7 +192,10 @@ fn check_matcher(matcher: &Matcher) -> Checked {
             "no namespace can have this name; use lower-case letters, digits, `-` and `*`, one namespace per list entry",
         )?;
     }
-    for (key, selector) in [("objectSelector", &matcher.object_selector), ("namespaceSelector", &matcher.namespace_selector)] {
+    for (key, selector) in [
+        ("objectSelector", &matcher.object_selector),
+        ("namespaceSelector", &matcher.namespace_selector),
+    ] {
         within(key, selector.as_ref().map_or(Ok(()), |selector| selector.check()))?;
     }
     Ok(())

@@ -125,7 +125,8 @@ impl FromStr for Span {
         let mut total = Duration::ZERO;
         loop {
             let (number, tail) = split_number(rest).ok_or_else(invalid)?;
-            let (unit, tail) = tail.split_at(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()));
+            let (unit, tail) =
+                tail.split_at(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()));
             let nanos = match unit {
                 "ns" => 1.0,
                 "us" | "µs" => 1e3,
@@ -170,7 +171,8 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let invalid = || format!("`{text}` is not a size from 1 to 64Gi; write it like 512Ki or 32Mi");
+        let invalid =
+            || format!("`{text}` is not a size from 1 to 64Gi; write it like 512Ki or 32Mi");
         let (number, unit) = split_number(text.trim()).ok_or_else(invalid)?;
         let factor: u32 = match unit.strip_suffix('B').unwrap_or(unit) {
             "" => 1,
@@ -183,7 +185,10 @@ impl FromStr for Size {
             _ => return Err(invalid()),
         };
         let bytes = number * f64::from(factor);
-        (1.0..=(64u64 << 30) as f64).contains(&bytes).then_some(Self(bytes as usize)).ok_or_else(invalid)
+        (1.0..=(64u64 << 30) as f64)
+            .contains(&bytes)
+            .then_some(Self(bytes as usize))
+            .ok_or_else(invalid)
     }
 }
 
@@ -203,7 +208,9 @@ impl FromStr for Count {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let count = text.trim().parse().ok().filter(|count| (1..=1_000_000).contains(count));
-        count.map(Self).ok_or_else(|| format!("`{text}` will not do; write a whole number from 1 to 1000000"))
+        count
+            .map(Self)
+            .ok_or_else(|| format!("`{text}` will not do; write a whole number from 1 to 1000000"))
     }
 }
 

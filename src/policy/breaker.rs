@@ -47,7 +47,13 @@ pub(crate) enum Passage {
 }
 
 impl Breakers {
-    pub(crate) fn pass(&mut self, path: &str, rule: &str, breaker: &Breaker, now: Duration) -> Passage {
+    pub(crate) fn pass(
+        &mut self,
+        path: &str,
+        rule: &str,
+        breaker: &Breaker,
+        now: Duration,
+    ) -> Passage {
         match self.0.get_mut(path).and_then(|rules| rules.get_mut(rule)) {
             Some(State::Open { cause, next_trial }) if now < *next_trial => Passage::Open(*cause),
             Some(State::Open { next_trial, .. }) => {
@@ -59,12 +65,21 @@ impl Breakers {
     }
 
     /// Counts a failure, and says whether it opened the breaker.
-    pub(crate) fn fail(&mut self, path: &str, rule: &str, breaker: &Breaker, cause: Cause, now: Duration) -> bool {
-        let has_room = self.0.contains_key(path) || (self.0.len() < MOST_PATHS && path.len() <= LONGEST_PATH);
+    pub(crate) fn fail(
+        &mut self,
+        path: &str,
+        rule: &str,
+        breaker: &Breaker,
+        cause: Cause,
+        now: Duration,
+    ) -> bool {
+        let has_room =
+            self.0.contains_key(path) || (self.0.len() < MOST_PATHS && path.len() <= LONGEST_PATH);
         if !has_room || !matches!(cause, Cause::Timeout | Cause::Unavailable) {
             return false;
         }
-        let state = self.0.entry(path.into()).or_default().entry(rule.into()).or_insert(State::Counting(0));
+        let state =
+            self.0.entry(path.into()).or_default().entry(rule.into()).or_insert(State::Counting(0));
         let State::Counting(failures) = state else { return false };
         *failures += 1;
         let opens = *failures >= breaker.after.0;
@@ -80,7 +95,10 @@ impl Breakers {
             return Vec::new();
         }
         let rules = self.0.remove(path).into_iter().flatten();
-        rules.filter(|(_, state)| matches!(state, State::Open { .. })).map(|(rule, _)| rule).collect()
+        rules
+            .filter(|(_, state)| matches!(state, State::Open { .. }))
+            .map(|(rule, _)| rule)
+            .collect()
     }
 
     pub(crate) fn is_open(&self, rule: &str) -> bool {

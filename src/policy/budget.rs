@@ -42,8 +42,16 @@ impl Ledger {
     }
 
     /// Takes one allow, or says which bound forbids it. A dry run only asks.
-    pub(super) fn spend(&mut self, budget: &Budget, now: Duration, dry_run: bool) -> Result<(), &'static str> {
-        if budget.outage.is_some_and(|limit| now.saturating_sub(self.outage_start(budget, now)) >= limit.0) {
+    pub(super) fn spend(
+        &mut self,
+        budget: &Budget,
+        now: Duration,
+        dry_run: bool,
+    ) -> Result<(), &'static str> {
+        if budget
+            .outage
+            .is_some_and(|limit| now.saturating_sub(self.outage_start(budget, now)) >= limit.0)
+        {
             return Err("the outage has outlasted budget.outage");
         }
         let Some(Count(allows)) = budget.allows else { return Ok(()) };

@@ -26,7 +26,9 @@ pub(crate) fn usable(caller: Duration) -> Duration {
 /// The least `timeoutSeconds` that leaves a rule all of `timeout`.
 pub(crate) fn seconds_needed(timeout: Duration) -> u64 {
     let least = timeout.as_secs();
-    (least..least + 2).find(|seconds| usable(Duration::from_secs(*seconds)) >= timeout).unwrap_or(least + 2)
+    (least..least + 2)
+        .find(|seconds| usable(Duration::from_secs(*seconds)) >= timeout)
+        .unwrap_or(least + 2)
 }
 
 impl Rule {
@@ -52,15 +54,31 @@ mod tests {
     fn the_deadline_is_the_lesser_of_the_rules_and_the_callers() {
         for (keys, query, expected) in [
             ("timeout: 2s, fallback: allow", None, Some((2000, Cause::Timeout))),
-            ("timeout: 2s, fallback: allow", Some("timeout=1s"), Some((800, Cause::CallerDeadline))),
-            ("timeout: 2s, fallback: allow", Some("a=b&timeout=2s"), Some((1600, Cause::CallerDeadline))),
-            ("timeout: 2s, fallback: allow", Some("timeout=100ms"), Some((0, Cause::CallerDeadline))),
+            (
+                "timeout: 2s, fallback: allow",
+                Some("timeout=1s"),
+                Some((800, Cause::CallerDeadline)),
+            ),
+            (
+                "timeout: 2s, fallback: allow",
+                Some("a=b&timeout=2s"),
+                Some((1600, Cause::CallerDeadline)),
+            ),
+            (
+                "timeout: 2s, fallback: allow",
+                Some("timeout=100ms"),
+                Some((0, Cause::CallerDeadline)),
+            ),
             ("timeout: 9s, fallback: allow", Some("timeout=soon"), Some((9000, Cause::Timeout))),
             ("fallback: deny", Some("timeout=30s"), Some((29000, Cause::Timeout))),
             ("fallback: defer", Some("timeout=1s"), None),
         ] {
             let deadline = fixtures::rule(keys).deadline(of_caller(query));
-            assert_eq!(deadline.map(|(after, cause)| (after.as_millis(), cause)), expected, "{keys} {query:?}");
+            assert_eq!(
+                deadline.map(|(after, cause)| (after.as_millis(), cause)),
+                expected,
+                "{keys} {query:?}"
+            );
         }
     }
 

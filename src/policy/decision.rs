@@ -54,7 +54,12 @@ words!(
 );
 
 impl Decision {
-    pub(crate) fn defer(cause: &'static str, reason: Option<&'static str>) -> Self {
+    /// A failure of a review that meets no rule.
+    pub(crate) fn unmatched(cause: Cause) -> Self {
+        Self::defer(cause.as_str(), Some("no rule matches"))
+    }
+
+    fn defer(cause: &'static str, reason: Option<&'static str>) -> Self {
         Self { action: Taken::Defer, cause, verdict: None, reason, budget_spent: false }
     }
 
@@ -76,7 +81,10 @@ impl Case<'_> {
         let fallback = &self.rule.fallback;
         if !fallback.covers(cause) {
             let matters = fallback.action != Action::Defer;
-            return Decision::defer(cause.as_str(), matters.then_some("the cause is not one of the rule's causes"));
+            return Decision::defer(
+                cause.as_str(),
+                matters.then_some("the cause is not one of the rule's causes"),
+            );
         }
         let dry_run = self.subject.review.is_dry_run();
         if let Some(budget) = fallback.budget.as_ref().filter(|_| !dry_run) {
@@ -89,9 +97,15 @@ impl Case<'_> {
         let (action, verdict) = match (self.recall(), fallback.action) {
             (Some(verdict), _) => (Taken::Remembered, verdict),
             (None, Action::Allow) => {
-                let patch = fallback.mutate.as_ref().map_or(Some(Vec::new()), |m| m.patch_for(self.subject.review));
+                let patch = fallback
+                    .mutate
+                    .as_ref()
+                    .map_or(Some(Vec::new()), |m| m.patch_for(self.subject.review));
                 let Some(patch) = patch else {
-                    return Decision::defer(cause, Some("fallback.mutate does not apply to this object"));
+                    return Decision::defer(
+                        cause,
+                        Some("fallback.mutate does not apply to this object"),
+                    );
                 };
                 (Taken::Allow, Verdict { patch, ..Verdict::allow() })
             }
@@ -113,7 +127,8 @@ impl Case<'_> {
     /// The webhook gave a verdict. `None` leaves it as it is.
     pub(crate) fn on_verdict(&self, verdict: &Verdict) -> Option<Decision> {
         let amended = self.amend(verdict);
-        let is_failure = verdict.is_internal_error() && self.rule.fallback.covers(Cause::InternalError);
+        let is_failure =
+            verdict.is_internal_error() && self.rule.fallback.covers(Cause::InternalError);
         if is_failure && amended.is_none() {
             return Some(self.on_failure(Cause::InternalError));
         }
@@ -128,7 +143,8 @@ impl Case<'_> {
     /// The webhook's answer is too large to decode, so its patch cannot be held to `protect`.
     pub(crate) fn on_opaque(&self) -> Option<Decision> {
         let reason = Some("the answer is too large to decode, so `protect` cannot hold");
-        (!self.rule.protect.is_empty()).then(|| self.refuse(self.rule.fallback.action, "patch", reason))
+        (!self.rule.protect.is_empty())
+            .then(|| self.refuse(self.rule.fallback.action, "patch", reason))
     }
 
     fn doubt(&self) -> Option<&'static str> {
@@ -149,10 +165,16 @@ impl Case<'_> {
     fn amend(&self, verdict: &Verdict) -> Option<Decision> {
         let rule = self.rule;
         if !verdict.allowed {
-            let waived = rule.waive.iter().any(|waiver| waiver.applies(&verdict.message, self.date));
+            let waived =
+                rule.waive.iter().any(|waiver| waiver.applies(&verdict.message, self.date));
             return (waived && self.doubt().is_none()).then(|| {
                 let what = format!("waived the webhook's denial: {}", verdict.message);
-                self.sign(Taken::Waive, "denial", Verdict { allowed: true, ..verdict.clone() }, &what)
+                self.sign(
+                    Taken::Waive,
+                    "denial",
+                    Verdict { allowed: true, ..verdict.clone() },
+                    &what,
+                )
             });
         }
         if rule.protect.is_empty() || verdict.patch.is_empty() {
@@ -165,20 +187,33 @@ impl Case<'_> {
             // Neither the trimmed patch nor the whole one is known to be right.
             Ok(Some(_)) if self.doubt.is_some() => refuse(self.doubt?),
             Ok(Some(trimmed)) => {
-                let what = format!("held back the webhook's patch to {}", trimmed.held_back.join(", "));
-                Some(self.sign(Taken::Protect, "patch", Verdict { patch: trimmed.patch, ..verdict.clone() }, &what))
+                let what =
+                    format!("held back the webhook's patch to {}", trimmed.held_back.join(", "));
+                Some(self.sign(
+                    Taken::Protect,
+                    "patch",
+                    Verdict { patch: trimmed.patch, ..verdict.clone() },
+                    &what,
+                ))
             }
         }
     }
 
     /// Denies if `action` does, and otherwise defers.
-    fn refuse(&self, action: Action, cause: &'static str, reason: Option<&'static str>) -> Decision {
+    fn refuse(
+        &self,
+        action: Action,
+        cause: &'static str,
+        reason: Option<&'static str>,
+    ) -> Decision {
         if action != Action::Deny {
             return Decision::defer(cause, reason);
         }
         let field = self.rule.matcher.changed_field(&self.subject).ok().flatten();
         let what = match field {
-            Some(field) => format!("refused a change to {} ({cause})", text::clip(&field.to_string(), 200)),
+            Some(field) => {
+                format!("refused a change to {} ({cause})", text::clip(&field.to_string(), 200))
+            }
             None => format!("refused this request ({cause})"),
         };
         let because = reason.map(|reason| format!("; {reason}")).unwrap_or_default();
@@ -188,7 +223,12 @@ impl Case<'_> {
             self.message(),
         );
         let message = text::inert(&message).into();
-        let verdict = Verdict { code: 503, reason: "ServiceUnavailable".into(), message, ..Verdict::default() };
+        let verdict = Verdict {
+            code: 503,
+            reason: "ServiceUnavailable".into(),
+            message,
+            ..Verdict::default()
+        };
         Decision { reason, ..self.sign(Taken::Deny, cause, verdict, &what) }
     }
 
@@ -200,7 +240,13 @@ impl Case<'_> {
 
     /// Adds the warning and the audit annotations. The warning goes first and is kept short and
     /// plain, because the apiserver drops those past its limit or with control characters.
-    fn sign(&self, action: Taken, cause: &'static str, mut verdict: Verdict, what: &str) -> Decision {
+    fn sign(
+        &self,
+        action: Taken,
+        cause: &'static str,
+        mut verdict: Verdict,
+        what: &str,
+    ) -> Decision {
         let rule = &self.rule.name;
         let warning = format!("failopen: rule \"{rule}\" {what}");
         verdict.warnings.insert(0, text::clip(&text::inert(&warning), 1024).into());
@@ -219,7 +265,14 @@ mod tests {
 
     fn case<'a>(rule: &'a Rule, state: &'a RuleState, review: &'a Review) -> Case<'a> {
         let subject = Subject { review, path: "/", namespace_labels: None, oversized: false };
-        Case { rule, state, subject, doubt: None, uptime: Duration::ZERO, date: Timestamp::UNIX_EPOCH }
+        Case {
+            rule,
+            state,
+            subject,
+            doubt: None,
+            uptime: Duration::ZERO,
+            date: Timestamp::UNIX_EPOCH,
+        }
     }
 
     #[test]
@@ -229,10 +282,18 @@ mod tests {
             ("allow", "allow allow allow defer defer defer"),
             ("deny", "deny deny deny deny deny defer"),
             ("defer", "defer defer defer defer defer defer"),
-            ("{action: allow, causes: [overloaded, internalError]}", "defer defer defer defer allow allow"),
+            (
+                "{action: allow, causes: [overloaded, internalError]}",
+                "defer defer defer defer allow allow",
+            ),
         ] {
-            let (rule, state) = (fixtures::rule(&format!("timeout: 1s, fallback: {fallback}")), RuleState::default());
-            let taken = Cause::ALL.iter().map(|cause| case(&rule, &state, &review).on_failure(*cause).action.as_str());
+            let (rule, state) = (
+                fixtures::rule(&format!("timeout: 1s, fallback: {fallback}")),
+                RuleState::default(),
+            );
+            let taken = Cause::ALL
+                .iter()
+                .map(|cause| case(&rule, &state, &review).on_failure(*cause).action.as_str());
             assert_eq!(taken.collect::<Vec<_>>().join(" "), expected);
         }
     }
@@ -242,29 +303,43 @@ mod tests {
         let whole = fixtures::review("pod-create");
         let cut = Review::read(&whole.body().slice(..1000)).unwrap();
         for (action, expected) in [("allow", Taken::Defer), ("deny", Taken::Deny)] {
-            let keys = format!("timeout: 1s, waive: [{{message: x}}], fallback: {{action: {action}, remember: 1h}}");
+            let keys = format!(
+                "timeout: 1s, waive: [{{message: x}}], fallback: {{action: {action}, remember: 1h}}"
+            );
             let (rule, state) = (fixtures::rule(&keys), RuleState::default());
             let sure = case(&rule, &state, &whole);
             sure.on_verdict(&Verdict::allow());
             assert_eq!(sure.on_failure(Cause::Timeout).action, Taken::Remembered);
             let oversized = Case { subject: Subject { oversized: true, ..sure.subject }, ..sure };
-            for doubtful in [Case { doubt: Some("why"), ..sure }, oversized, case(&rule, &state, &cut)] {
+            for doubtful in
+                [Case { doubt: Some("why"), ..sure }, oversized, case(&rule, &state, &cut)]
+            {
                 assert_eq!(doubtful.on_failure(Cause::Timeout).action, expected);
-                assert!(doubtful.on_verdict(&Verdict { message: "x".into(), ..Verdict::default() }).is_none());
+                assert!(
+                    doubtful
+                        .on_verdict(&Verdict { message: "x".into(), ..Verdict::default() })
+                        .is_none()
+                );
             }
         }
     }
 
     #[test]
     fn dry_runs_and_remembered_denials_spend_no_budget() {
-        let rule = fixtures::rule("timeout: 1s, fallback: {action: allow, remember: 1h, budget: {allows: 1, then: deny}}");
+        let rule = fixtures::rule(
+            "timeout: 1s, fallback: {action: allow, remember: 1h, budget: {allows: 1, then: deny}}",
+        );
         let state = RuleState::default();
-        let [dry, denied, pod] = ["configmap-create-dry-run", "secret-create", "pod-create"].map(fixtures::review);
+        let [dry, denied, pod] =
+            ["configmap-create-dry-run", "secret-create", "pod-create"].map(fixtures::review);
         case(&rule, &state, &denied).on_verdict(&Verdict::default());
         let outcomes = [&dry, &denied, &pod, &pod, &dry].map(|review| {
             let decision = case(&rule, &state, review).on_failure(Cause::Timeout);
             format!("{} {}", decision.action, decision.admits())
         });
-        assert_eq!(outcomes, ["allow true", "remembered false", "allow true", "deny false", "deny false"]);
+        assert_eq!(
+            outcomes,
+            ["allow true", "remembered false", "allow true", "deny false", "deny false"]
+        );
     }
 }

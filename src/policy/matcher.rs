@@ -6,7 +6,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Rule;
-use super::pattern::{ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star};
+use super::pattern::{
+    ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star,
+};
 use super::pointer::{Pointer, TooDeep};
 use super::selector::{Labels, Selector};
 use crate::admission::{Objects, Request, Resource, Review};
@@ -108,7 +110,9 @@ impl Fit {
         match self {
             Self::Misses(_) => self,
             Self::Holds => next(),
-            Self::Unknown(_) => Some(next()).filter(|next| matches!(next, Self::Misses(_))).unwrap_or(self),
+            Self::Unknown(_) => {
+                Some(next()).filter(|next| matches!(next, Self::Misses(_))).unwrap_or(self)
+            }
         }
     }
 }
@@ -127,11 +131,18 @@ impl Matcher {
         let (review, request) = (subject.review, &subject.review.request);
         let user = &request.user_info;
         let on_objects = |key, holds: &dyn Fn(&Objects) -> bool| {
-            review.objects().map_or(Fit::Unknown(UNREADABLE), |objects| Fit::of(key, holds(objects)))
+            review
+                .objects()
+                .map_or(Fit::Unknown(UNREADABLE), |objects| Fit::of(key, holds(objects)))
         };
         Fit::of("paths", globs(&self.paths, subject.path))
             .and(|| Fit::of("namespaces", globs(&self.namespaces, &request.namespace)))
-            .and(|| Fit::of("operations", any(&self.operations, |op| equals_or_star(op.as_str(), &request.operation))))
+            .and(|| {
+                Fit::of(
+                    "operations",
+                    any(&self.operations, |op| equals_or_star(op.as_str(), &request.operation)),
+                )
+            })
             .and(|| match self.fit_resource(&request.resource, request) {
                 // As with `matchPolicy: Equivalent`, the version that the caller used counts too.
                 missed @ Fit::Misses(_) => (request.request_resource.as_ref())
@@ -140,30 +151,64 @@ impl Matcher {
                     .unwrap_or(missed),
                 fit => fit,
             })
-            .and(|| Fit::of("scope", self.scope == Scope::Any || (self.scope == Scope::Cluster) == is_cluster_scoped(request)))
+            .and(|| {
+                Fit::of(
+                    "scope",
+                    self.scope == Scope::Any
+                        || (self.scope == Scope::Cluster) == is_cluster_scoped(request),
+                )
+            })
             .and(|| Fit::of("users", globs(&self.users, &user.username)))
-            .and(|| Fit::of("groups", any(&self.groups, |glob| user.groups.iter().any(|group| glob.matches(group)))))
+            .and(|| {
+                Fit::of(
+                    "groups",
+                    any(&self.groups, |glob| user.groups.iter().any(|group| glob.matches(group))),
+                )
+            })
             .and(|| match self.names.is_empty() {
                 true => Fit::Holds,
-                false => review.name().map_or(Fit::Unknown(UNREADABLE), |name| Fit::of("names", globs(&self.names, name))),
+                false => review.name().map_or(Fit::Unknown(UNREADABLE), |name| {
+                    Fit::of("names", globs(&self.names, name))
+                }),
             })
-            .and(|| given(&self.namespace_selector).map_or(Fit::Holds, |selector| fit_namespace(selector, subject)))
-            .and(|| self.dry_run.map_or(Fit::Holds, |wanted| on_objects("dryRun", &|objects| objects.dry_run == wanted.0)))
+            .and(|| {
+                given(&self.namespace_selector)
+                    .map_or(Fit::Holds, |selector| fit_namespace(selector, subject))
+            })
+            .and(|| {
+                self.dry_run.map_or(Fit::Holds, |wanted| {
+                    on_objects("dryRun", &|objects| objects.dry_run == wanted.0)
+                })
+            })
             .and(|| {
                 given(&self.object_selector).map_or(Fit::Holds, |selector| {
-                    on_objects("objectSelector", &|objects| objects.metadata().any(|m| selector.matches(m.labels.as_ref())))
+                    on_objects("objectSelector", &|objects| {
+                        objects.metadata().any(|m| selector.matches(m.labels.as_ref()))
+                    })
                 })
             })
             .and(|| match self.changed.is_empty() {
                 true => Fit::Holds,
-                false => self.changed_field(subject).map_or_else(Fit::Unknown, |field| Fit::of("changed", field.is_some())),
+                false => self
+                    .changed_field(subject)
+                    .map_or_else(Fit::Unknown, |field| Fit::of("changed", field.is_some())),
             })
     }
 
     fn fit_resource(&self, resource: &Resource, request: &Request) -> Fit {
-        Fit::of("resources", any(&self.resources, |r| r.matches(&resource.resource, &request.sub_resource)))
-            .and(|| Fit::of("apiGroups", any(&self.api_groups, |g| equals_or_star(&g.0, &resource.group))))
-            .and(|| Fit::of("apiVersions", any(&self.api_versions, |v| equals_or_star(&v.0, &resource.version))))
+        Fit::of(
+            "resources",
+            any(&self.resources, |r| r.matches(&resource.resource, &request.sub_resource)),
+        )
+        .and(|| {
+            Fit::of("apiGroups", any(&self.api_groups, |g| equals_or_star(&g.0, &resource.group)))
+        })
+        .and(|| {
+            Fit::of(
+                "apiVersions",
+                any(&self.api_versions, |v| equals_or_star(&v.0, &resource.version)),
+            )
+        })
     }
 
     /// The first field of `changed` that differs, or why that cannot be told.
@@ -172,13 +217,16 @@ impl Matcher {
             return Err(OVERSIZED);
         }
         let objects = subject.review.objects().ok_or(UNREADABLE)?;
-        let [old, new] = [&objects.old, &objects.new].map(|object| object.as_ref().map(|o| o.json()));
+        let [old, new] =
+            [&objects.old, &objects.new].map(|object| object.as_ref().map(|o| o.json()));
         let mut outcome = Ok(None);
         for pointer in self.changed.iter() {
             match pointer.difference(old, new) {
                 Ok(None) => {}
                 Ok(found) => return Ok(found),
-                Err(TooDeep) => outcome = Err("a field under `changed` is nested too deeply to compare"),
+                Err(TooDeep) => {
+                    outcome = Err("a field under `changed` is nested too deeply to compare")
+                }
             }
         }
         outcome
@@ -187,7 +235,8 @@ impl Matcher {
     /// Whether this surely holds wherever `other` does.
     pub(crate) fn covers(&self, other: &Self) -> bool {
         fn list<T>(mine: &[T], theirs: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
-            mine.is_empty() || (!theirs.is_empty() && theirs.iter().all(|t| mine.iter().any(|m| covers(m, t))))
+            mine.is_empty()
+                || (!theirs.is_empty() && theirs.iter().all(|t| mine.iter().any(|m| covers(m, t))))
         }
         let glob = |mine: &Glob, theirs: &Glob| mine.matches(theirs.as_str());
         let (me, other) = (self.without_stars(), other);
@@ -204,7 +253,8 @@ impl Matcher {
             && (me.scope == Scope::Any || me.scope == other.scope)
             && (me.dry_run.is_none() || me.dry_run == other.dry_run)
             && (me.object_selector.is_none() || me.object_selector == other.object_selector)
-            && (me.namespace_selector.is_none() || me.namespace_selector == other.namespace_selector)
+            && (me.namespace_selector.is_none()
+                || me.namespace_selector == other.namespace_selector)
     }
 
     /// Whether it holds for every write that matters: subresources and a `*` namespace aside.
@@ -259,7 +309,8 @@ fn is_cluster_scoped(request: &Request) -> bool {
 fn fit_namespace(selector: &Selector, subject: &Subject) -> Fit {
     let request = &subject.review.request;
     let is_namespace = request.is_for_core("namespaces");
-    let written = request.sub_resource.is_empty() && matches!(request.operation.as_str(), "CREATE" | "UPDATE");
+    let written = request.sub_resource.is_empty()
+        && matches!(request.operation.as_str(), "CREATE" | "UPDATE");
     let labels = if is_namespace && written {
         let metadata = subject.review.objects().and_then(|objects| objects.metadata().next());
         metadata.map(|metadata| metadata.labels.as_ref()).ok_or(UNREADABLE)
@@ -268,7 +319,8 @@ fn fit_namespace(selector: &Selector, subject: &Subject) -> Fit {
     } else {
         return Fit::Holds;
     };
-    labels.map_or_else(Fit::Unknown, |labels| Fit::of("namespaceSelector", selector.matches(labels)))
+    labels
+        .map_or_else(Fit::Unknown, |labels| Fit::of("namespaceSelector", selector.matches(labels)))
 }
 
 #[cfg(test)]
@@ -277,28 +329,45 @@ mod tests {
     use crate::fixtures;
 
     fn fit(keys: &str, review: &Review) -> Fit {
-        let subject = Subject { review, path: "/validate", namespace_labels: None, oversized: false };
+        let subject =
+            Subject { review, path: "/validate", namespace_labels: None, oversized: false };
         fixtures::rule(keys).fit(&subject)
     }
 
     #[test]
     fn keys_hold_and_miss_on_real_reviews() {
         for (name, matcher, holds) in [
-            ("pod-create", "{paths: [/val*], namespaces: [s*p], users: ['*@example.com'], groups: [team-*]}", true),
+            (
+                "pod-create",
+                "{paths: [/val*], namespaces: [s*p], users: ['*@example.com'], groups: [team-*]}",
+                true,
+            ),
             ("pod-create", "{paths: [/mutate]}", false),
             ("pod-create", "{resources: ['pods/*']}", true),
             ("pod-create", "{dryRun: true}", false),
             ("configmap-create-dry-run", "{dryRun: true}", true),
             ("pod-exec-connect", "{resources: ['*']}", false),
-            ("pod-exec-connect", "{objectSelector: {matchExpressions: [{key: a, operator: DoesNotExist}]}}", false),
-            ("deployment-scale-update", "{objectSelector: {matchExpressions: [{key: a, operator: DoesNotExist}]}}", true),
+            (
+                "pod-exec-connect",
+                "{objectSelector: {matchExpressions: [{key: a, operator: DoesNotExist}]}}",
+                false,
+            ),
+            (
+                "deployment-scale-update",
+                "{objectSelector: {matchExpressions: [{key: a, operator: DoesNotExist}]}}",
+                true,
+            ),
             ("deployment-scale-update", "{changed: [/spec/replicas]}", true),
             ("deployment-scale-update", "{changed: [/status]}", false),
             ("configmap-deletecollection", "{names: ['*']}", true),
             ("pod-create-generate-name", "{names: ['*']}", false),
             ("clusterrole-create", "{namespaces: ['*']}", false),
             ("clusterrole-create", "{namespaceSelector: {matchLabels: {a: b}}}", true),
-            ("namespace-create", "{scope: Cluster, namespaceSelector: {matchLabels: {team: shop}}}", true),
+            (
+                "namespace-create",
+                "{scope: Cluster, namespaceSelector: {matchLabels: {team: shop}}}",
+                true,
+            ),
             ("hpa-create-equivalent", "{apiVersions: [v1]}", true),
             ("hpa-create-equivalent", "{apiVersions: [v2]}", true),
             ("hpa-create-equivalent", "{apiVersions: [v3]}", false),
@@ -314,6 +383,9 @@ mod tests {
         let review = fixtures::review("pod-create");
         let unknown = "{namespaceSelector: {matchLabels: {a: b}}}";
         assert!(matches!(fit(&format!("except: [{unknown}]"), &review), Fit::Unknown(_)));
-        assert_eq!(fit(&format!("match: {unknown}, except: [{{resources: pods}}]"), &review), Fit::Misses("except"));
+        assert_eq!(
+            fit(&format!("match: {unknown}, except: [{{resources: pods}}]"), &review),
+            Fit::Misses("except")
+        );
     }
 }

@@ -34,7 +34,12 @@ impl Memory {
             return;
         }
         self.next_serial += 1;
-        let entry = Entry { verdict: verdict.clone(), token_volume: identity.token_volume, stored: now, serial: self.next_serial };
+        let entry = Entry {
+            verdict: verdict.clone(),
+            token_volume: identity.token_volume,
+            stored: now,
+            serial: self.next_serial,
+        };
         if entry.size() > MOST_BYTES / 4 {
             return;
         }
@@ -48,8 +53,16 @@ impl Memory {
         }
     }
 
-    pub(super) fn find(&self, identity: &Identity, within: Duration, now: Duration) -> Option<Entry> {
-        self.entries.get(&identity.key).filter(|entry| now.saturating_sub(entry.stored) <= within).cloned()
+    pub(super) fn find(
+        &self,
+        identity: &Identity,
+        within: Duration,
+        now: Duration,
+    ) -> Option<Entry> {
+        self.entries
+            .get(&identity.key)
+            .filter(|entry| now.saturating_sub(entry.stored) <= within)
+            .cloned()
     }
 
     fn forget(&mut self, key: &[u8; 32]) {
@@ -77,7 +90,8 @@ impl Entry {
     fn size(&self) -> usize {
         let Verdict { reason, message, patch, warnings, annotations, .. } = &self.verdict;
         let texts = warnings.iter().chain(annotations.keys()).chain(annotations.values());
-        512 + patch.len() + texts.chain([reason, message]).map(|text| 48 + text.len()).sum::<usize>()
+        512 + patch.len()
+            + texts.chain([reason, message]).map(|text| 48 + text.len()).sum::<usize>()
     }
 }
 
@@ -89,11 +103,19 @@ mod tests {
 
     fn identity(n: u8, token_volume: &str) -> Identity {
         let object = json!({"mounts": []});
-        Identity { key: [n; 32], token_volume: Some(token_volume.into()), generated_name: false, object }
+        Identity {
+            key: [n; 32],
+            token_volume: Some(token_volume.into()),
+            generated_name: false,
+            object,
+        }
     }
 
     fn patched(path: &str, value: &str) -> Verdict {
-        Verdict { patch: json!([{"op": "add", "path": path, "value": value}]).to_string().into(), ..Verdict::allow() }
+        Verdict {
+            patch: json!([{"op": "add", "path": path, "value": value}]).to_string().into(),
+            ..Verdict::allow()
+        }
     }
 
     fn recall(memory: &Memory, sibling: Identity, at: u64) -> Option<Verdict> {
@@ -105,7 +127,10 @@ mod tests {
         let mut memory = Memory::default();
         memory.store(identity(1, "volume-a"), &patched("/mounts/-", "volume-a"), Duration::ZERO);
         memory.store(identity(2, "volume-a"), &patched("/absent/-", "x"), Duration::ZERO);
-        assert_eq!(recall(&memory, identity(1, "volume-b"), 60), Some(patched("/mounts/-", "volume-b")));
+        assert_eq!(
+            recall(&memory, identity(1, "volume-b"), 60),
+            Some(patched("/mounts/-", "volume-b"))
+        );
         assert_eq!(recall(&memory, identity(1, "volume-b"), 61), None);
         assert_eq!(recall(&memory, identity(2, "volume-b"), 0), None);
     }
@@ -117,6 +142,9 @@ mod tests {
             memory.store(identity(n, "v"), &patched("/x", &"y".repeat(100_000)), Duration::ZERO);
         }
         assert!(memory.bytes <= MOST_BYTES);
-        assert!(recall(&memory, identity(0, "v"), 0).is_none() && recall(&memory, identity(99, "v"), 0).is_some());
+        assert!(
+            recall(&memory, identity(0, "v"), 0).is_none()
+                && recall(&memory, identity(99, "v"), 0).is_some()
+        );
     }
 }

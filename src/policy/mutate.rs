@@ -34,17 +34,29 @@ impl Mutate {
             return Some(Vec::new());
         }
         let object = review.objects()?.new.as_ref()?.json();
-        let document = if self.patch.is_empty() { marks_of(object) } else { serde_json::from_str(object).ok() };
+        let document = if self.patch.is_empty() {
+            marks_of(object)
+        } else {
+            serde_json::from_str(object).ok()
+        };
         let mut draft = Draft { document: document?, operations: Vec::new() };
         for operation in &self.patch {
             draft.ensure(operation)?;
         }
         for (map, entries) in [("labels", &self.labels), ("annotations", &self.annotations)] {
             for (key, value) in entries {
-                draft.add(&PointerBuf::from_tokens(["metadata", map, key]), &json!(value), false)?;
+                draft.add(
+                    &PointerBuf::from_tokens(["metadata", map, key]),
+                    &json!(value),
+                    false,
+                )?;
             }
         }
-        if draft.operations.is_empty() { Some(Vec::new()) } else { serde_json::to_vec(&draft.operations).ok() }
+        if draft.operations.is_empty() {
+            Some(Vec::new())
+        } else {
+            serde_json::to_vec(&draft.operations).ok()
+        }
     }
 
     /// The field at fault, and what to do about it.
@@ -53,10 +65,12 @@ impl Mutate {
             check_label(key, value).map_err(|why| (format!("labels.{key}"), why))?;
         }
         for key in self.annotations.keys() {
-            check_label(&key.to_lowercase(), "").map_err(|why| (format!("annotations.{key}"), why))?;
+            check_label(&key.to_lowercase(), "")
+                .map_err(|why| (format!("annotations.{key}"), why))?;
         }
         for (index, operation) in self.patch.iter().enumerate() {
-            let by_index = |pointer: &Pointer| pointer.last().is_some_and(|last| last.to_index().is_ok());
+            let by_index =
+                |pointer: &Pointer| pointer.last().is_some_and(|last| last.to_index().is_ok());
             let why = match operation {
                 _ if operation.path().is_root() => "give a `path` inside the object",
                 PatchOperation::Remove(op) if by_index(&op.path) => REPEATED,
@@ -128,12 +142,16 @@ impl Draft {
         match self.get(parent) {
             None | Some(Value::Null) => {
                 let is_list = lists && matches!(last.encoded(), "-" | "0");
-                let holder = if is_list { json!([value]) } else { json!({ last.decoded(): value }) };
+                let holder =
+                    if is_list { json!([value]) } else { json!({ last.decoded(): value }) };
                 self.add(parent, &holder, lists)
             }
             Some(Value::Array(items)) if items.iter().any(|item| contains(item, value)) => Some(()),
             Some(Value::Object(_)) if self.get(path) == Some(value) => Some(()),
-            _ => self.push(PatchOperation::Add(AddOperation { path: path.to_buf(), value: value.clone() })),
+            _ => self.push(PatchOperation::Add(AddOperation {
+                path: path.to_buf(),
+                value: value.clone(),
+            })),
         }
     }
 }
@@ -141,11 +159,12 @@ impl Draft {
 /// Whether `whole` is `part`, perhaps with the defaults that the apiserver fills in between calls.
 fn contains(whole: &Value, part: &Value) -> bool {
     match (whole, part) {
-        (Value::Object(whole), Value::Object(part)) => {
-            part.iter().all(|(key, part)| whole.get(key).map_or(is_zero(part), |whole| contains(whole, part)))
-        }
+        (Value::Object(whole), Value::Object(part)) => part
+            .iter()
+            .all(|(key, part)| whole.get(key).map_or(is_zero(part), |whole| contains(whole, part))),
         (Value::Array(whole), Value::Array(part)) => {
-            part.len() <= whole.len() && whole.iter().zip(part).all(|(whole, part)| contains(whole, part))
+            part.len() <= whole.len()
+                && whole.iter().zip(part).all(|(whole, part)| contains(whole, part))
         }
         _ => same(whole, part),
     }
@@ -190,7 +209,8 @@ mod tests {
 
     #[test]
     fn an_element_that_has_since_been_defaulted_is_not_added_again() {
-        let mutate = json!({"patch": [{"op": "add", "path": "/c/-", "value": {"name": "a", "tty": false}}]});
+        let mutate =
+            json!({"patch": [{"op": "add", "path": "/c/-", "value": {"name": "a", "tty": false}}]});
         let object = json!({"c": [{"name": "a", "imagePullPolicy": "Always"}]});
         assert_eq!(mutated(&mutate, &object), Some(object));
     }
@@ -198,7 +218,9 @@ mod tests {
     #[test]
     fn it_is_left_out_where_there_is_nothing_to_patch() {
         let mutate = Mutate::deserialize(json!({"labels": {"a": "b"}})).unwrap();
-        for name in ["pod-delete", "pod-exec-connect", "pod-eviction-create", "deployment-scale-update"] {
+        for name in
+            ["pod-delete", "pod-exec-connect", "pod-eviction-create", "deployment-scale-update"]
+        {
             assert_eq!(mutate.patch_for(&fixtures::review(name)), Some(Vec::new()), "{name}");
         }
     }

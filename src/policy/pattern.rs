@@ -58,12 +58,16 @@ impl FromStr for ApiGroup {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match (text, text.split_once('/')) {
-            ("core" | "v1", _) => Err(format!("`{text}` is not an API group; the core group is written \"\"")),
-            (_, Some((group, version))) => {
-                Err(format!("a group has no version; write `{group}` here and `{version}` in apiVersions"))
+            ("core" | "v1", _) => {
+                Err(format!("`{text}` is not an API group; the core group is written \"\""))
             }
+            (_, Some((group, version))) => Err(format!(
+                "a group has no version; write `{group}` here and `{version}` in apiVersions"
+            )),
             _ if text.is_empty() || is_word_or_star(text, ".-") => Ok(Self(text.into())),
-            _ => Err(format!("`{text}` is not an API group; write one in lower case, or \"*\" alone")),
+            _ => Err(format!(
+                "`{text}` is not an API group; write one in lower case, or \"*\" alone"
+            )),
         }
     }
 }
@@ -112,8 +116,12 @@ impl FromStr for ResourcePattern {
         if let Some((name, group)) = resource.split_once('.') {
             return Err(format!("write `{name}` here and `{group}` in apiGroups"));
         }
-        if !is_word_or_star(resource, "-") || (text.contains('/') && !is_word_or_star(sub_resource, "-")) {
-            return Err(format!("`{text}` is not a resource; write it like pods, pods/exec or \"*/*\", one per list entry"));
+        if !is_word_or_star(resource, "-")
+            || (text.contains('/') && !is_word_or_star(sub_resource, "-"))
+        {
+            return Err(format!(
+                "`{text}` is not a resource; write it like pods, pods/exec or \"*/*\", one per list entry"
+            ));
         }
         Ok(Self { resource: resource.into(), sub_resource: sub_resource.into() })
     }

@@ -24,7 +24,11 @@ impl Pointer {
     }
 
     /// The first field under this pointer that differs between two JSON texts.
-    pub(super) fn difference(&self, old: Option<&str>, new: Option<&str>) -> Result<Option<Self>, TooDeep> {
+    pub(super) fn difference(
+        &self,
+        old: Option<&str>,
+        new: Option<&str>,
+    ) -> Result<Option<Self>, TooDeep> {
         Ok(difference(&self.0, old, new)?.map(|mut reversed| {
             reversed.reverse();
             Self(reversed)
@@ -32,7 +36,11 @@ impl Pointer {
     }
 }
 
-fn difference(path: &[String], old: Option<&str>, new: Option<&str>) -> Result<Option<Vec<String>>, TooDeep> {
+fn difference(
+    path: &[String],
+    old: Option<&str>,
+    new: Option<&str>,
+) -> Result<Option<Vec<String>>, TooDeep> {
     if old == new {
         return Ok(None);
     }
@@ -56,7 +64,10 @@ fn children(text: Option<&str>) -> BTreeMap<String, &str> {
     let text = text.unwrap_or_default();
     match json::members(text) {
         Some(members) => members.into_iter().map(|(key, value)| (key.into(), value)).collect(),
-        None => (0..).map(|index: usize| index.to_string()).zip(json::elements(text).unwrap_or_default()).collect(),
+        None => (0..)
+            .map(|index: usize| index.to_string())
+            .zip(json::elements(text).unwrap_or_default())
+            .collect(),
     }
 }
 
@@ -65,11 +76,16 @@ pub(super) fn same(a: &Value, b: &Value) -> bool {
     match (a, b) {
         (Value::Number(a), Value::Number(b)) => {
             let whole = |n: &serde_json::Number| {
-                n.as_i128().or(n.as_f64().filter(|f| f.fract() == 0.0 && f.abs() < 1e30).map(|f| f as i128))
+                n.as_i128().or(n
+                    .as_f64()
+                    .filter(|f| f.fract() == 0.0 && f.abs() < 1e30)
+                    .map(|f| f as i128))
             };
             whole(a).zip(whole(b)).map_or(a == b, |(a, b)| a == b)
         }
-        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b))
+        }
         (Value::Object(a), Value::Object(b)) => {
             a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)))
         }
@@ -81,7 +97,9 @@ impl FromStr for Pointer {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let pointer = json_patch::jsonptr::Pointer::parse(text).ok().filter(|_| !text.is_empty() && !text.ends_with('/'));
+        let pointer = json_patch::jsonptr::Pointer::parse(text)
+            .ok()
+            .filter(|_| !text.is_empty() && !text.ends_with('/'));
         let pointer = pointer.ok_or_else(|| {
             format!("`{text}` is not a JSON pointer; write it like /spec/nodeSelector, with ~1 for a `/` inside a key")
         })?;
@@ -91,7 +109,9 @@ impl FromStr for Pointer {
 
 impl fmt::Display for Pointer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.iter().try_for_each(|segment| write!(f, "/{}", segment.replace('~', "~0").replace('/', "~1")))
+        self.0
+            .iter()
+            .try_for_each(|segment| write!(f, "/{}", segment.replace('~', "~0").replace('/', "~1")))
     }
 }
 
@@ -108,11 +128,20 @@ mod tests {
             ("/a", r#"{"a":[1,2]}"#, r#"{"a":[2,1]}"#, Some("/a")),
             ("/a", "{}", r#"{"a":null}"#, Some("/a")),
             ("/a/b", r#"{"a":{}}"#, "{}", None),
-            ("/a/*/i", r#"{"a":[{"i":1},{"i":2}]}"#, r#"{"a":[{"i":1,"j":1},{"i":3}]}"#, Some("/a/1/i")),
+            (
+                "/a/*/i",
+                r#"{"a":[{"i":1},{"i":2}]}"#,
+                r#"{"a":[{"i":1,"j":1},{"i":3}]}"#,
+                Some("/a/1/i"),
+            ),
             ("/a/*", r#"{"a":{}}"#, r#"{"a":{"x/y":1}}"#, Some("/a/x~1y")),
         ] {
             let found = pointer.parse::<Pointer>().unwrap().difference(Some(old), Some(new));
-            assert_eq!(found.ok().unwrap().map(|p| p.to_string()).as_deref(), expected, "{old} {new}");
+            assert_eq!(
+                found.ok().unwrap().map(|p| p.to_string()).as_deref(),
+                expected,
+                "{old} {new}"
+            );
         }
     }
 }

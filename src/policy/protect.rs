@@ -18,10 +18,18 @@ pub(super) struct Trimmed {
 }
 
 /// `None` if the patch changes no protected field, and an error if that cannot be told.
-pub(super) fn trim(protected: &[Pointer], subject: &Subject, patch: &[u8]) -> Result<Option<Trimmed>, &'static str> {
-    const UNKNOWN: &str = "the webhook's patch cannot be tried against the object, so `protect` cannot hold";
+pub(super) fn trim(
+    protected: &[Pointer],
+    subject: &Subject,
+    patch: &[u8],
+) -> Result<Option<Trimmed>, &'static str> {
+    const UNKNOWN: &str =
+        "the webhook's patch cannot be tried against the object, so `protect` cannot hold";
     let operations: Vec<PatchOperation> = serde_json::from_slice(patch).map_err(|_| UNKNOWN)?;
-    if !operations.iter().any(|operation| protected.iter().any(|pointer| may_reach(operation, pointer))) {
+    if !operations
+        .iter()
+        .any(|operation| protected.iter().any(|pointer| may_reach(operation, pointer)))
+    {
         return Ok(None);
     }
     if subject.oversized {
@@ -54,7 +62,11 @@ pub(super) fn trim(protected: &[Pointer], subject: &Subject, patch: &[u8]) -> Re
         return Err(UNKNOWN);
     }
     let difference = json_patch::diff(&original, &patched).0;
-    let patch = if difference.is_empty() { Vec::new() } else { serde_json::to_vec(&difference).map_err(|_| UNKNOWN)? };
+    let patch = if difference.is_empty() {
+        Vec::new()
+    } else {
+        serde_json::to_vec(&difference).map_err(|_| UNKNOWN)?
+    };
     Ok(Some(Trimmed { patch, held_back }))
 }
 
@@ -64,11 +76,14 @@ pub(super) fn apply(document: &mut Value, operations: Vec<PatchOperation>) -> Op
     let mut copy_budget: usize = 3 << 20;
     for operation in operations {
         let operation = match operation {
-            PatchOperation::Replace(op) if document.pointer(op.path.parent()?.as_str())?.is_object() => {
+            PatchOperation::Replace(op)
+                if document.pointer(op.path.parent()?.as_str())?.is_object() =>
+            {
                 PatchOperation::Add(AddOperation { path: op.path, value: op.value })
             }
             PatchOperation::Copy(op) => {
-                copy_budget = copy_budget.checked_sub(document.pointer(op.from.as_str())?.to_string().len())?;
+                copy_budget = copy_budget
+                    .checked_sub(document.pointer(op.from.as_str())?.to_string().len())?;
                 PatchOperation::Copy(op)
             }
             other => other,
@@ -77,7 +92,8 @@ pub(super) fn apply(document: &mut Value, operations: Vec<PatchOperation>) -> Op
         let path = operation.path().to_buf();
         json_patch::patch(document, &[operation]).ok()?;
         // Values are walked recursively, so a patch must not build one deeper than a parse would.
-        let moved = if nests { document.pointer(path.parent()?.as_str()).map_or(0, depth) } else { 0 };
+        let moved =
+            if nests { document.pointer(path.parent()?.as_str()).map_or(0, depth) } else { 0 };
         (path.count() + moved <= 128).then_some(())?;
     }
     Some(())
@@ -94,7 +110,10 @@ fn depth(value: &Value) -> usize {
 /// False only if the operation's paths leave the pointer's at a key that is no list index.
 fn may_reach(operation: &PatchOperation, protected: &Pointer) -> bool {
     let reaches = |path: &json_patch::jsonptr::Pointer| {
-        let fork = path.tokens().zip(&protected.0).find(|(token, segment)| token.decoded() != segment.as_str());
+        let fork = path
+            .tokens()
+            .zip(&protected.0)
+            .find(|(token, segment)| token.decoded() != segment.as_str());
         fork.is_none_or(|(_, segment)| segment.parse::<usize>().is_ok())
     };
     match operation {
@@ -108,25 +127,35 @@ fn may_reach(operation: &PatchOperation, protected: &Pointer) -> bool {
 fn restore(original: Option<&Value>, current: &mut Value, path: &[String], reorder: bool) {
     let Some((segment, rest)) = path.split_first() else { return };
     let before = original.and_then(|value| child(value, segment));
-    let wanted = before.and_then(|value| rest.iter().try_fold(value, |value, segment| child(value, segment)));
+    let wanted = before
+        .and_then(|value| rest.iter().try_fold(value, |value, segment| child(value, segment)));
     let index = segment.parse::<usize>().ok().filter(|index| index.to_string() == *segment);
     if let (Some(original), Some(_)) = (original, wanted)
         && std::mem::discriminant(original) != std::mem::discriminant(current)
     {
-        *current = if original.is_object() { Value::Object(Default::default()) } else { original.clone() };
+        *current =
+            if original.is_object() { Value::Object(Default::default()) } else { original.clone() };
     }
     let slot = match (current, index) {
-        (Value::Object(members), _) if wanted.is_some() => Some(members.entry(segment).or_insert(Value::Null)),
-        (Value::Object(members), _) if rest.is_empty() => return drop(members.shift_remove(segment)),
+        (Value::Object(members), _) if wanted.is_some() => {
+            Some(members.entry(segment).or_insert(Value::Null))
+        }
+        (Value::Object(members), _) if rest.is_empty() => {
+            return drop(members.shift_remove(segment));
+        }
         (Value::Object(members), _) => members.get_mut(segment),
-        (Value::Array(items), Some(index)) if wanted.is_none() && rest.is_empty() => return items.truncate(index),
+        (Value::Array(items), Some(index)) if wanted.is_none() && rest.is_empty() => {
+            return items.truncate(index);
+        }
         (Value::Array(items), Some(index)) => {
             if let Some(Value::Array(originals)) = original.filter(|_| before.is_some()) {
                 if reorder {
                     bring_home(originals, items, index);
                 }
                 if wanted.is_some() {
-                    items.extend(originals.get(items.len()..=index).unwrap_or_default().iter().cloned());
+                    items.extend(
+                        originals.get(items.len()..=index).unwrap_or_default().iter().cloned(),
+                    );
                 }
             }
             items.get_mut(index)
@@ -172,12 +201,15 @@ mod tests {
     /// The object after the patch that we let through.
     fn outcome(protected: &[String], object: &Value, patch: &Value) -> Result<Value, &'static str> {
         let review = fixtures::edited("pod-create", |request| request["object"] = object.clone());
-        let pointers: Vec<Pointer> = protected.iter().map(|pointer| pointer.parse().unwrap()).collect();
+        let pointers: Vec<Pointer> =
+            protected.iter().map(|pointer| pointer.parse().unwrap()).collect();
         let patch = patch.to_string().into_bytes();
         let mut object = object.clone();
-        let subject = Subject { review: &review, path: "/", namespace_labels: None, oversized: false };
+        let subject =
+            Subject { review: &review, path: "/", namespace_labels: None, oversized: false };
         match trim(&pointers, &subject, &patch)? {
-            None => apply(&mut object, serde_json::from_slice(&patch).unwrap()).ok_or("does not apply")?,
+            None => apply(&mut object, serde_json::from_slice(&patch).unwrap())
+                .ok_or("does not apply")?,
             Some(trimmed) if trimmed.patch.is_empty() => {}
             Some(trimmed) => {
                 let patch: Vec<PatchOperation> = serde_json::from_slice(&trimmed.patch).unwrap();
@@ -193,14 +225,43 @@ mod tests {
         let sidecar = json!({"name": "sidecar", "image": "theirs"});
         let object = json!({"s": {"a": 1, "b": 2}, "c": [app]});
         for (pointer, patch, key, expected) in [
-            ("/s/p", json!([{"op": "replace", "path": "/s/p", "value": true}, {"op": "remove", "path": "/s/b"}]), "s", json!({"a": 1})),
-            ("/s/a", json!([{"op": "replace", "path": "/s", "value": {"z": 0}}]), "s", json!({"a": 1, "z": 0})),
-            ("/s/a", json!([{"op": "move", "from": "/s/a", "path": "/s/m"}]), "s", json!({"a": 1, "b": 2, "m": 1})),
-            ("/s/a", json!([{"op": "copy", "from": "/s/b", "path": "/s/a"}]), "s", json!({"a": 1, "b": 2})),
-            ("/c/0/image", json!([{"op": "add", "path": "/c/0", "value": sidecar}]), "c", json!([app, sidecar])),
+            (
+                "/s/p",
+                json!([{"op": "replace", "path": "/s/p", "value": true}, {"op": "remove", "path": "/s/b"}]),
+                "s",
+                json!({"a": 1}),
+            ),
+            (
+                "/s/a",
+                json!([{"op": "replace", "path": "/s", "value": {"z": 0}}]),
+                "s",
+                json!({"a": 1, "z": 0}),
+            ),
+            (
+                "/s/a",
+                json!([{"op": "move", "from": "/s/a", "path": "/s/m"}]),
+                "s",
+                json!({"a": 1, "b": 2, "m": 1}),
+            ),
+            (
+                "/s/a",
+                json!([{"op": "copy", "from": "/s/b", "path": "/s/a"}]),
+                "s",
+                json!({"a": 1, "b": 2}),
+            ),
+            (
+                "/c/0/image",
+                json!([{"op": "add", "path": "/c/0", "value": sidecar}]),
+                "c",
+                json!([app, sidecar]),
+            ),
             ("/c/0/image", json!([{"op": "remove", "path": "/c/0"}]), "c", json!([app])),
         ] {
-            assert_eq!(outcome(&[pointer.into()], &object, &patch).unwrap()[key], expected, "{patch}");
+            assert_eq!(
+                outcome(&[pointer.into()], &object, &patch).unwrap()[key],
+                expected,
+                "{patch}"
+            );
         }
     }
 

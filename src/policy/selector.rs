@@ -52,10 +52,14 @@ impl Selector {
         for (key, value) in &self.match_labels {
             check_label(key, value).map_err(|why| (format!("matchLabels.{key}"), why))?;
         }
-        for (index, Requirement { key, operator, values }) in self.match_expressions.iter().enumerate() {
+        for (index, Requirement { key, operator, values }) in
+            self.match_expressions.iter().enumerate()
+        {
             let at = |why| (format!("matchExpressions[{index}]"), why);
             if matches!(operator, Operator::In | Operator::NotIn) == values.is_empty() {
-                return Err(at("give `values` with In and NotIn, and none with Exists and DoesNotExist".into()));
+                return Err(at(
+                    "give `values` with In and NotIn, and none with Exists and DoesNotExist".into(),
+                ));
             }
             check_label(key, "").map_err(at)?;
             values.iter().try_for_each(|value| check_label(key, value)).map_err(at)?;
@@ -68,13 +72,21 @@ impl Selector {
 pub(super) fn check_label(key: &str, value: &str) -> Result<(), String> {
     let is_word = |text: &str, inner: &str| {
         let edge = |c: char| c.is_ascii_alphanumeric();
-        text.starts_with(edge) && text.ends_with(edge) && text.chars().all(|c| edge(c) || inner.contains(c))
+        text.starts_with(edge)
+            && text.ends_with(edge)
+            && text.chars().all(|c| edge(c) || inner.contains(c))
     };
     let is_name = |text: &str| text.len() <= 63 && is_word(text, "-_.");
-    let is_domain = |text: &str| is_object_name(text) && text.split('.').all(|part| is_word(part, "-"));
+    let is_domain =
+        |text: &str| is_object_name(text) && text.split('.').all(|part| is_word(part, "-"));
     let syntax = "up to 63 letters, digits, `-`, `_` or `.`, with a letter or digit at each end";
-    if !key.split_once('/').map_or(is_name(key), |(domain, name)| is_domain(domain) && is_name(name)) {
-        return Err(format!("`{key}` is not a valid key; after an optional `domain/`, write {syntax}"));
+    if !key
+        .split_once('/')
+        .map_or(is_name(key), |(domain, name)| is_domain(domain) && is_name(name))
+    {
+        return Err(format!(
+            "`{key}` is not a valid key; after an optional `domain/`, write {syntax}"
+        ));
     }
     if !value.is_empty() && !is_name(value) {
         return Err(format!("`{value}` is not a valid label value; write {syntax}"));

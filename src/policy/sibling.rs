@@ -29,21 +29,33 @@ impl Identity {
         let request = document.get("request")?;
         let creates = review.request.operation == "CREATE";
 
-        let mut varying = vec!["/uid".to_owned(), "/userInfo/extra/authentication.kubernetes.io~1credential-id".into()];
-        varying.extend(each(request, "/object/metadata/managedFields").map(|entry| entry + "/time"));
+        let mut varying = vec![
+            "/uid".to_owned(),
+            "/userInfo/extra/authentication.kubernetes.io~1credential-id".into(),
+        ];
+        varying
+            .extend(each(request, "/object/metadata/managedFields").map(|entry| entry + "/time"));
         let generated_name = creates && has_generated_name(request);
         if creates {
-            varying.extend(["/object/metadata/uid".into(), "/object/metadata/creationTimestamp".into()]);
+            varying.extend([
+                "/object/metadata/uid".into(),
+                "/object/metadata/creationTimestamp".into(),
+            ]);
         }
         if generated_name {
             varying.extend(["/name".into(), "/object/metadata/name".into()]);
         }
-        let token_volume = token_volume(request).filter(|_| creates && review.request.is_for_core("pods"));
+        let token_volume =
+            token_volume(request).filter(|_| creates && review.request.is_for_core("pods"));
         if let Some(name) = &token_volume {
-            let containers = each(request, "/object/spec/containers").chain(each(request, "/object/spec/initContainers"));
-            let mounts = containers.flat_map(|container| each(request, &(container + "/volumeMounts")));
-            let names = mounts.chain(each(request, "/object/spec/volumes")).map(|entry| entry + "/name");
-            varying.extend(names.filter(|at| request.pointer(at).is_some_and(|found| found == name)));
+            let containers = each(request, "/object/spec/containers")
+                .chain(each(request, "/object/spec/initContainers"));
+            let mounts =
+                containers.flat_map(|container| each(request, &(container + "/volumeMounts")));
+            let names =
+                mounts.chain(each(request, "/object/spec/volumes")).map(|entry| entry + "/name");
+            varying
+                .extend(names.filter(|at| request.pointer(at).is_some_and(|found| found == name)));
         }
 
         let object = request.get("object")?.clone();
@@ -70,7 +82,8 @@ fn is_random_suffix(text: &str) -> bool {
 
 fn has_generated_name(request: &Value) -> bool {
     let metadata = &request["object"]["metadata"];
-    let (Some(name), Some(prefix)) = (metadata["name"].as_str(), metadata["generateName"].as_str()) else {
+    let (Some(name), Some(prefix)) = (metadata["name"].as_str(), metadata["generateName"].as_str())
+    else {
         return false;
     };
     // The apiserver shortens the prefix to keep the name within 63 characters.
@@ -104,9 +117,15 @@ mod tests {
     fn pointers(value: &Value, at: String, found: &mut Vec<String>) {
         match value {
             Value::Object(members) => members.iter().for_each(|(key, value)| {
-                pointers(value, format!("{at}/{}", key.replace('~', "~0").replace('/', "~1")), found);
+                pointers(
+                    value,
+                    format!("{at}/{}", key.replace('~', "~0").replace('/', "~1")),
+                    found,
+                );
             }),
-            Value::Array(items) => items.iter().enumerate().for_each(|(i, v)| pointers(v, format!("{at}/{i}"), found)),
+            Value::Array(items) => {
+                items.iter().enumerate().for_each(|(i, v)| pointers(v, format!("{at}/{i}"), found))
+            }
             _ => {}
         }
         found.push(at);
@@ -115,7 +134,8 @@ mod tests {
     #[test]
     fn siblings_share_a_key_but_not_across_paths() {
         let sibling = |request: &mut Value| {
-            let text = request.to_string().replace("55trk", "x9bcd").replace("10:27:34", "11:00:00");
+            let text =
+                request.to_string().replace("55trk", "x9bcd").replace("10:27:34", "11:00:00");
             *request = serde_json::from_str(&text).unwrap();
             request["uid"] = json!("another");
         };

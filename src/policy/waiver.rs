@@ -72,7 +72,9 @@ impl FromStr for Until {
             Offset::UTC.to_timestamp(date.at(23, 59, 59, 999_999_999)).ok()
         };
         let until = text.parse().ok().or_else(end_of_day);
-        until.map(Self).ok_or_else(|| format!("`{text}` is not a date; write it like 2027-03-31 or 2027-03-31T12:00:00Z"))
+        until.map(Self).ok_or_else(|| {
+            format!("`{text}` is not a date; write it like 2027-03-31 or 2027-03-31T12:00:00Z")
+        })
     }
 }
 
@@ -82,7 +84,8 @@ mod tests {
 
     #[test]
     fn it_takes_the_whole_message_and_holds_through_its_last_day() {
-        let waiver: Waiver = serde_json::from_str(r#"{"message": "a|b c", "until": "2027-03-31"}"#).unwrap();
+        let waiver: Waiver =
+            serde_json::from_str(r#"{"message": "a|b c", "until": "2027-03-31"}"#).unwrap();
         let applies = |message, at: &str| waiver.applies(message, at.parse().unwrap());
         assert!(applies("b c", "2027-03-31T23:59:59Z"));
         assert!(!applies("b c", "2027-04-01T00:00:00Z"));

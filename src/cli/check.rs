@@ -1,0 +1,31 @@
+//! `failopen check`.
+
+use std::path::PathBuf;
+
+use super::{Outcome, io};
+use crate::config::load_all;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// A configuration, or manifests with one in a ConfigMap; - for standard input
+    file: PathBuf,
+    /// Fail on warnings too
+    #[arg(long)]
+    strict: bool,
+}
+
+pub(super) fn run(args: &Args) -> Outcome {
+    let (name, bytes) = io::read(&args.file)?;
+    let mut clean = true;
+    for ((config, warnings), _) in load_all(&name, &bytes)? {
+        warnings.iter().for_each(|warning| io::note(&format!("warning: {warning}")));
+        let warned = if warnings.is_empty() {
+            String::new()
+        } else {
+            format!(", {}", io::counted(warnings.len(), "warning"))
+        };
+        io::print(&format!("{name}: ok, {}{warned}", io::counted(config.rules.len(), "rule")))?;
+        clean &= warnings.is_empty();
+    }
+    Ok(clean || !args.strict)
+}

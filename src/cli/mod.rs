@@ -1,0 +1,102 @@
+//! The command line.
+
+mod check;
+mod client;
+mod demo;
+mod drain;
+mod explain;
+mod io;
+mod report;
+mod serve;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::config::Config;
+use crate::text;
+
+/// Whether the command found all to be well, or why it could not tell.
+type Outcome = Result<bool, Error>;
+type Error = Box<dyn std::error::Error>;
+
+/// A TLS proxy that gives Kubernetes admission webhooks a per-rule fallback.
+#[derive(Parser)]
+#[command(name = "failopen", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the proxy
+    Serve(serve::Args),
+    /// Try the real proxy before a built-in webhook, with no cluster and no set-up
+    Demo(demo::Args),
+    /// Validate a configuration, bare or inside a ConfigMap manifest
+    Check(check::Args),
+    /// Show which rule a review meets, and the answer it would get
+    Explain(explain::Args),
+    /// Run a file of cases against a configuration
+    Test(test::Args),
+    /// Start the proxy's drain and wait for it (the preStop hook)
+    Drain(drain::Args),
+    /// From log lines, list what got in unchecked and what the webhook said of it later
+    Report(report::Args),
+    /// Print the configuration's JSON Schema
+    Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Output {
+    Text,
+    Json,
+}
+
+/// Runs the command named by the process's arguments.
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Serve(args) => serve::run(&args),
+        Command::Demo(args) => demo::run(args),
+        Command::Check(args) => check::run(&args),
+        Command::Explain(args) => explain::run(&args),
+        Command::Test(args) => test::run(&args),
+        Command::Drain(args) => drain::run(&args),
+        Command::Report(args) => report::run(&args),
+        Command::Schema => io::print_json(&Config::schema()).map(|()| true),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "failopen", &mut script);
+            io::print_raw(&script).map(|()| true)
+        }
+    };
+    match outcome {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            io::note(&format!("error: {}", text::chain(&*error)));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Runs `work` on as many threads as the CPU limit is worth. A sidecar has no use for more than four.
+fn block_on(work: impl Future<Output = Outcome>) -> Outcome {
+    let mut builder = match std::thread::available_parallelism().map_or(1, usize::from) {
+        1 => tokio::runtime::Builder::new_current_thread(),
+        cores => {
+            let mut builder = tokio::runtime::Builder::new_multi_thread();
+            builder.worker_threads(cores.min(4));
+            builder
+        }
+    };
+    // The blocking threads only resolve names.
+    let runtime = builder.max_blocking_threads(8).enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,0 +1,26 @@
+//! `failopen serve`.
+
+use std::path::PathBuf;
+
+use super::{Outcome, block_on};
+use crate::{app, log};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The configuration, which is reloaded when it changes
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// Records of fallbacks are written at every level
+    #[arg(long, env = "FAILOPEN_LOG_LEVEL", default_value = "info")]
+    log_level: log::Level,
+    /// `failopen report` reads JSON
+    #[arg(long, env = "FAILOPEN_LOG_FORMAT", default_value = "auto")]
+    log_format: log::Format,
+}
+
+pub(super) fn run(args: &Args) -> Outcome {
+    log::start(args.log_level, args.log_format)?;
+    let outcome = block_on(async { app::run(&args.config).await.map(|()| true) });
+    log::flush();
+    outcome
+}

@@ -1,0 +1,140 @@
+//! Keeps a local copy of some objects. Losing the API leaves the last known state in place.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use futures_util::StreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::task::AbortHandle;
+
+use crate::metrics::METRICS;
+use crate::{log, text};
+
+/// By name. `None` until the first list has come.
+type Objects<T> = ArcSwapOption<BTreeMap<String, Arc<T>>>;
+
+/// What is kept of each watched object. The watch ends with the last clone.
+pub(crate) struct Mirror<T> {
+    objects: Arc<Objects<T>>,
+    _task: Arc<Task>,
+}
+
+struct Task {
+    label: String,
+    handle: AbortHandle,
+}
+
+/// What to watch, and who to tell of a change.
+pub(super) struct Plan {
+    /// For logs and metrics.
+    pub(super) label: String,
+    pub(super) selection: watcher::Config,
+    pub(super) runtime: tokio::runtime::Handle,
+    pub(super) changed: SyncSender<()>,
+}
+
+impl<T> Mirror<T> {
+    pub(crate) fn get(&self, name: &str) -> Option<Arc<T>> {
+        self.objects.load().as_ref()?.get(name).cloned()
+    }
+
+    pub(super) fn all(&self) -> Option<Vec<Arc<T>>> {
+        Some(self.objects.load().as_ref()?.values().cloned().collect())
+    }
+}
+
+impl<T: Send + Sync + 'static> Mirror<T> {
+    pub(super) fn watch<K>(
+        plan: Plan,
+        api: impl Fn(Client) -> Api<K> + Send + 'static,
+        keep: impl Fn(K) -> T + Send + 'static,
+    ) -> Self
+    where
+        K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
+    {
+        let objects = Arc::new(Objects::empty());
+        let (label, runtime) = (plan.label.clone(), plan.runtime.clone());
+        let handle = runtime.spawn(follow(plan, api, keep, objects.clone())).abort_handle();
+        Self { objects, _task: Arc::new(Task { label, handle }) }
+    }
+}
+
+impl<T> Clone for Mirror<T> {
+    fn clone(&self) -> Self {
+        Self { objects: self.objects.clone(), _task: self._task.clone() }
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.handle.abort();
+        let _ = METRICS.api_watch_up.remove_label_values(&[&self.label]);
+    }
+}
+
+async fn follow<K, T>(
+    plan: Plan,
+    api: impl Fn(Client) -> Api<K>,
+    keep: impl Fn(K) -> T,
+    objects: Arc<Objects<T>>,
+) where
+    K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let up = || METRICS.api_watch_up.with_label_values(&[&plan.label]);
+    let mut failures = 0;
+    loop {
+        // A watch that resumes is silent about it, so after an error this starts afresh and lists.
+        let error = match Client::try_default().await {
+            Err(error) => text::chain(&error),
+            Ok(client) => {
+                // The short timeout bounds how long a dead connection can go unnoticed.
+                let mut events =
+                    pin!(watcher::watcher(api(client), plan.selection.clone().timeout(60)));
+                let mut known = BTreeMap::new();
+                loop {
+                    match events.next().await {
+                        Some(Ok(Event::Init)) => {
+                            known.clear();
+                            continue;
+                        }
+                        Some(Ok(Event::InitApply(object))) => {
+                            known.insert(object.name_any(), Arc::new(keep(object)));
+                            continue;
+                        }
+                        Some(Ok(Event::InitDone)) => {
+                            up().set(1);
+                            log::info("watching", json!({"watch": plan.label}));
+                        }
+                        Some(Ok(Event::Apply(object))) => {
+                            drop(known.insert(object.name_any(), Arc::new(keep(object))))
+                        }
+                        Some(Ok(Event::Delete(object))) => drop(known.remove(&object.name_any())),
+                        Some(Err(error)) => break text::chain(&error),
+                        None => break "the watch ended".into(),
+                    }
+                    failures = 0;
+                    objects.store(Some(Arc::new(known.clone())));
+                    let _ = plan.changed.try_send(());
+                }
+            }
+        };
+        up().set(0);
+        if failures % 20 == 0 {
+            log::warn(
+                "watch_failed",
+                json!({"watch": plan.label, "error": error, "effect": "the last known state stays in force"}),
+            );
+        }
+        failures += 1;
+        tokio::time::sleep(Duration::from_millis(500 * failures.min(10) + fastrand::u64(..500)))
+            .await;
+    }
+}

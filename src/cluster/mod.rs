@@ -1,0 +1,9 @@
+//! All that talks to the Kubernetes API. It only reads, and only when asked to.
+
+mod inventory;
+mod mirror;
+mod watches;
+
+pub(crate) use inventory::Inventory;
+pub(crate) use mirror::Mirror;
+pub(crate) use watches::{SecretPair, Watches};

@@ -1,0 +1,141 @@
+//! Notices connections that stall or stay idle.
+//!
+//! hyper has one timeout for both, and arms a timer for every request. This samples instead.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+const SAMPLE: Duration = Duration::from_millis(2500);
+const LONGEST_HEAD: Duration = Duration::from_secs(10);
+/// Longer than the apiserver's 90 s: a call that meets our close is lost, so it must close first.
+const LONGEST_IDLE: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+pub(super) struct Activity {
+    begun: AtomicU64,
+    ended: AtomicU64,
+    /// Bytes have come since the last request ended.
+    mid_head: AtomicBool,
+}
+
+/// A request in progress, until it is dropped.
+pub(super) struct Busy(Arc<Activity>);
+
+impl Activity {
+    pub(super) fn begin(self: &Arc<Self>) -> Busy {
+        self.begun.fetch_add(1, Relaxed);
+        Busy(self.clone())
+    }
+
+    /// Returns when the connection has gone too long without a request.
+    pub(super) async fn stalled(&self) {
+        let (mut seen, mut idle, mut mid_head) = (0, Duration::ZERO, Duration::ZERO);
+        while idle < LONGEST_IDLE && mid_head < LONGEST_HEAD {
+            tokio::time::sleep(SAMPLE).await;
+            let ended = self.ended.load(Relaxed);
+            if std::mem::replace(&mut seen, ended) != self.begun.load(Relaxed) {
+                (idle, mid_head) = (Duration::ZERO, Duration::ZERO);
+                continue;
+            }
+            idle += SAMPLE;
+            mid_head += SAMPLE * u32::from(self.mid_head.load(Relaxed));
+        }
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.mid_head.store(false, Relaxed);
+        self.0.ended.fetch_add(1, Relaxed);
+    }
+}
+
+/// A stream that tells an [`Activity`] when bytes come.
+pub(super) struct Watched<T> {
+    inner: T,
+    activity: Option<Arc<Activity>>,
+}
+
+impl<T> Watched<T> {
+    /// In HTTP/2, bytes between requests are pings and do not start a request.
+    pub(super) fn new(inner: T, activity: Arc<Activity>, bytes_start_requests: bool) -> Self {
+        Self { inner, activity: bytes_start_requests.then_some(activity) }
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let read = Pin::new(&mut self.inner).poll_read(cx, buf);
+        if let Some(activity) = self.activity.as_ref().filter(|_| read.is_ready()) {
+            activity.mid_head.store(true, Relaxed);
+        }
+        read
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Watched<T> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.inner.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::{Instant, timeout};
+
+    use super::*;
+
+    async fn seconds_until_stalled(activity: &Activity) -> Option<u64> {
+        let start = Instant::now();
+        timeout(Duration::from_secs(600), activity.stalled())
+            .await
+            .ok()
+            .map(|()| start.elapsed().as_secs())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn idleness_outlasts_the_apiservers_and_a_slow_head_does_not() {
+        let activity = Arc::new(Activity::default());
+        assert_eq!(seconds_until_stalled(&activity).await, Some(120));
+        activity.mid_head.store(true, Relaxed);
+        assert_eq!(seconds_until_stalled(&activity).await, Some(10));
+        let busy = activity.begin();
+        assert_eq!(seconds_until_stalled(&activity).await, None);
+        drop(busy);
+        assert_eq!(seconds_until_stalled(&activity).await, Some(122));
+    }
+}

@@ -1,0 +1,125 @@
+//! Holds the last few serving pairs and chooses the one to present.
+
+use jiff::Timestamp;
+use rustls::pki_types::ServerName;
+
+use super::{Pair, Trust};
+use crate::config::value::words;
+
+const MOST_PAIRS: usize = 4;
+
+#[derive(Default)]
+pub(crate) struct Keyring {
+    /// The newest last.
+    pairs: Vec<Pair>,
+    current: Option<Pair>,
+}
+
+/// How the apiserver verifies one webhook of a configuration.
+pub(crate) struct Caller {
+    pub(crate) name: Option<ServerName<'static>>,
+    /// `None` if the caBundle is empty or unreadable.
+    pub(crate) trust: Option<Trust>,
+}
+
+words!(
+    /// What the caBundles make of the pairs.
+    Standing { Trusted = "trusted", Untrusted = "untrusted", Unknown = "unknown" }
+);
+
+impl Keyring {
+    pub(crate) fn current(&self) -> Option<&Pair> {
+        self.current.as_ref()
+    }
+
+    pub(crate) fn offer(&mut self, pair: Pair) -> Result<(), String> {
+        let now = Timestamp::now();
+        if pair.chain.expires < now
+            && self.current().is_some_and(|current| current.chain.expires >= now)
+        {
+            return Err(format!(
+                "the certificate expired at {}; issue a new one",
+                pair.chain.expires
+            ));
+        }
+        self.pairs.retain(|held| held.chain != pair.chain);
+        self.pairs.push(pair);
+        if self.pairs.len() > MOST_PAIRS {
+            let serving =
+                self.current().is_some_and(|current| current.chain == self.pairs[0].chain);
+            self.pairs.remove(usize::from(serving));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn choose_newest(&mut self) {
+        self.current = self.pairs.last().cloned();
+    }
+
+    /// Chooses the newest pair that all callers trust, or else keeps the current one.
+    /// `None` means that the caBundles are not known.
+    pub(crate) fn choose_trusted(&mut self, callers: Option<&[&Caller]>) -> Standing {
+        let names = |pair: &Pair, caller: &Caller| {
+            caller.name.as_ref().is_some_and(|name| pair.chain.names(name))
+        };
+        // A configuration may also hold webhooks of other Services, which have no say here.
+        let ours = |caller: &&&Caller| self.pairs.iter().any(|pair| names(pair, caller));
+        let concerned: Vec<&&Caller> = callers.unwrap_or_default().iter().filter(ours).collect();
+        let trusts = |pair: &Pair, caller: &Caller| {
+            names(pair, caller)
+                && caller.trust.as_ref().is_some_and(|trust| trust.accepts(&pair.chain))
+        };
+        let trusted = (self.pairs.iter().rev()).find(|pair| {
+            !concerned.is_empty() && concerned.iter().all(|caller| trusts(pair, caller))
+        });
+        self.current = trusted.or(self.current.as_ref()).or(self.pairs.last()).cloned();
+        match (trusted, callers) {
+            (Some(_), _) => Standing::Trusted,
+            (None, Some(_)) => Standing::Untrusted,
+            (None, None) => Standing::Unknown,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair_and_bundle() -> (Pair, String) {
+        let made = rcgen::generate_simple_self_signed(["w.ns.svc".into()]).unwrap();
+        (
+            Pair::from_pem(made.cert.pem().as_bytes(), made.signing_key.serialize_pem().as_bytes())
+                .unwrap(),
+            made.cert.pem(),
+        )
+    }
+
+    fn caller(name: &'static str, bundle: &str) -> Caller {
+        Caller { name: name.try_into().ok(), trust: Trust::from_pem(bundle.as_bytes()).ok() }
+    }
+
+    #[test]
+    fn it_follows_the_bundles_and_otherwise_stays_put() {
+        let [(old, old_ca), (new, new_ca)] = [(); 2].map(|()| pair_and_bundle());
+        let mut keyring = Keyring::default();
+        keyring.offer(old.clone()).unwrap();
+        assert_eq!(keyring.choose_trusted(None), Standing::Unknown);
+        // More renewals than the keyring holds must not push out the pair in service.
+        (0..MOST_PAIRS).for_each(|_| keyring.offer(pair_and_bundle().0).unwrap());
+        keyring.offer(new.clone()).unwrap();
+        let both = old_ca.clone() + &new_ca;
+        for (bundles, standing, served) in [
+            ([&old_ca, &both], Standing::Trusted, &old),
+            ([&old_ca, &new_ca], Standing::Untrusted, &old),
+            ([&both, &both], Standing::Trusted, &new),
+            ([&old_ca, &old_ca], Standing::Trusted, &old),
+        ] {
+            let [a, b] = bundles.map(|bundle| caller("w.ns.svc", bundle));
+            assert_eq!(
+                keyring.choose_trusted(Some(&[&a, &b, &caller("other.ns.svc", "")])),
+                standing
+            );
+            assert_eq!(keyring.current().unwrap().chain, served.chain);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! A certificate chain and its private key, read from PEM.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::sign::CertifiedKey;
+
+use super::PROVIDER;
+
+/// A chain, and the key that belongs to its leaf.
+#[derive(Clone)]
+pub(crate) struct Pair {
+    pub(crate) chain: Chain,
+    pub(super) key: Arc<CertifiedKey>,
+}
+
+/// One or more certificates, the leaf first.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Chain {
+    pub(super) certificates: Vec<CertificateDer<'static>>,
+    /// Of the leaf.
+    pub(crate) expires: Timestamp,
+    pub(crate) serial: String,
+}
+
+impl Pair {
+    /// Errors name the part at fault and never quote the key.
+    pub(crate) fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, String> {
+        let chain = Chain::from_pem(certificate)?;
+        let key = PrivateKeyDer::from_pem_slice(without_bom(key)).map_err(|error| match error {
+            _ if memchr::memmem::find(key, b"ENCRYPTED").is_some() => {
+                "the key is encrypted; store it without a passphrase"
+            }
+            pem::Error::NoItemsFound => "there is no private key in PEM; supply one",
+            _ => "the key's PEM is damaged or cut short; write it again",
+        })?;
+        let key = CertifiedKey::from_der(chain.certificates.clone(), key, &PROVIDER).map_err(|error| match error {
+            rustls::Error::InconsistentKeys(_) => "the key does not belong to the first certificate; update both together, leaf first",
+            rustls::Error::InvalidCertificate(_) => "the certificate is not usable X.509 v3; issue one with a subjectAltName",
+            _ => "the key is not usable; use RSA of 2048 bits or more, P-256, P-384, P-521 or Ed25519",
+        })?;
+        Ok(Self { chain, key: Arc::new(key) })
+    }
+}
+
+impl Chain {
+    pub(crate) fn from_pem(text: &[u8]) -> Result<Self, String> {
+        let certificates = certificates(text)?;
+        let parsed: Result<Vec<_>, _> =
+            certificates.iter().map(|der| x509_parser::parse_x509_certificate(der)).collect();
+        let parsed = parsed.map_err(|_| "a certificate is not X.509; write it again")?;
+        let leaf = &parsed[0].1;
+        let expires =
+            Timestamp::from_second(leaf.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX);
+        let serial = leaf.raw_serial_as_string();
+        Ok(Self { certificates, expires, serial })
+    }
+
+    /// Whether the leaf is for `name`.
+    pub(crate) fn names(&self, name: &ServerName) -> bool {
+        webpki::EndEntityCert::try_from(&self.certificates[0])
+            .is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(name).is_ok())
+    }
+}
+
+/// At least one certificate.
+pub(super) fn certificates(text: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+    match CertificateDer::pem_slice_iter(without_bom(text)).collect::<Result<Vec<_>, _>>() {
+        Ok(found) if found.is_empty() => Err("there is no certificate in PEM; supply one".into()),
+        Ok(found) => Ok(found),
+        Err(_) => Err("the certificate's PEM is damaged or cut short; write it again".into()),
+    }
+}
+
+fn without_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}

@@ -1,0 +1,36 @@
+//! Separates a message's own headers from those of the connection that carried it.
+
+use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderName};
+
+/// Removes the hop-by-hop headers of RFC 9110, section 7.6.1.
+pub(crate) fn keep_end_to_end(headers: &mut HeaderMap) {
+    // The body is in hand before the webhook hears of it, which settles `Expect`.
+    let is_hop = |name: &&HeaderName| {
+        matches!(
+            name.as_str(),
+            "connection"
+                | "keep-alive"
+                | "proxy-connection"
+                | "te"
+                | "trailer"
+                | "transfer-encoding"
+                | "upgrade"
+                | "expect"
+        )
+    };
+    let mut hops: Vec<HeaderName> = headers.keys().filter(is_hop).cloned().collect();
+    if hops.is_empty() {
+        return;
+    }
+    let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed =
+        listed.flat_map(|list| list.split(',')).filter_map(|name| name.trim().parse().ok());
+    hops.extend(listed.filter(|name: &HeaderName| name != HOST));
+    if headers.contains_key(TRANSFER_ENCODING) {
+        hops.push(CONTENT_LENGTH);
+    }
+    for name in hops {
+        headers.remove(name);
+    }
+}
