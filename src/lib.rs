@@ -12,6 +12,8 @@ mod config;
 mod drain;
 #[cfg(test)]
 mod fixtures;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod log;
 mod metrics;
 mod policy;

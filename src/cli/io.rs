@@ -36,7 +36,11 @@ pub(super) fn read(path: &Path) -> Result<(String, Vec<u8>), Error> {
 /// The one configuration in a file, bare or in a ConfigMap, and its text.
 pub(super) fn read_config(path: &Path) -> Result<(Config, String), Error> {
     let (name, bytes) = read(path)?;
-    match <[_; 1]>::try_from(load_all(&name, &bytes)?) {
+    one_config(&name, &bytes)
+}
+
+pub(super) fn one_config(name: &str, bytes: &[u8]) -> Result<(Config, String), Error> {
+    match <[_; 1]>::try_from(load_all(name, bytes)?) {
         Ok([((config, _), text)]) => Ok((config, text)),
         Err(all) => {
             Err(format!("{name}: this holds {} configurations; give a file with one", all.len())

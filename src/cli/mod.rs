@@ -3,8 +3,10 @@
 mod check;
 mod client;
 mod demo;
+mod doctor;
 mod drain;
 mod explain;
+mod inject;
 mod io;
 mod report;
 mod serve;
@@ -14,6 +16,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+#[cfg(fuzzing)]
+pub(crate) use self::{inject::fuzz as fuzz_inject, report::fuzz as fuzz_report};
 use crate::config::Config;
 use crate::text;
 
@@ -43,6 +47,10 @@ enum Command {
     Test(test::Args),
     /// Start the proxy's drain and wait for it (the preStop hook)
     Drain(drain::Args),
+    /// Add the sidecar to a stream of manifests
+    Inject(Box<inject::Args>),
+    /// Check a live cluster's webhooks, with or without the proxy
+    Doctor(doctor::Args),
     /// From log lines, list what got in unchecked and what the webhook said of it later
     Report(report::Args),
     /// Print the configuration's JSON Schema
@@ -66,6 +74,8 @@ pub fn main() -> ExitCode {
         Command::Explain(args) => explain::run(&args),
         Command::Test(args) => test::run(&args),
         Command::Drain(args) => drain::run(&args),
+        Command::Inject(args) => inject::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Schema => io::print_json(&Config::schema()).map(|()| true),
         Command::Completions { shell } => {

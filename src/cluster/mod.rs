@@ -6,4 +6,4 @@ mod watches;
 
 pub(crate) use inventory::Inventory;
 pub(crate) use mirror::Mirror;
-pub(crate) use watches::{SecretPair, Watches};
+pub(crate) use watches::{SecretPair, Watches, caller, ready_addresses};

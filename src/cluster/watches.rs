@@ -206,7 +206,7 @@ fn by_name(name: &str) -> watcher::Config {
     watcher::Config::default().fields(&format!("metadata.name={name}"))
 }
 
-pub(super) fn caller(client: &WebhookClientConfig) -> Caller {
+pub(crate) fn caller(client: &WebhookClientConfig) -> Caller {
     let by_service = client
         .service
         .as_ref()
@@ -229,7 +229,7 @@ pub(super) fn caller(client: &WebhookClientConfig) -> Caller {
     }
 }
 
-pub(super) fn ready_addresses(slice: &EndpointSlice) -> impl Iterator<Item = IpAddr> {
+pub(crate) fn ready_addresses(slice: &EndpointSlice) -> impl Iterator<Item = IpAddr> {
     let ready = slice.endpoints.iter().filter(|endpoint| {
         endpoint
             .conditions

@@ -10,7 +10,7 @@ mod validate;
 pub(crate) mod value;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -146,6 +146,17 @@ impl Config {
         schemars::generate::SchemaSettings::draft07()
             .into_generator()
             .into_root_schema_for::<Self>()
+    }
+
+    /// The files that it names besides the serving pair, each with its key.
+    pub(crate) fn other_files(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        let files = [
+            ("tls.clientCAFile", &self.tls.client_ca_file),
+            ("upstream.caFile", &self.upstream.ca_file),
+            ("upstream.clientCertFile", &self.upstream.client_cert_file),
+            ("upstream.clientKeyFile", &self.upstream.client_key_file),
+        ];
+        files.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?)))
     }
 
     pub(crate) fn needs_namespaces(&self) -> bool {

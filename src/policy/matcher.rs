@@ -135,7 +135,7 @@ impl Matcher {
                 .objects()
                 .map_or(Fit::Unknown(UNREADABLE), |objects| Fit::of(key, holds(objects)))
         };
-        Fit::of("paths", globs(&self.paths, subject.path))
+        Fit::of("paths", self.takes_path(subject.path))
             .and(|| Fit::of("namespaces", globs(&self.namespaces, &request.namespace)))
             .and(|| {
                 Fit::of(
@@ -193,6 +193,10 @@ impl Matcher {
                     .changed_field(subject)
                     .map_or_else(Fit::Unknown, |field| Fit::of("changed", field.is_some())),
             })
+    }
+
+    pub(crate) fn takes_path(&self, path: &str) -> bool {
+        globs(&self.paths, path)
     }
 
     fn fit_resource(&self, resource: &Resource, request: &Request) -> Fit {

@@ -1,0 +1,251 @@
+//! Follows a stream's webhook configurations to the Service, workload, container and Secret.
+//! Where that is ambiguous, the error names the flag that settles it.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Args;
+use super::stream::Stream;
+use super::tree::{WORKLOADS, list, name, namespace, pod, same_namespace, text, title};
+use crate::policy::{Labels, Selector};
+
+/// The webhook's way in. Numbers are indexes, but for `port`.
+pub(super) struct Target {
+    pub(super) service_port: usize,
+    pub(super) workload: usize,
+    pub(super) container: usize,
+    pub(super) port: u16,
+    /// The name that the running pods give `port`.
+    pub(super) port_name: Option<String>,
+    /// Other workloads that the Service also selects.
+    pub(super) others: Vec<String>,
+}
+
+pub(super) struct Certificate {
+    pub(super) secret: String,
+    pub(super) cert_key: String,
+    pub(super) key_key: String,
+}
+
+/// The only candidate.
+fn the<T>(mut candidates: Vec<(String, T)>, what: &str, flag: &str) -> Result<T, String> {
+    let names: Vec<_> = candidates.iter().map(|(name, _)| name.clone()).collect();
+    match candidates.pop() {
+        Some((_, only)) if candidates.is_empty() => Ok(only),
+        Some(_) => Err(format!("{what} could be any of {}; choose with {flag}", names.join(", "))),
+        None => Err(format!(
+            "cannot find {what}; check that it is in the stream, and name it with {flag}"
+        )),
+    }
+}
+
+/// The webhooks in the stream that call `service`.
+pub(super) fn webhooks<'a>(
+    stream: &'a Stream,
+    service: &'a Value,
+) -> impl Iterator<Item = &'a Value> {
+    let configurations =
+        stream.of_kind(&["ValidatingWebhookConfiguration", "MutatingWebhookConfiguration"]);
+    configurations.into_iter().flat_map(|index| list(&stream.objects[index]["webhooks"])).filter(
+        |webhook| {
+            let called = &webhook["clientConfig"]["service"];
+            called["name"] == name(service)
+                && same_namespace(text(&called["namespace"]), namespace(service))
+        },
+    )
+}
+
+/// `namespace/name`, or the name alone.
+pub(super) fn reference(service: &Value) -> String {
+    [namespace(service), name(service)].join("/").trim_start_matches('/').into()
+}
+
+pub(super) fn is_named(reference: &str, wanted: &str) -> bool {
+    let [found, wanted] =
+        [reference, wanted].map(|text| text.split_once('/').unwrap_or(("", text)));
+    found.1 == wanted.1 && same_namespace(found.0, wanted.0)
+}
+
+pub(super) fn service(stream: &Stream, args: &Args) -> Result<usize, String> {
+    let services = stream
+        .of_kind(&["Service"])
+        .into_iter()
+        .map(|index| (reference(&stream.objects[index]), index));
+    let candidates = services.filter(|(found, index)| match &args.service {
+        Some(wanted) => is_named(found, wanted),
+        None => webhooks(stream, &stream.objects[*index]).next().is_some(),
+    });
+    the(candidates.collect(), "the webhook's Service", "--service")
+}
+
+pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Target, String> {
+    let called: Vec<u64> = match args.service_port {
+        Some(port) => vec![port.into()],
+        None => webhooks(stream, service)
+            .map(|webhook| webhook["clientConfig"]["service"]["port"].as_u64().unwrap_or(443))
+            .collect(),
+    };
+    let ports = list(&service["spec"]["ports"]);
+    let candidates =
+        ports.iter().enumerate().filter_map(|(index, port)| Some((port["port"].as_u64()?, index)));
+    let candidates = candidates
+        .filter(|(port, _)| called.is_empty() || called.contains(port))
+        .map(|(port, index)| (port.to_string(), index));
+    let service_port = the(
+        candidates.collect(),
+        &format!("the webhook's port in {}", title(service)),
+        "--service-port",
+    )?;
+
+    let selector = Labels::deserialize(&service["spec"]["selector"]).unwrap_or_default();
+    let mut selected = stream.of_kind(&WORKLOADS);
+    selected.retain(|index| {
+        let (workload, labels) = (&stream.objects[*index], pod_labels(&stream.objects[*index]));
+        !selector.is_empty()
+            && same_namespace(namespace(workload), namespace(service))
+            && selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+    });
+    let named = |index: &usize| (name(&stream.objects[*index]).to_owned(), *index);
+    let wanted = args.workload.as_deref().map(|given| given.rsplit('/').next().unwrap_or(given));
+    let candidates =
+        selected.iter().map(named).filter(|(name, _)| wanted.is_none_or(|wanted| wanted == name));
+    let workload = the(
+        candidates.collect(),
+        &format!("the workload that {} selects", title(service)),
+        "--workload",
+    )?;
+
+    let aim = Some(&ports[service_port]["targetPort"])
+        .filter(|aim| !aim.is_null())
+        .unwrap_or(&ports[service_port]["port"]);
+    let containers = list(&pod(&stream.objects[workload])["containers"]);
+    let declared = |container: &Value| {
+        list(&container["ports"])
+            .iter()
+            .find(|port| port["name"] == *aim || port["containerPort"] == *aim)
+            .cloned()
+    };
+    let someone_declares = containers.iter().any(|container| declared(container).is_some());
+    let candidates = containers.iter().enumerate().filter(|(_, container)| match &args.container {
+        Some(wanted) => container["name"] == **wanted,
+        None => container.is_object() && (!someone_declares || declared(container).is_some()),
+    });
+    let candidates =
+        candidates.map(|(index, container)| (text(&container["name"]).to_owned(), index));
+    let container = the(candidates.collect(), "the webhook's container", "--container")?;
+    let declared = declared(&containers[container]).unwrap_or_default();
+    let port =
+        declared["containerPort"].as_u64().or(aim.as_u64()).and_then(|port| port.try_into().ok());
+    Ok(Target {
+        service_port,
+        workload,
+        container,
+        port: port.ok_or(format!("{} targets the port {aim}, which the container does not declare; add it to its `ports`", title(service)))?,
+        port_name: declared["name"].as_str().map(Into::into),
+        others: selected.iter().filter(|index| **index != workload).map(|index| title(&stream.objects[*index])).collect(),
+    })
+}
+
+pub(super) fn certificate(
+    stream: &Stream,
+    target: &Target,
+    service: &Value,
+    args: &Args,
+) -> Result<Certificate, String> {
+    let pod = pod(&stream.objects[target.workload]);
+    let mounts = list(&pod["containers"][target.container]["volumeMounts"]);
+    let mounted = list(&pod["volumes"])
+        .iter()
+        .filter(|volume| mounts.iter().any(|mount| mount["name"] == volume["name"]));
+    let sources = mounted
+        .flat_map(|volume| std::iter::once(volume).chain(list(&volume["projected"]["sources"])));
+    let mut secrets: Vec<(String, &Value)> = sources
+        .filter_map(|source| {
+            Some((
+                source["secret"]["secretName"]
+                    .as_str()
+                    .or(source["secret"]["name"].as_str())?
+                    .into(),
+                &source["secret"],
+            ))
+        })
+        .collect();
+    secrets.dedup_by(|a, b| a.0 == b.0);
+    // Among several, a cert-manager Certificate for this Service's name tells which.
+    let is_issued_for_service = |secret: &str| {
+        stream.of_kind(&["Certificate"]).iter().map(|index| &stream.objects[*index]["spec"]).any(
+            |spec| {
+                spec["secretName"] == secret
+                    && list(&spec["dnsNames"])
+                        .iter()
+                        .any(|dns| text(dns).starts_with(&format!("{}.", name(service))))
+            },
+        )
+    };
+    if secrets.iter().any(|(secret, _)| is_issued_for_service(secret)) && args.secret.is_none() {
+        secrets.retain(|(secret, _)| is_issued_for_service(secret));
+    }
+    let secret = match &args.secret {
+        Some(given) => given.clone(),
+        None if secrets.is_empty() => {
+            return Err(
+                "the webhook mounts no Secret; name the one with its certificate with --secret"
+                    .into(),
+            );
+        }
+        None => the(
+            secrets.iter().map(|(secret, _)| (secret.clone(), secret.clone())).collect(),
+            "the certificate's Secret",
+            "--secret",
+        )?,
+    };
+    let items = secrets
+        .iter()
+        .filter(|(name, _)| *name == secret)
+        .flat_map(|(_, source)| list(&source["items"]));
+    let defined = stream
+        .of_kind(&["Secret"])
+        .into_iter()
+        .map(|index| &stream.objects[index])
+        .filter(|object| name(object) == secret);
+    let keys: Vec<&String> = defined
+        .flat_map(|object| [&object["data"], &object["stringData"]])
+        .filter_map(Value::as_object)
+        .flat_map(|data| data.keys())
+        .collect();
+    let key = |given: &Option<String>, file: &str, flag: &str| {
+        let key = given
+            .as_deref()
+            .or(items.clone().find(|item| item["path"] == file).map(|item| text(&item["key"])))
+            .unwrap_or(file);
+        if given.is_none() && !keys.is_empty() && keys.iter().all(|known| *known != key) {
+            return Err(format!(
+                "Secret/{secret} has no key {key}; name the right one with {flag}"
+            ));
+        }
+        Ok(key.to_owned())
+    };
+    Ok(Certificate {
+        cert_key: key(&args.cert_key, "tls.crt", "--cert-key")?,
+        key_key: key(&args.key_key, "tls.key", "--key-key")?,
+        secret,
+    })
+}
+
+pub(super) fn network_policies(stream: &Stream, workload: &Value) -> Vec<usize> {
+    let mut policies = stream.of_kind(&["NetworkPolicy"]);
+    policies.retain(|index| {
+        let policy = &stream.objects[*index];
+        let selector = Option::<Selector>::deserialize(&policy["spec"]["podSelector"]);
+        same_namespace(namespace(policy), namespace(workload))
+            && selector
+                .ok()
+                .flatten()
+                .is_none_or(|selector| selector.matches(Some(&pod_labels(workload))))
+    });
+    policies
+}
+
+fn pod_labels(workload: &Value) -> Labels {
+    Labels::deserialize(&workload["spec"]["template"]["metadata"]["labels"]).unwrap_or_default()
+}

@@ -1,0 +1,85 @@
+//! The narrowest RBAC for the watches that a configuration asks for.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::config::Config;
+
+pub(super) enum Scope {
+    /// `None` is the pod's own.
+    Namespace(Option<String>),
+    Cluster,
+}
+
+pub(super) fn grants(config: &Config) -> Vec<(Scope, Value)> {
+    let watch = |group: &str, resource: &str, name: Option<&str>| {
+        let mut rule =
+            json!({"apiGroups": [group], "resources": [resource], "verbs": ["list", "watch"]});
+        if let Some(name) = name {
+            rule["resourceNames"] = json!([name]);
+        }
+        rule
+    };
+    let secret = config.tls.secret.iter().map(|secret| {
+        (Scope::Namespace(secret.namespace.clone()), watch("", "secrets", Some(&secret.name)))
+    });
+    let bundles = config.tls.trusted_by.iter().map(|named| {
+        (
+            Scope::Cluster,
+            watch("admissionregistration.k8s.io", &named.resource(), Some(&named.name)),
+        )
+    });
+    // EndpointSlices have generated names, so these cannot be narrowed.
+    let replicas = config.upstream.replicas.iter().filter(|replicas| replicas.service.is_some());
+    let replicas = replicas.map(|replicas| {
+        (
+            Scope::Namespace(replicas.namespace.clone()),
+            watch("discovery.k8s.io", "endpointslices", None),
+        )
+    });
+    let namespaces =
+        config.needs_namespaces().then(|| (Scope::Cluster, watch("", "namespaces", None)));
+    secret.chain(bundles).chain(replicas).chain(namespaces).collect()
+}
+
+/// A role and a binding for each scope, for the pod's service account.
+pub(super) fn objects(
+    grants: &[(Scope, Value)],
+    name: &str,
+    namespace: Option<&str>,
+    pod: &Value,
+) -> Result<Vec<Value>, &'static str> {
+    const GROUP: &str = "rbac.authorization.k8s.io";
+    let own = namespace.ok_or("RBAC must name the pod's namespace; give it with --namespace")?;
+    let account =
+        pod["serviceAccountName"].as_str().or(pod["serviceAccount"].as_str()).unwrap_or("default");
+    let mut by_namespace: BTreeMap<&str, Vec<&Value>> = BTreeMap::new();
+    for (scope, rule) in grants {
+        let namespace =
+            if let Scope::Namespace(named) = scope { named.as_deref().unwrap_or(own) } else { "" };
+        by_namespace.entry(namespace).or_default().push(rule);
+    }
+    let pair = |(namespace, rules): (&str, Vec<&Value>)| {
+        let kind = if namespace.is_empty() { "ClusterRole" } else { "Role" };
+        let name = if namespace == own { name.into() } else { format!("{own}-{name}") };
+        let (api_version, metadata) = (format!("{GROUP}/v1"), metadata(&name, namespace));
+        [
+            json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": rules}),
+            json!({
+                "apiVersion": api_version, "kind": format!("{kind}Binding"), "metadata": metadata,
+                "roleRef": {"apiGroup": GROUP, "kind": kind, "name": name},
+                "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": own}],
+            }),
+        ]
+    };
+    Ok(by_namespace.into_iter().flat_map(pair).collect())
+}
+
+pub(super) fn metadata(name: &str, namespace: &str) -> Value {
+    if namespace.is_empty() {
+        json!({"name": name})
+    } else {
+        json!({"name": name, "namespace": namespace})
+    }
+}

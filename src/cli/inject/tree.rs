@@ -1,0 +1,120 @@
+//! Reads and edits manifests of any shape without panicking.
+
+use serde_json::{Map, Value, json};
+
+use super::MARK;
+
+pub(super) const WORKLOADS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet"];
+
+pub(super) fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub(super) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub(super) fn name(object: &Value) -> &str {
+    text(&object["metadata"]["name"])
+}
+
+pub(super) fn namespace(object: &Value) -> &str {
+    text(&object["metadata"]["namespace"])
+}
+
+/// `Deployment/name`.
+pub(super) fn title(object: &Value) -> String {
+    format!("{}/{}", text(&object["kind"]), name(object))
+}
+
+/// Helm leaves the namespace out, so an absent one may be any.
+pub(super) fn same_namespace(a: &str, b: &str) -> bool {
+    a == b || a.is_empty() || b.is_empty()
+}
+
+pub(super) fn pod(workload: &Value) -> &Value {
+    &workload["spec"]["template"]["spec"]
+}
+
+/// The value at `path`, making maps on the way.
+pub(super) fn slot<'a>(value: &'a mut Value, path: &[&str]) -> &'a mut Value {
+    path.iter().fold(value, |value, key| {
+        if !value.is_object() {
+            *value = Value::Object(Map::new());
+        }
+        &mut value[key]
+    })
+}
+
+pub(super) fn push(parent: &mut Value, key: &str, item: Value) {
+    match slot(parent, &[key]) {
+        Value::Array(items) => items.push(item),
+        other => *other = json!([item]),
+    }
+}
+
+pub(super) fn each_mut<'a>(
+    parent: &'a mut Value,
+    pointer: &str,
+) -> impl Iterator<Item = &'a mut Value> + use<'a> {
+    parent.pointer_mut(pointer).and_then(Value::as_array_mut).into_iter().flatten()
+}
+
+/// Sets a key, or with null removes it.
+pub(super) fn restore(parent: &mut Value, key: &str, value: &Value) {
+    match parent.as_object_mut() {
+        Some(map) if value.is_null() => drop(map.shift_remove(key)),
+        Some(map) => drop(map.insert(key.into(), value.clone())),
+        None => {}
+    }
+}
+
+/// Removes a key whose list or map has become empty.
+pub(super) fn prune(parent: &mut Value, key: &str) {
+    if parent[key] == json!([]) || parent[key] == json!({}) {
+        restore(parent, key, &Value::Null);
+    }
+}
+
+pub(super) fn remove_items(parent: &mut Value, key: &str, unwanted: impl Fn(&Value) -> bool) {
+    if let Some(items) = parent
+        .get_mut(key)
+        .and_then(Value::as_array_mut)
+        .filter(|items| items.iter().any(&unwanted))
+    {
+        items.retain(|item| !unwanted(item));
+        prune(parent, key);
+    }
+}
+
+/// Notes on `object` what `--remove` must know. `service` ties the objects of one injection together.
+pub(super) fn set_mark(object: &mut Value, service: &str, mut record: Value) {
+    *slot(&mut record, &["service"]) = json!(service);
+    *slot(object, &["metadata", "annotations", MARK]) = json!(record.to_string());
+}
+
+pub(super) fn mark(object: &Value) -> Option<&str> {
+    object["metadata"]["annotations"][MARK].as_str()
+}
+
+/// Points a container's probes and hooks that name the port `from` at `to`, and renames the port.
+pub(super) fn rename_port(container: &mut Value, from: &str, to: &str) {
+    each_mut(container, "/ports")
+        .filter(|port| port["name"] == from)
+        .for_each(|port| port["name"] = json!(to));
+    for user in [
+        "livenessProbe",
+        "readinessProbe",
+        "startupProbe",
+        "lifecycle/postStart",
+        "lifecycle/preStop",
+    ] {
+        for kind in ["httpGet", "tcpSocket"] {
+            if let Some(port) =
+                container.pointer_mut(&format!("/{user}/{kind}/port")).filter(|port| **port == from)
+            {
+                *port = json!(to);
+            }
+        }
+    }
+}

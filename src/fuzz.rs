@@ -1,0 +1,95 @@
+//! Entry points for `tests/fuzz`. They exist only in a fuzzing build.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+
+use crate::admission::{Answer, Review, Verdict};
+use crate::config::{self, Config};
+use crate::policy::{Case, Cause, RuleState, Subject};
+
+static POD: LazyLock<Review> = LazyLock::new(|| {
+    Review::read(&Bytes::from_static(include_bytes!(
+        "../tests/reviews/pod-create-generate-name.json"
+    )))
+    .expect("a review")
+});
+
+/// A rule that uses every feature that reads a review or a patch.
+static CONFIG: LazyLock<Config> = LazyLock::new(|| {
+    let text = "{version: 1, upstream: {url: 'http://127.0.0.1:1'}, rules: [{name: r, timeout: 1s, \
+        match: {paths: '*', names: '*', changed: [/spec/*/a, /data], objectSelector: {matchExpressions: [{key: a, operator: DoesNotExist}]}}, \
+        protect: [/spec/containers/0/image, /metadata/labels], waive: [{message: 'a.c'}], \
+        fallback: {action: allow, remember: 1h, mutate: {labels: {a: b}, patch: [{op: add, path: /spec/a/-, value: 1}]}}}]}";
+    Config::parse("fuzz", text.as_bytes()).expect("a configuration").0
+});
+
+/// Whatever we answer for a review, we would accept from a webhook.
+fn decide(review: &Review, verdict: Option<&Verdict>) {
+    let subject = Subject { review, path: "/", namespace_labels: None, oversized: false };
+    let (rule, state) = (&CONFIG.rules[0], &RuleState::default());
+    rule.fit(&subject);
+    let case = Case {
+        rule,
+        state,
+        subject,
+        doubt: None,
+        uptime: Duration::ZERO,
+        date: jiff::Timestamp::UNIX_EPOCH,
+    };
+    let amended = verdict.and_then(|verdict| case.on_verdict(verdict));
+    for ours in [amended, Some(case.on_failure(Cause::Timeout))]
+        .into_iter()
+        .flatten()
+        .filter_map(|decision| decision.verdict)
+    {
+        let answer = Answer::judge(review, StatusCode::OK, &HeaderMap::new(), &ours.encode(review));
+        assert!(matches!(answer, Answer::Verdict(read) if read.allowed == ours.allowed));
+    }
+}
+
+pub fn review(data: &[u8]) {
+    if let Some(review) = Review::read(&Bytes::copy_from_slice(data)) {
+        decide(&review, None);
+        decide(&review, Some(&Verdict::allow()));
+        assert!(
+            review.to_dry_run().is_some()
+                || review.objects().is_none()
+                || str::from_utf8(data).is_err()
+        );
+    }
+}
+
+/// The input as a webhook's answer, plain and labelled gzip, and as its patch.
+pub fn answer(data: &[u8]) {
+    let gzip = HeaderMap::from_iter([(
+        http::header::CONTENT_ENCODING,
+        http::HeaderValue::from_static("gzip"),
+    )]);
+    for headers in [HeaderMap::new(), gzip] {
+        match Answer::judge(&POD, StatusCode::OK, &headers, data) {
+            Answer::Verdict(verdict) => decide(&POD, Some(&verdict)),
+            Answer::Failure { may_deny, .. } if data.starts_with(b"{") => {
+                assert!(may_deny || memchr::memmem::find(data, br#""allowed":false,"#).is_none());
+            }
+            _ => {}
+        }
+    }
+    if serde_json::from_slice::<Vec<json_patch::PatchOperation>>(data).is_ok() {
+        decide(&POD, Some(&Verdict { patch: data.into(), ..Verdict::allow() }));
+    }
+}
+
+pub fn config(data: &[u8]) {
+    let _ = config::load_all("fuzz", data);
+}
+
+pub fn manifests(data: &[u8]) {
+    crate::cli::fuzz_inject(data);
+}
+
+pub fn log(data: &[u8]) {
+    crate::cli::fuzz_report(data);
+}
