@@ -1,0 +1,59 @@
+# On a version tag: static binaries and images for both architectures, as a release.
+name: release
+on:
+  push:
+    tags: ["v*"]
+permissions: {}
+env:
+  TAG: ${{ github.ref_name }}
+  REGISTRY: ${{ vars.REGISTRY }}
+jobs:
+  build:
+    strategy:
+      matrix:
+        include:
+          - {arch: amd64, runner: ubuntu-24.04}
+          - {arch: arm64, runner: ubuntu-24.04-arm}
+    runs-on: ${{ matrix.runner }}
+    permissions: {contents: read}
+    env:
+      ARCH: ${{ matrix.arch }}
+    steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
+      - run: rustup default stable && rustup update stable
+      - run: cargo test --locked
+      - run: |
+          sudo apt-get update -qq && sudo apt-get install -qq buildah
+          mkdir dist
+          cp "$(deploy/build-binary)" "dist/failopen-linux-$ARCH"
+          "dist/failopen-linux-$ARCH" demo
+          FAILOPEN_BIN="dist/failopen-linux-$ARCH" deploy/build-image "failopen:$ARCH"
+          buildah push "failopen:$ARCH" "oci-archive:dist/image-$ARCH.tar"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.arch }}
+          path: dist
+  publish:
+    needs: build
+    runs-on: ubuntu-24.04
+    permissions: {contents: write, packages: write}
+    env:
+      GH_TOKEN: ${{ github.token }}
+      GH_REPO: ${{ github.repository }}
+    steps:
+      - uses: actions/download-artifact@v4
+        with: {merge-multiple: true}
+      - name: Push the image, if the repository variable REGISTRY names a registry
+        if: env.REGISTRY != ''
+        env:
+          PASSWORD: ${{ secrets.REGISTRY_PASSWORD || github.token }}
+          LOGIN: ${{ vars.REGISTRY_USER || github.actor }}
+        run: |
+          buildah login --username "$LOGIN" --password-stdin "$REGISTRY" <<<"$PASSWORD"
+          buildah manifest create failopen
+          for archive in image-*.tar; do buildah manifest add failopen "oci-archive:$archive"; done
+          buildah manifest push --all failopen "docker://$REGISTRY/${GH_REPO,,}:$TAG"
+      - run: |
+          sha256sum failopen-linux-* image-*.tar >SHA256SUMS
+          gh release create "$TAG" --generate-notes failopen-linux-* image-*.tar SHA256SUMS

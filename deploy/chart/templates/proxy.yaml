@@ -1,0 +1,98 @@
+{{- $generated := dict "version" 1 "upstream" (dict "url" .Values.webhook.url "caFile" "/etc/failopen/upstream/ca.crt") }}
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "failopen.metadata" . | nindent 2 }}
+data:
+  config.yaml: | {{- mergeOverwrite $generated .Values.config | toYaml | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "failopen.metadata" . | nindent 2 }}
+spec:
+  selector: {{- include "failopen.labels" . | nindent 4 }}
+  ports:
+    - {name: https, port: 443, targetPort: failopen}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "failopen.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: {{ .Values.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "failopen.labels" . | nindent 6 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "failopen.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- include "failopen.labels" . | nindent 6 }}
+  template:
+    metadata:
+      # There is no checksum of the ConfigMap here: the proxy reloads it live.
+      labels: {{ merge (include "failopen.labels" . | fromYaml) .Values.podLabels | toJson }}
+      annotations: {{ toJson .Values.podAnnotations }}
+    spec:
+      serviceAccountName: {{ .Release.Name | quote }}
+      automountServiceAccountToken: {{ ne (include "failopen.grants" .) "{}" }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      topologySpreadConstraints:
+        {{- range $key, $when := dict "topology.kubernetes.io/zone" .Values.zoneSpread "kubernetes.io/hostname" "ScheduleAnyway" }}
+        - topologyKey: {{ $key }}
+          maxSkew: 1
+          whenUnsatisfiable: {{ $when }}
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "failopen.labels" $ | nindent 14 }}
+        {{- end }}
+      containers:
+        - name: failopen
+          image: {{ .Values.image | quote }}
+          args: [serve, --config, /etc/failopen/config/config.yaml]
+          ports:
+            - {name: failopen, containerPort: 9543}
+            - {name: failopen-admin, containerPort: 9544}
+          readinessProbe:
+            httpGet: {path: /readyz, port: 9544}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: 9544}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+            runAsNonRoot: true
+            runAsUser: 65532
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/failopen/config, readOnly: true}
+            - {name: tls, mountPath: /etc/failopen/tls, readOnly: true}
+            - {name: upstream, mountPath: /etc/failopen/upstream, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: {{ .Release.Name | quote }}}
+        - name: tls
+          secret:
+            secretName: {{ .Values.tlsSecret | quote }}
+            optional: true
+            items:
+              - {key: tls.crt, path: tls.crt}
+              - {key: tls.key, path: tls.key}
+        - name: upstream
+          secret:
+            secretName: {{ .Values.webhook.caSecret | quote }}
+            optional: true
+            items:
+              - {key: {{ .Values.webhook.caKey | quote }}, path: ca.crt}

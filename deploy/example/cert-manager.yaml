@@ -1,0 +1,18 @@
+# The example's certificate, for clusters with cert-manager. Others run make-certificate.
+apiVersion: cert-manager.io/v1
+kind: Issuer
+metadata:
+  name: self-signed
+  namespace: failopen-demo
+spec:
+  selfSigned: {}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  name: webhook
+  namespace: failopen-demo
+spec:
+  secretName: webhook-server-cert
+  dnsNames: [webhook.failopen-demo.svc]
+  issuerRef: {name: self-signed}

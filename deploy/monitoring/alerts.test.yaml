@@ -1,0 +1,76 @@
+# Run with: promtool test rules deploy/monitoring/alerts.test.yaml
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'failopen_fallbacks_total{namespace="n1",rule="r",action="allow",cause="timeout"}'
+        values: 0x10 1x10
+    alert_rule_test:
+      - {alertname: FailopenFailingOpen, eval_time: 10m, exp_alerts: []}
+      - alertname: FailopenFailingOpen
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {namespace: n1, rule: r, severity: warning}
+            exp_annotations:
+              summary: Rule r is answering for a failing webhook.
+  - interval: 1m
+    input_series:
+      - series: 'failopen_rechecks_total{namespace="n1",rule="r",verdict="denied"}'
+        values: 0x10 1x40
+    alert_rule_test:
+      - {alertname: FailopenRecheckDenied, eval_time: 10m, exp_alerts: []}
+      - alertname: FailopenRecheckDenied
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {namespace: n1, rule: r, severity: critical}
+            exp_annotations:
+              summary: Rule r admitted something that the webhook denies.
+  - interval: 1m
+    input_series:
+      - series: 'failopen_budget_refusals_total{namespace="n1",rule="r"}'
+        values: 0x10 5x10
+    alert_rule_test:
+      - {alertname: FailopenBudgetSpent, eval_time: 20m, exp_alerts: []}
+      - alertname: FailopenBudgetSpent
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {namespace: n1, rule: r, severity: critical}
+            exp_annotations:
+              summary: Rule r has spent its budget, so writes are failing.
+  - interval: 1m
+    input_series:
+      - series: 'failopen_certificate_expiry_timestamp_seconds{namespace="n1"}'
+        values: 0x20 606600x60
+    alert_rule_test:
+      - {alertname: FailopenCertificateNearExpiry, eval_time: 40m, exp_alerts: []}
+      - alertname: FailopenCertificateNearExpiry
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {namespace: n1, severity: warning}
+            exp_annotations:
+              summary: The proxy's certificate expires within a week.
+  - interval: 1m
+    input_series:
+      - series: 'failopen_tls_handshake_failures_total{namespace="n1",reason="rejected"}'
+        values: 0 1x10 2+5x10
+    alert_rule_test:
+      - {alertname: FailopenCertificateRejected, eval_time: 4m, exp_alerts: []}
+      - alertname: FailopenCertificateRejected
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {namespace: n1, severity: critical}
+            exp_annotations:
+              summary: Callers reject the proxy's certificate, so no rule can help them.
+  - interval: 1m
+    input_series:
+      - series: 'failopen_last_reload_successful{namespace="n1",source="config"}'
+        values: 1x5 0x20
+    alert_rule_test:
+      - {alertname: FailopenReloadFailing, eval_time: 8m, exp_alerts: []}
+      - alertname: FailopenReloadFailing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {namespace: n1, source: config, severity: warning}
+            exp_annotations:
+              summary: The latest config is unusable, and a new pod would not come up with it.

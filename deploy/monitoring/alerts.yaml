@@ -1,0 +1,37 @@
+# Prometheus rules. docs/monitoring.md has a runbook entry for each, under its name.
+groups:
+  - name: failopen
+    rules:
+      - alert: FailopenFailingOpen
+        expr: sum by (namespace, rule) (increase(failopen_fallbacks_total{action=~"allow|remembered"}[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Rule {{ $labels.rule }} is answering for a failing webhook.
+      - alert: FailopenRecheckDenied
+        expr: sum by (namespace, rule) (increase(failopen_rechecks_total{verdict="denied"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Rule {{ $labels.rule }} admitted something that the webhook denies.
+      - alert: FailopenBudgetSpent
+        expr: sum by (namespace, rule) (increase(failopen_budget_refusals_total[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Rule {{ $labels.rule }} has spent its budget, so writes are failing.
+      - alert: FailopenCertificateNearExpiry
+        expr: min by (namespace) (failopen_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The proxy's certificate expires within a week.
+      - alert: FailopenCertificateRejected
+        expr: sum by (namespace) (increase(failopen_tls_handshake_failures_total{reason="rejected"}[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: Callers reject the proxy's certificate, so no rule can help them.
+      - alert: FailopenReloadFailing
+        expr: min by (namespace, source) (failopen_last_reload_successful) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The latest {{ $labels.source }} is unusable, and a new pod would not come up with it.

@@ -1,0 +1,10 @@
+# Let one over-strict check through, in one namespace, until a date. Set `until` to your own.
+version: 1
+upstream:
+  url: https://127.0.0.1:9443
+rules:
+  - name: batch-restart-policy
+    match: {namespaces: [batch]}
+    waive:
+      - message: 'spec\.template\.spec\.restartPolicy: Unsupported value: "OnFailure"'
+        until: 2099-12-31
