@@ -1,0 +1,203 @@
+//! The example's webhook as real pods, in a namespace of a test's own.
+
+use std::net::SocketAddr;
+
+use serde_json::{Value, json};
+
+use crate::api::*;
+use crate::support::*;
+
+/// With this rule a gap would show as a fallback, and not only as a failure.
+pub(crate) const ALLOWING: &str = "rules: [{name: r, timeout: 3s, fallback: allow}]";
+
+pub(crate) struct Installation {
+    pub(crate) name: String,
+    /// Without the proxy.
+    pub(crate) manifests: String,
+    pub(crate) ca: Ca,
+}
+
+impl Installation {
+    /// Makes the namespace and the certificate. The webhook checks this namespace's ConfigMaps
+    /// whose names end in a digit, which leaves out the proxy's own.
+    pub(crate) async fn new(name: &str, replicas: u32) -> Self {
+        namespace(
+            name,
+            json!({"checked": name, "pod-security.kubernetes.io/enforce": "restricted"}),
+        )
+        .await;
+        let ca = Ca::new();
+        let conditions = "    matchConditions: [{name: n, expression: \"request.name.matches('[0-9]$')\"}]\n    failurePolicy";
+        let manifests = read("deploy/example/webhook.yaml")
+            .replace("failopen-demo: checked", &format!("checked: {name}"))
+            .replace("failopen-demo", name)
+            .replace("replicas: 2", &format!("replicas: {replicas}"))
+            .replace("      automountServiceAccountToken: false\n", "")
+            .replace("- --listen=:9443", "- --listen=:9443\n            - --control=:9080")
+            .replace("    failurePolicy", conditions)
+            .replace(
+                "    clientConfig:",
+                &format!("    clientConfig:\n      caBundle: {}", base64(ca.pem())),
+            );
+        let installation = Self { name: name.into(), manifests, ca };
+        installation.issue(&installation.ca).await;
+        installation
+    }
+
+    pub(crate) fn core(&self, rest: &str) -> String {
+        format!("/api/v1/namespaces/{}/{rest}", self.name)
+    }
+
+    pub(crate) fn configuration(&self) -> String {
+        format!(
+            "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/{}",
+            self.name
+        )
+    }
+
+    pub(crate) async fn store(&self, secret: &str, ca: &Ca, leaf: &Leaf) {
+        let data = json!({"tls.crt": base64(&leaf.cert), "tls.key": base64(&leaf.key), "ca.crt": base64(ca.pem())});
+        let body = json!({"metadata": {"name": secret}, "data": data});
+        if call("PUT", &self.core(&format!("secrets/{secret}")), body.clone()).await.status == 404 {
+            must("POST", &self.core("secrets"), body).await;
+        }
+    }
+
+    /// Puts a new certificate from `ca` into the webhook's Secret.
+    pub(crate) async fn issue(&self, ca: &Ca) -> Leaf {
+        let leaf = ca.issue(&format!("webhook.{}.svc", self.name));
+        self.store("webhook-server-cert", ca, &leaf).await;
+        leaf
+    }
+
+    pub(crate) async fn set_webhook(&self, field: &str, value: Value) {
+        must(
+            "PATCH",
+            &self.configuration(),
+            json!([{"op": "add", "path": format!("/webhooks/0/{field}"), "value": value}]),
+        )
+        .await;
+    }
+
+    pub(crate) fn injected(&self, flags: &str, config: &str) -> String {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, config).unwrap();
+        let command =
+            format!("inject --image failopen:local --config {} {flags} -", file.path().display());
+        failopen(&command.split_whitespace().collect::<Vec<_>>(), &self.manifests).ok()
+    }
+
+    /// Applies manifests, and waits for the pods and for the webhook's verdicts.
+    pub(crate) async fn install(&self, manifests: &str) {
+        apply(manifests);
+        self.settle("webhook").await;
+        self.until_verdicts().await;
+    }
+
+    pub(crate) async fn until_verdicts(&self) {
+        let denied = async |_| {
+            create(&self.name, "deny-1").await.json["message"]
+                .to_string()
+                .contains("names may not start")
+        };
+        let mut in_a_row = 0;
+        eventually("verdicts", async || {
+            in_a_row = if futures_util::future::join_all((0..8).map(denied)).await.contains(&false)
+            {
+                0
+            } else {
+                in_a_row + 1
+            };
+            sleep(ms(200)).await;
+            in_a_row == 5
+        })
+        .await;
+    }
+
+    pub(crate) fn kubectl(&self, args: &str) -> String {
+        kubectl(&format!("-n {} {args}", self.name), "")
+    }
+
+    pub(crate) async fn pods(&self, deployment: &str) -> Vec<Value> {
+        let label =
+            if deployment == "webhook" { "app=webhook" } else { "app.kubernetes.io/name=failopen" };
+        get(&self.core(&format!("pods?labelSelector={label}"))).await["items"]
+            .as_array()
+            .unwrap()
+            .clone()
+    }
+
+    /// Waits for a rollout, and for the last old pod to be gone.
+    pub(crate) async fn settle(&self, deployment: &str) {
+        self.kubectl(&format!("rollout status deployment/{deployment} --timeout=180s"));
+        eventually("old pods to go", async || {
+            self.pods(deployment)
+                .await
+                .iter()
+                .all(|pod| pod["metadata"]["deletionTimestamp"].is_null())
+        })
+        .await;
+    }
+
+    /// The kubelet takes up to 90 s to update a volume, unless the pod changes.
+    pub(crate) fn hurry_volumes(&self) {
+        self.kubectl(&format!("annotate pods --all --overwrite poke={}", fastrand::u64(..)));
+    }
+
+    /// The apiserver keeps a pool for each path, so a new path means new connections.
+    pub(crate) fn force_connections(&self) -> Load {
+        let configuration = self.configuration();
+        Load::of(1, ms(250), &API.0, move |mut caller| {
+            let path = json!([{"op": "add", "path": "/webhooks/0/clientConfig/service/path", "value": format!("/validate-{}", fastrand::u32(..))}]);
+            let request = request("PATCH", &configuration, &path);
+            async move {
+                let status = caller.send(request).await.unwrap().status;
+                (caller, if status == 200 { "ok".into() } else { status.to_string() })
+            }
+        })
+    }
+}
+
+impl Drop for Installation {
+    /// Frees the node for the other tests.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "{}",
+                run(
+                    "kubectl",
+                    &[
+                        "-n",
+                        &self.name,
+                        "logs",
+                        "-l",
+                        "app",
+                        "--all-containers",
+                        "--prefix",
+                        "--tail=8"
+                    ],
+                    ""
+                )
+                .out
+            );
+            eprintln!(
+                "{}",
+                run("kubectl", &["-n", &self.name, "get", "pods", "-o", "wide"], "").out
+            );
+        }
+        run("kubectl", &["delete", "validatingwebhookconfiguration", &self.name], "");
+        run("kubectl", &["-n", &self.name, "delete", "deployments", "--all", "--wait=false"], "");
+    }
+}
+
+pub(crate) fn address(pod: &Value, port: u16) -> SocketAddr {
+    SocketAddr::new(pod["status"]["podIP"].as_str().unwrap().parse().unwrap(), port)
+}
+
+pub(crate) fn name(pod: &Value) -> &str {
+    pod["metadata"]["name"].as_str().unwrap()
+}
+
+pub(crate) async fn set_fault(pod: &Value, fault: &str) {
+    assert_eq!(plain(address(pod, 9080), &format!("POST /?fault={fault}")).await.unwrap().0, 200);
+}

@@ -1,0 +1,74 @@
+//! What `deploy/` ships and what `inject` writes, before the real tools.
+
+use serde_json::json;
+
+use crate::api::*;
+use crate::support::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_example_installs_as_documented() {
+    kubectl("apply -k deploy/example", "");
+    run(project("deploy/example/make-certificate"), &[], "").ok();
+    kubectl("-n failopen-demo rollout status deployment/webhook --timeout=180s", "");
+    namespace("shop", json!({"failopen-demo": "checked"})).await;
+    eventually("a verdict", async || create("shop", "deny-me").await.status == 403).await;
+    kubectl(
+        "-n failopen-demo patch deployment webhook --type json --patch-file /dev/stdin",
+        r#"[{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--fault=hang"}]"#,
+    );
+    kubectl("-n failopen-demo rollout status deployment/webhook --timeout=180s", "");
+    let admitted = async || {
+        warnings(&create("shop", &format!("deny-{}", fastrand::u32(..))).await)
+            .contains(r#"rule "shop""#)
+    };
+    eventually("a fallback", admitted).await;
+    let logs = kubectl(
+        "-n failopen-demo logs -l app=webhook -c failopen --tail=-1 --prefix --timestamps",
+        "",
+    );
+    assert!(failopen(&["report"], &logs).ok().contains("Never rechecked ("));
+    kubectl("delete -k deploy/example --wait=false", "");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_apiserver_accepts_each_injected_shape_and_reads_it_as_the_original() {
+    namespace("ops", json!({})).await;
+    let dry_run = |manifests: &str| {
+        let known: Vec<&str> =
+            manifests.split("---\n").filter(|text| !text.contains("cert-manager.io/v1")).collect();
+        kubectl(
+            "-n ops apply --dry-run=server --validate=strict -o jsonpath={..spec} -f -",
+            &known.join("---\n"),
+        )
+    };
+    for (file, flags) in SHAPES {
+        let command = format!("inject --image failopen:local {flags} {file}");
+        let injected = failopen(&command.split_whitespace().collect::<Vec<_>>(), "").ok();
+        assert!(dry_run(&injected).contains("failopen-config"));
+        let without_addresses = |specs: String| {
+            regex::Regex::new(r"10\.96\.[0-9.]+").unwrap().replace_all(&specs, "").into_owned()
+        };
+        let removed = failopen(&["inject", "--remove", "-"], &injected).ok();
+        assert_eq!(without_addresses(dry_run(&removed)), without_addresses(dry_run(&read(file))));
+    }
+}
+
+#[test]
+fn it_is_a_post_renderer_for_helm_3_and_4() {
+    let home = tempfile::tempdir().unwrap();
+    let script = format!(
+        "cd '{}'; mkdir -p chart/templates bin; ln -s '{}' bin/failopen; cp '{}' chart/templates
+         printf 'apiVersion: v2\\nname: chart\\nversion: 1.0.0\\n' >chart/Chart.yaml
+         export PATH=$PWD/bin:$PATH HELM_DATA_HOME=$PWD/data HELM_CACHE_HOME=$PWD/cache
+         helm3 template chart --post-renderer failopen --post-renderer-args inject --post-renderer-args --image=three
+         helm4 plugin install '{}' >&2
+         helm4 template chart --post-renderer failopen --post-renderer-args --image=four",
+        home.path().display(),
+        binary().display(),
+        project("deploy/example/webhook.yaml"),
+        project("deploy/helm-plugin"),
+    );
+    let rendered = run("sh", &["-ec", &script], "").ok();
+    assert!(rendered.contains("image: three") && rendered.contains("image: four"), "{rendered}");
+    assert_eq!(rendered.matches("kind: ConfigMap").count(), 2);
+}

@@ -1,0 +1,108 @@
+//! The docs, the examples and the schema stay in step with the program.
+
+use std::fs;
+
+use regex::Regex;
+
+use crate::support::*;
+
+fn files(folder: &str) -> Vec<String> {
+    let names = fs::read_dir(project(folder))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    names.map(|name| format!("{folder}/{name}")).collect()
+}
+
+fn pages() -> Vec<String> {
+    files("docs")
+        .into_iter()
+        .filter(|page| page.ends_with(".md"))
+        .chain(["README.md".into()])
+        .collect()
+}
+
+fn captures(pattern: &str, text: &str) -> Vec<String> {
+    Regex::new(pattern).unwrap().captures_iter(text).map(|found| found[1].into()).collect()
+}
+
+#[test]
+fn every_example_configuration_loads_without_a_warning() {
+    let recipes = files("deploy/recipes").into_iter().filter(|file| !file.ends_with(".test.yaml"));
+    for file in
+        recipes.chain(["deploy/component/config.yaml".into(), "deploy/example/rules.yaml".into()])
+    {
+        failopen(&["check", "--strict", &file], "").ok();
+    }
+    let blocks: Vec<String> = pages()
+        .iter()
+        .flat_map(|page| {
+            captures("(?s)```yaml\n((?:version|rules|tls|upstream):.*?)```", &read(page))
+        })
+        .collect();
+    assert!(blocks.len() >= 4);
+    for block in blocks {
+        let lacking = [
+            ("version:", "version: 1\n"),
+            ("upstream:", "upstream: {url: 'https://127.0.0.1:9443'}\n"),
+        ];
+        let lacking: String =
+            lacking.iter().filter(|(key, _)| !block.contains(key)).map(|(_, line)| *line).collect();
+        failopen(&["check", "--strict", "-"], &(lacking + &block)).ok();
+    }
+}
+
+#[test]
+fn the_schema_is_current_and_the_reference_has_its_every_key() {
+    let schema = failopen(&["schema"], "");
+    assert!(
+        schema.out == read("docs/config.schema.json"),
+        "run: cargo run -- schema > docs/config.schema.json"
+    );
+    let (schema, reference) = (schema.json(), read("docs/configuration.md"));
+    let types = schema["definitions"].as_object().unwrap().values().chain([&schema]);
+    for key in types.filter_map(|each| each["properties"].as_object()).flat_map(|keys| keys.keys())
+    {
+        assert!(Regex::new(&format!("[`.]{key}[`.]")).unwrap().is_match(&reference), "{key}");
+    }
+}
+
+#[test]
+fn every_metric_event_and_alert_is_documented() {
+    let page = read("docs/monitoring.md");
+    let metrics = captures(r#"(?:counters?|gauges?|opts)\(\s*"(\w+)""#, &read("src/metrics.rs"))
+        .into_iter()
+        .map(|name| format!("`failopen_{name}"));
+    let alerts = captures(r"alert: (\w+)", &read("deploy/monitoring/alerts.yaml"))
+        .into_iter()
+        .map(|name| format!("### {name}"));
+    let source = run("sh", &["-c", "find src -name '*.rs' -exec cat {} +"], "").ok();
+    let events = captures(r#"log::(?:info|warn)\(\s*"(\w+)""#, &source)
+        .into_iter()
+        .map(|name| format!("`{name}`"));
+    let names: Vec<String> = metrics.chain(alerts).chain(events).collect();
+    assert!(names.len() > 45);
+    assert_eq!(names.iter().filter(|name| !page.contains(*name)).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn the_architecture_page_matches_the_tree() {
+    let mut listed = captures(r"(?m)^\| `(\w+)(?:/|\.rs)` \|", &read("docs/architecture.md"));
+    let mut present: Vec<String> =
+        files("src").iter().map(|path| path[4..].trim_end_matches(".rs").into()).collect();
+    present.retain(|name| name != "lib" && name != "main");
+    listed.sort();
+    present.sort();
+    assert_eq!(listed, present);
+}
+
+#[test]
+fn every_link_leads_somewhere() {
+    for page in pages() {
+        for target in captures(r"\]\(([^):#]+)[#)]", &read(&page)) {
+            assert!(
+                std::path::Path::new(&project(&page)).with_file_name(&target).exists(),
+                "{page}: {target}"
+            );
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! `failopen inject`, on small manifests shaped like those of real webhooks.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn inject(flags: &str, manifests: &str) -> Ran {
+    failopen(
+        &format!("inject --image failopen:local {flags} -").split_whitespace().collect::<Vec<_>>(),
+        manifests,
+    )
+}
+
+fn find(stream: &str, kind: &str) -> Value {
+    let all = documents(stream)
+        .into_iter()
+        .flat_map(|document| document["items"].as_array().cloned().unwrap_or(vec![document]));
+    all.into_iter().find(|object| object["kind"] == kind).unwrap()
+}
+
+fn pod(stream: &str) -> Value {
+    find(stream, "Deployment")["spec"]["template"]["spec"].take()
+}
+
+#[test]
+fn twice_changes_nothing_and_remove_undoes_it() {
+    for (file, flags) in SHAPES {
+        for original in
+            [read(file), read(file).replace('\n', "\r\n"), format!("\u{feff}---\n{}", read(file))]
+        {
+            let once = inject(flags, &original).ok();
+            assert_eq!(inject(flags, &once).ok(), once, "{file} {flags}");
+            assert_eq!(
+                documents(&inject("--remove", &once).ok()),
+                documents(&original),
+                "{file} {flags}"
+            );
+            assert_eq!(inject("--remove", &original).ok(), original);
+            failopen(&["check", "-"], &once).ok();
+        }
+    }
+}
+
+#[test]
+fn a_numbered_target_moves_to_the_name_that_old_pods_have() {
+    let original = read("tests/manifests/numbered.yaml");
+    let injected = inject("", &original).ok();
+    let untouched = original.split("---\n").filter(|text| {
+        ["ServiceAccount\n", "Certificate\n", "Configuration\n"]
+            .iter()
+            .any(|kind| text.contains(kind))
+    });
+    assert_eq!(untouched.filter(|text| injected.contains(text)).count(), 3);
+    assert!(injected.contains("---\n# Source: a comment above a changed document\n"));
+    assert_eq!(find(&injected, "Service")["spec"]["ports"][0]["targetPort"], "webhook-server");
+    let pod = pod(&injected);
+    let ports = json!([{"name": "failopen-direct", "containerPort": 9443}, {"name": "webhook-server", "containerPort": 9544}]);
+    assert_eq!(pod["containers"][0]["ports"], ports, "9543 is taken by an argument");
+    assert_eq!(
+        pod["containers"][0]["lifecycle"]["preStop"]["httpGet"],
+        json!({"path": "/drained", "port": 9545})
+    );
+    assert_eq!(pod["terminationGracePeriodSeconds"], 30);
+    let items =
+        json!([{"key": "tls.crt", "path": "tls.crt"}, {"key": "tls.key", "path": "tls.key"}]);
+    assert_eq!(
+        pod["volumes"][3]["secret"],
+        json!({"secretName": "serving-cert", "optional": true, "items": items})
+    );
+    let ingress = json!([{"ports": [{"port": 9443}, {"protocol": "TCP", "port": 9544}]}, {"ports": [{"port": 8080}]}]);
+    assert_eq!(find(&injected, "NetworkPolicy")["spec"]["ingress"], ingress);
+}
+
+#[test]
+fn a_named_target_leaves_the_service_alone_and_probes_with_the_webhook() {
+    let original = read("tests/manifests/named.yaml");
+    let ran = inject("--keep-prestop --no-native-sidecar", &original);
+    assert!(ran.err.contains("failurePolicy is Ignore for v.example.com"), "{}", ran.err);
+    assert_eq!(find(&ran.out, "Service"), find(&original, "Service"));
+    let pod = pod(&ran.out);
+    assert_eq!(pod["containers"][1]["readinessProbe"]["httpGet"]["port"], "failopen-direct");
+    assert_eq!(pod["containers"][1]["lifecycle"]["preStop"]["exec"]["command"][0], "sleep");
+    assert_eq!(
+        (&pod["containers"][2]["name"], &pod["containers"][2]["lifecycle"]),
+        (&json!("failopen"), &Value::Null)
+    );
+    assert_eq!(pod["terminationGracePeriodSeconds"], 60);
+}
+
+#[test]
+fn a_watched_secret_gets_rbac_for_its_name_alone() {
+    let ran = inject(
+        "--service admission --secret pair --watch-secret --rbac",
+        &read("tests/manifests/unmounted.yaml"),
+    );
+    assert!(ran.err.contains("the running pods give port 9876 no name"), "{}", ran.err);
+    let rules = json!([{"apiGroups": [""], "resources": ["secrets"], "verbs": ["list", "watch"], "resourceNames": ["pair"]}]);
+    assert_eq!(find(&ran.out, "Role")["rules"], rules);
+    assert_eq!(pod(&ran.out)["volumes"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn ambiguity_stops_it_and_names_the_flag() {
+    let [numbered, named, unmounted] = ["numbered", "named", "unmounted"]
+        .map(|name| read(&format!("tests/manifests/{name}.yaml")));
+    let twin = numbered.split("---\n").nth(2).unwrap().replace("{name: operator,", "{name: twin,");
+    for (flags, manifests, expected) in [
+        ("", named.clone(), "--replace-prestop"),
+        ("", unmounted.clone(), "--service"),
+        ("--service admission", unmounted, "--secret"),
+        ("", format!("{numbered}---\n{named}"), "ops/hooks, engine; choose with --service"),
+        ("", format!("{numbered}---\n{twin}"), "operator, twin; choose with --workload"),
+        (
+            "",
+            numbered.replace("hooks.ops.svc", "other"),
+            "metrics-cert, serving-cert; choose with --secret",
+        ),
+        (
+            "--config deploy/component/config.yaml",
+            numbered.clone(),
+            "listen: the pod cannot use port 9543",
+        ),
+        ("", format!("{numbered}---\na: [\n"), "standard input:7"),
+        ("", String::new(), "there are no manifests"),
+    ] {
+        let ran = inject(flags, &manifests);
+        ran.fails_with(expected);
+        assert_eq!(ran.out, "");
+    }
+}
+
+#[test]
+fn rules_alone_are_completed_and_edits_to_the_config_map_survive() {
+    let rules = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&rules, "# mine\nshutdown: {timeout: 40s}\nrules: [{name: first}]\n").unwrap();
+    let flags = format!("--config {}", rules.path().display());
+    let once = inject(&flags, &read("tests/manifests/numbered.yaml")).ok();
+    assert!(once.contains("# mine") && pod(&once)["terminationGracePeriodSeconds"] == 50);
+    assert_eq!(inject(&flags, &once).ok(), once);
+    let edited = once.replace("name: first", "name: second");
+    assert_eq!(inject("", &edited).ok(), edited);
+}
+
+#[test]
+fn the_kustomize_component_has_the_same_sidecar() {
+    let injected = pod(&inject("", &read("deploy/example/webhook.yaml")).ok());
+    let component = pod(&read("deploy/component/sidecar.yaml"));
+    assert_eq!(injected["initContainers"], component["initContainers"]);
+    assert_eq!(injected["volumes"][2], component["volumes"][1]);
+}

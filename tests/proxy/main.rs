@@ -1,0 +1,16 @@
+//! The real binary, tested from outside. These need no cluster.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a test's helpers fail by panicking")]
+
+mod commands;
+mod documented;
+mod drain;
+mod fallback;
+mod inject;
+mod overload;
+mod records;
+mod reload;
+mod replicas;
+mod soak;
+#[path = "../support/mod.rs"]
+mod support;
+mod transparency;

@@ -1,0 +1,252 @@
+//! A webhook that writes whatever bytes its script says.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use base64::Engine;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::TcpSocket;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio_rustls::TlsAcceptor;
+
+use super::{ms, sleep};
+
+pub(crate) struct Webhook {
+    pub(crate) port: u16,
+    pub(crate) tls: Option<Arc<rustls::ServerConfig>>,
+    pub(crate) state: Arc<State>,
+    task: Mutex<Option<JoinHandle<()>>>,
+    /// Bound and never listening, so that the port stays ours while connections are refused.
+    _reserved: TcpSocket,
+}
+
+type Script = Arc<dyn Fn(&Seen) -> Act + Send + Sync>;
+
+pub(crate) struct State {
+    script: Mutex<Script>,
+    pub(crate) seen: Mutex<Vec<Arc<Seen>>>,
+    pub(crate) connections: AtomicUsize,
+    pub(crate) in_flight: AtomicUsize,
+    pub(crate) most_in_flight: AtomicUsize,
+}
+
+pub(crate) struct Seen {
+    pub(crate) head: String,
+    pub(crate) body: Vec<u8>,
+    /// Null unless the body is a small review.
+    pub(crate) review: Value,
+    /// Counts from 0 on each connection.
+    pub(crate) turn: usize,
+}
+
+#[derive(Clone)]
+pub(crate) enum Act {
+    Send(Vec<u8>),
+    After(Duration, Box<Act>),
+    Drip(Vec<u8>),
+    /// Sends this much and closes, with no TLS goodbye.
+    Close(Vec<u8>),
+    /// Sends this much and waits for the caller to leave.
+    Stall(Vec<u8>),
+}
+
+pub(crate) const HANG: Act = Act::Stall(Vec::new());
+
+pub(crate) fn http(status: u16, headers: &str, body: impl AsRef<[u8]>) -> Vec<u8> {
+    let head = format!(
+        "HTTP/1.1 {status} Status\r\n{headers}Content-Length: {}\r\n\r\n",
+        body.as_ref().len()
+    );
+    [head.as_bytes(), body.as_ref()].concat()
+}
+
+pub(crate) fn base64(bytes: impl AsRef<[u8]>) -> String {
+    base64::engine::general_purpose::STANDARD.encode(bytes)
+}
+
+impl Seen {
+    pub(crate) fn request(&self) -> &Value {
+        &self.review["request"]
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.request()["name"].as_str().unwrap_or_default()
+    }
+
+    pub(crate) fn path(&self) -> &str {
+        self.head.split([' ', '?']).nth(1).unwrap()
+    }
+
+    /// A review with this `response`, to which the uid is added unless it has one.
+    pub(crate) fn body_with(&self, mut response: Value) -> String {
+        response.as_object_mut().unwrap().entry("uid").or_insert(self.request()["uid"].clone());
+        json!({"apiVersion": self.review["apiVersion"], "kind": self.review["kind"], "response": response}).to_string()
+    }
+
+    pub(crate) fn answer(&self, response: Value) -> Act {
+        Act::Send(http(200, "Content-Type: application/json\r\n", self.body_with(response)))
+    }
+
+    pub(crate) fn allow(&self) -> Act {
+        self.answer(json!({"allowed": true}))
+    }
+
+    pub(crate) fn deny(&self, message: &str) -> Act {
+        self.answer(json!({"allowed": false, "status": {"code": 403, "message": message}}))
+    }
+
+    pub(crate) fn patch(&self, patch: Value) -> Act {
+        self.answer(
+            json!({"allowed": true, "patchType": "JSONPatch", "patch": base64(patch.to_string())}),
+        )
+    }
+
+    /// The healthy default: names that start with `deny` are denied, and with `hang` never answered.
+    pub(crate) fn by_name(&self) -> Act {
+        match self.name() {
+            name if name.starts_with("deny") => self.deny(&format!("{name} is refused")),
+            name if name.starts_with("hang") => HANG,
+            _ => self.allow(),
+        }
+    }
+}
+
+impl Act {
+    pub(crate) fn after(self, millis: u64) -> Self {
+        Self::After(ms(millis), self.into())
+    }
+}
+
+fn bound(port: u16) -> TcpSocket {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(([127, 0, 0, 1], port).into()).unwrap();
+    socket
+}
+
+impl Webhook {
+    pub(crate) fn start(tls: Option<rustls::ServerConfig>) -> Self {
+        let state = State {
+            script: Mutex::new(Arc::new(Seen::by_name)),
+            seen: Mutex::default(),
+            connections: 0.into(),
+            in_flight: 0.into(),
+            most_in_flight: 0.into(),
+        };
+        let reserved = bound(0);
+        let port = reserved.local_addr().unwrap().port();
+        let webhook = Self {
+            port,
+            tls: tls.map(Arc::new),
+            state: state.into(),
+            task: Mutex::default(),
+            _reserved: reserved,
+        };
+        webhook.listen();
+        webhook
+    }
+
+    pub(crate) fn url(&self) -> String {
+        format!("{}://127.0.0.1:{}", if self.tls.is_some() { "https" } else { "http" }, self.port)
+    }
+
+    /// Also forgets what has been seen.
+    pub(crate) fn script(&self, script: impl Fn(&Seen) -> Act + Send + Sync + 'static) {
+        *self.state.script.lock() = Arc::new(script);
+        self.state.seen.lock().clear();
+    }
+
+    pub(crate) fn seen(&self) -> Vec<Arc<Seen>> {
+        self.state.seen.lock().clone()
+    }
+
+    pub(crate) fn in_flight(&self) -> usize {
+        self.state.in_flight.load(SeqCst)
+    }
+
+    /// Closes the port and every connection.
+    pub(crate) async fn refuse(&self) {
+        let task = self.task.lock().take().unwrap();
+        task.abort();
+        let _ = task.await;
+    }
+
+    pub(crate) fn listen(&self) {
+        let (listener, tls, state) =
+            (bound(self.port).listen(4096).unwrap(), self.tls.clone(), self.state.clone());
+        *self.task.lock() = Some(tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            loop {
+                let (tcp, (tls, state)) =
+                    (listener.accept().await.unwrap().0, (tls.clone(), state.clone()));
+                state.connections.fetch_add(1, SeqCst);
+                tcp.set_nodelay(true).unwrap();
+                while connections.try_join_next().is_some() {}
+                connections.spawn(async move {
+                    match tls {
+                        Some(tls) => serve(TlsAcceptor::from(tls).accept(tcp).await?, &state).await,
+                        None => serve(tcp, &state).await,
+                    }
+                });
+            }
+        }));
+    }
+}
+
+impl Drop for Webhook {
+    fn drop(&mut self) {
+        self.task.lock().take().inspect(|task| task.abort());
+    }
+}
+
+async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, state: &State) -> std::io::Result<()> {
+    let mut stream = BufReader::new(stream);
+    for turn in 0.. {
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            if stream.read_line(&mut head).await? == 0 {
+                return Ok(());
+            }
+        }
+        let length = head
+            .lines()
+            .find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+        let mut body = vec![0; length.unwrap_or(0)];
+        stream.read_exact(&mut body).await?;
+        let review = if body.len() < 200_000 {
+            serde_json::from_slice(&body).unwrap_or_default()
+        } else {
+            Value::Null
+        };
+        let seen = Arc::new(Seen { head, body, review, turn });
+        let script = state.script.lock().clone();
+        let mut act = script(&seen);
+        state.seen.lock().push(seen);
+        state.most_in_flight.fetch_max(state.in_flight.fetch_add(1, SeqCst) + 1, SeqCst);
+        while let Act::After(delay, then) = act {
+            sleep(delay).await;
+            act = *then;
+        }
+        if let Act::Stall(bytes) = &act {
+            let _ = (stream.write_all(bytes).await, stream.flush().await, stream.read_u8().await);
+        }
+        state.in_flight.fetch_sub(1, SeqCst);
+        match act {
+            Act::Send(bytes) => stream.write_all(&bytes).await.and(stream.flush().await)?,
+            Act::Close(bytes) => return stream.write_all(&bytes).await.and(stream.flush().await),
+            Act::Drip(bytes) => {
+                let (head, body) = bytes
+                    .split_at(bytes.windows(4).position(|end| end == b"\r\n\r\n").unwrap() + 4);
+                for part in [head].into_iter().chain(body.chunks(1)) {
+                    stream.write_all(part).await.and(stream.flush().await)?;
+                    sleep(ms(100)).await;
+                }
+            }
+            Act::Stall(_) | Act::After(..) => break,
+        }
+    }
+    Ok(())
+}
