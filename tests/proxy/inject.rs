@@ -120,7 +120,7 @@ fn ambiguity_stops_it_and_names_the_flag() {
             numbered.clone(),
             "listen: the pod cannot use port 9543",
         ),
-        ("", format!("{numbered}---\na: [\n"), "standard input:7"),
+        ("", "kind: A\n---\na: [\n".into(), "standard input:3:4"),
         ("", String::new(), "there are no manifests"),
     ] {
         let ran = inject(flags, &manifests);

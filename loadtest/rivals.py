@@ -1,0 +1,55 @@
+"""The benchmark's nginx, HAProxy and static webhook, each tuned for one core and keep-alive."""
+
+import os
+
+
+def nginx(port: int, upstream: int, buffering: str) -> str:
+    """One process, no log, and bodies never on disk. `buffering` is `on` or `off`."""
+    temporary = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    return f"""
+{"user root root;" if os.geteuid() == 0 else ""}
+daemon off; master_process off; pid {port}.pid; error_log stderr;
+events {{ worker_connections 2048; }}
+http {{
+  access_log off; tcp_nodelay on; {temporary}
+  keepalive_requests 100000000; keepalive_timeout 120s;
+  client_max_body_size 32m; client_body_buffer_size {"16m" if buffering == "on" else "64k"};
+  upstream webhook {{ server 127.0.0.1:{upstream}; keepalive 512; keepalive_requests 100000000; }}
+  server {{
+    listen 127.0.0.1:{port} ssl;
+    ssl_certificate tls.crt; ssl_certificate_key tls.key;
+    location / {{
+      proxy_pass https://webhook; proxy_http_version 1.1; proxy_set_header Connection "";
+      proxy_request_buffering {buffering};
+    }}
+  }}
+}}
+"""
+
+
+def haproxy(port: int, tuning: str, behaviour: str) -> str:
+    return f"""
+global
+  nbthread 1
+  maxconn 2048
+  {tuning}
+defaults
+  mode http
+  timeout connect 5s
+  timeout client 120s
+  timeout server 120s
+listen main
+  bind 127.0.0.1:{port} ssl crt pair.pem
+  {behaviour}
+"""
+
+
+def haproxy_proxy(port: int, upstream: int) -> str:
+    pool = "tune.pool-low-fd-ratio 90\n  tune.pool-high-fd-ratio 95"
+    return haproxy(port, pool, f"http-reuse always\n  server webhook 127.0.0.1:{upstream} ssl verify none")
+
+
+def static_webhook(port: int) -> str:
+    """Like a real webhook, it reads the whole review before it answers."""
+    answer = "http-request return status 200 content-type application/json file answer.json"
+    return haproxy(port, "tune.bufsize 2097152", f"http-request wait-for-body time 10s\n  {answer}")

@@ -1,0 +1,140 @@
+#!/usr/bin/env python3
+"""Starts the demo webhook and the proxy on loopback, and runs the k6 scenarios against them."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import plot
+from rig import ROOT, free_ports, prepare, rig
+
+SCENARIOS = ["steady", "spike", "hang", "brownout", "rotation", "drain"]
+
+RULES = """\
+  - name: shop
+    match: {namespaces: [shop]}
+    timeout: 1s
+    breaker: {after: 5, retryEvery: 500ms}
+    fallback: {action: allow, budget: {allows: 100000, per: 1m}}
+  - name: payments
+    timeout: 1s
+    fallback: deny
+"""
+
+
+@dataclass
+class Result:
+    passed: bool
+    counts: dict[str, int]
+    times: dict[str, float]
+    points: list[plot.Point]
+
+
+def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] | None = None) -> Result:
+    """With `direct`, which holds more flags for the webhook, the calls go around the proxy."""
+    with rig() as stage:
+        webhook, control, first, first_admin, second, second_admin = free_ports(6)
+        listen = [f"--listen=127.0.0.1:{webhook}", f"--control=127.0.0.1:{control}"]
+        pair = ["--cert-file=tls.crt", "--key-file=tls.key"]
+        stage.start(webhook, [binary, "demo", "webhook", *listen, *pair, *(direct or [])])
+        for port, admin in ((first, first_admin), (second, second_admin)):
+            stage.start(port, [binary, "serve", "--config", stage.configure(port, admin, webhook, RULES)])
+        environment = {
+            **{name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")},
+            **settings,
+            "SCENARIO": scenario,
+            "TARGET": f"https://127.0.0.1:{first if direct is None else webhook}/validate",
+            "NEXT_TARGET": f"https://127.0.0.1:{second}/validate",
+            "CONTROL": f"http://127.0.0.1:{control}",
+            "ADMIN": f"http://127.0.0.1:{first_admin}",
+            "SSL_CERT_FILE": str(stage.folder / "ca.crt"),
+            "GODEBUG": "http2client=0",
+        }
+        command = "k6 run --quiet --no-usage-report --address= --summary-export=summary.json --out=csv=points.csv"
+        with (stage.folder / "k6.log").open("wb") as log:
+            arguments = [*command.split(), str(ROOT / "loadtest/scenarios.js")]
+            k6 = subprocess.Popen(arguments, cwd=stage.folder, env=environment, stdout=log, stderr=log)
+        stage.stack.callback(k6.kill)
+        for second_count in range(int(settings["SECONDS"]) + 180):
+            try:
+                k6.wait(timeout=1)
+                break
+            except subprocess.TimeoutExpired:
+                if scenario == "rotation":
+                    stage.issue()
+                    spare = f"  - {{name: spare-{second_count}, match: {{namespaces: [other]}}}}\n"
+                    stage.configure(first, first_admin, webhook, spare + RULES)
+        # 99 is k6's code for a failed threshold.
+        if k6.poll() not in (0, 99):
+            raise SystemExit((stage.folder / "k6.log").read_text())
+        metrics = json.loads((stage.folder / "summary.json").read_text())["metrics"]
+        names = ["answered", "fallbacks", "lost", "late", "wrong", "dropped_iterations"]
+        counts = {name: int(metrics.get(name, {}).get("count", 0)) for name in names}
+        happened = direct is not None or took_place(scenario, counts, first_admin)
+        return Result(k6.returncode == 0 and happened, counts, metrics["answer_time"], plot.read(stage.folder))
+
+
+def took_place(scenario: str, counts: dict[str, int], admin: int) -> bool:
+    """A scenario whose event never happened has shown nothing."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(route: str) -> str:
+        with opener.open(f"http://127.0.0.1:{admin}{route}", timeout=30) as reply:
+            return str(reply.read().decode())
+
+    if scenario == "rotation":
+        return 'result="success",source="certificate"} 0' not in get("/metrics")
+    if scenario == "drain":
+        return get("/drained") == "drained\n"
+    return (counts["fallbacks"] > 0) == (scenario in ("hang", "brownout"))
+
+
+def thresholds_can_fail(binary: str) -> bool:
+    """Calls a faulty webhook directly, once for each threshold."""
+    passed = True
+    settings = {"SECONDS": "2", "RATE": "20", "VUS": "60", "TIMEOUT_SECONDS": "1"}
+    for threshold, flag in (("lost", "--fault=error"), ("late", "--latency=1100ms"), ("wrong", "--fault=wrong-uid")):
+        result = run(binary, "steady", settings, [flag])
+        caught = not result.passed and result.counts[threshold] > 0
+        print(f"a webhook with {flag}: {result.counts[threshold]} {threshold}, {'caught' if caught else 'MISSED'}")
+        passed &= caught
+    return passed
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; the default is all")
+    parser.add_argument("--seconds", type=int, default=30)
+    parser.add_argument("--rate", type=int, default=200, help="reviews a second; a spike is five times this")
+    parser.add_argument("--self-test", action="store_true", help="show that each threshold can fail")
+    parser.add_argument("--plot", type=Path, metavar="SVG", help="draw a hang, with and without the proxy")
+    arguments = parser.parse_args()
+    binary = prepare("k6")
+    settings = {"SECONDS": str(arguments.seconds), "RATE": str(arguments.rate)}
+    if arguments.self_test:
+        return thresholds_can_fail(binary)
+    if arguments.plot:
+        settings["VUS"] = str(8 * arguments.rate)
+        direct, proxied = run(binary, "hang", settings, []), run(binary, "hang", settings)
+        arguments.plot.write_text(plot.draw(direct.points, proxied.points, arguments.seconds))
+        print(f"without the proxy: {direct.counts}\nwith it: {proxied.counts}")
+        return proxied.passed
+    passed = True
+    print(
+        "| Scenario | Answered | Fallbacks | Lost | Late | Wrong | Not sent | p50 ms | p99 ms | |\n" + "|---" * 10 + "|"
+    )
+    for scenario in arguments.scenarios or SCENARIOS:
+        result = run(binary, scenario, settings)
+        cells = [scenario, *result.counts.values(), f"{result.times['med']:.0f}", f"{result.times['p(99)']:.0f}"]
+        print("|", " | ".join(map(str, cells)), "| ok |" if result.passed else "| FAILED |", flush=True)
+        passed &= result.passed
+    return passed
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

@@ -1,0 +1,105 @@
+// The k6 scenarios. docs/performance.md lists the settings.
+
+import { sleep } from "k6";
+import exec from "k6/execution";
+import http from "k6/http";
+import { Counter, Trend } from "k6/metrics";
+
+import { nextReview } from "./reviews.js";
+
+const SCENARIO = __ENV.SCENARIO || "steady";
+const SECONDS = Number(__ENV.SECONDS || 30);
+const RATE = Number(__ENV.RATE || 200);
+const TIMEOUT_SECONDS = Number(__ENV.TIMEOUT_SECONDS || 5);
+
+/** What the demo webhook does through the middle third of a run. @type {Record<string, string>} */
+const FAULTS = { hang: "fault=hang", brownout: "fault=error&percent=30&latency=150ms" };
+const SCENARIOS = ["steady", "spike", "hang", "brownout", "rotation", "drain"];
+if (!SCENARIOS.includes(SCENARIO) || !__ENV.TARGET) {
+  throw new Error(`set TARGET to the proxy's URL, and SCENARIO to one of: ${SCENARIOS.join(", ")}`);
+}
+
+const third = SECONDS / 3;
+const peak = SCENARIO === "spike" ? 5 * RATE : RATE;
+/** @type {(target: number, seconds: number) => {target: number, duration: string}} */
+const stage = (target, seconds) => ({ target, duration: `${Math.round(seconds * 1000)}ms` });
+
+export const options = {
+  hosts: __ENV.RESOLVE ? Object.fromEntries([__ENV.RESOLVE.split("=")]) : {},
+  summaryTrendStats: ["med", "p(99)", "max"],
+  scenarios: {
+    // An open model: reviews keep arriving however slow the answers get.
+    reviews: {
+      executor: "ramping-arrival-rate",
+      startRate: RATE,
+      stages: [stage(RATE, third), stage(peak, 0.2), stage(peak, third), stage(RATE, 0.2), stage(RATE, third)],
+      preAllocatedVUs: Number(__ENV.VUS || RATE),
+      maxVUs: Number(__ENV.VUS || 3 * RATE),
+    },
+    events: { executor: "shared-iterations", exec: "events", maxDuration: `${SECONDS + 10}s` },
+  },
+  thresholds: { lost: ["count==0"], late: ["count==0"], wrong: ["count==0"], answered: ["count>0"] },
+};
+
+const [lost, late, wrong, answered, fallbacks] = ["lost", "late", "wrong", "answered", "fallbacks"].map(
+  (name) => new Counter(name),
+);
+const answerTime = new Trend("answer_time", true);
+
+/** @returns {number} */
+const elapsed = () => (Date.now() - exec.scenario.startTime) / 1000;
+
+/** @returns {void} */
+export function events() {
+  sleep(third);
+  if (FAULTS[SCENARIO] && __ENV.CONTROL) {
+    http.post(`${__ENV.CONTROL}/?${FAULTS[SCENARIO]}`);
+    sleep(third);
+    http.post(`${__ENV.CONTROL}/`);
+  } else if (SCENARIO === "drain" && __ENV.ADMIN) {
+    http.post(`${__ENV.ADMIN}/drain`);
+  }
+}
+
+/**
+ * Whether this is the verdict that loadtest/run.py's rules and the demo webhook give.
+ * @param {import("./reviews.js").Review} review
+ * @param {any} response
+ * @param {number} sent
+ * @returns {boolean}
+ */
+function isRight(review, response, sent) {
+  if (!response.auditAnnotations?.["failopen-action"]) {
+    return response.allowed === !review.denied;
+  }
+  // A breaker may stay open a little past the fault.
+  const duringFault = SCENARIO in FAULTS && elapsed() > third - 1 && sent < 2 * third + 2;
+  return duringFault && response.allowed === (review.namespace === "shop") && response.warnings[0].startsWith("failopen:");
+}
+
+/** @returns {void} */
+export default function () {
+  const review = nextReview();
+  const sent = elapsed();
+  // As in a cluster, callers hear of a drain some seconds after it starts.
+  const target = SCENARIO === "drain" && sent > third + 2 ? __ENV.NEXT_TARGET || __ENV.TARGET : __ENV.TARGET;
+  const reply = http.post(`${target}?timeout=${TIMEOUT_SECONDS}s`, review.body, {
+    headers: { "Content-Type": "application/json", "User-Agent": "kube-apiserver-admission" },
+    timeout: `${TIMEOUT_SECONDS + 1}s`,
+  });
+  const seconds = elapsed() - sent;
+  if (reply.proto === "HTTP/2.0") {
+    exec.test.abort("the apiserver speaks HTTP/1.1; set GODEBUG=http2client=0");
+  }
+  const response = reply.status === 200 && String(reply.body).startsWith("{") ? JSON.parse(String(reply.body)).response : null;
+  const fellBack = Boolean(response?.auditAnnotations?.["failopen-action"]);
+  lost.add(Number(!response));
+  late.add(Number(Boolean(response) && seconds > TIMEOUT_SECONDS));
+  if (response) {
+    answered.add(1);
+    fallbacks.add(Number(fellBack));
+    wrong.add(Number(response.uid !== review.uid || !(__ENV.ANY_VERDICT || isRight(review, response, sent))));
+  }
+  const outcome = !response ? "lost" : !fellBack ? "webhook" : response.allowed ? "allow" : "deny";
+  answerTime.add(seconds * 1000, { outcome, sent: sent.toFixed(1) });
+}
