@@ -114,7 +114,9 @@ def start_all(stage: Rig, binary: str, cores: list[str]) -> tuple[list[Proxy], l
 
 
 def drive(stage: Rig, core: str, proxy: Proxy, load: Load) -> Sample:
-    log = stage.folder / "requests.tsv"
+    # Not beside the configuration, whose folder failopen watches.
+    log = stage.folder / "driver/requests.tsv"
+    log.parent.mkdir(exist_ok=True)
     log.unlink(missing_ok=True)
     command = f"taskset -c {core} h2load --h1 -c {load.connections} -n {load.requests} -d {load.body} --log-file {log}"
     url = f"https://127.0.0.1:{proxy.port}/validate?timeout=10s"

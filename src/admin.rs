@@ -32,7 +32,7 @@ pub(crate) async fn run(
     listener.run(limit, |tcp, seat| serve(runtime, callers.clone(), tcp, seat)).await;
 }
 
-async fn serve(runtime: &'static Runtime, callers: Arc<Roster>, tcp: TcpStream, _seat: Arc<Seat>) {
+async fn serve(runtime: &'static Runtime, callers: Arc<Roster>, tcp: TcpStream, _seat: Seat) {
     let local = tcp.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
     let service = hyper::service::service_fn(|request| {
         let callers = &callers;

@@ -1,7 +1,7 @@
 //! Puts admitted reviews to the webhook again, as dry runs, once it is back.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use http::header::CONTENT_LENGTH;
@@ -24,8 +24,10 @@ const MOST_REVIEWS: usize = 4096;
 /// One at a time, with at least this gap, and at least as long a gap as the last one took.
 const GAP: Duration = Duration::from_millis(20);
 const GAP_AFTER_FAILURE: Duration = Duration::from_secs(1);
-/// A review is given up on after failing this often while the webhook was answering others.
+/// A review is given up on after failing this often while rechecks on its path were succeeding,
+/// or after waiting this long.
 const MOST_STRIKES: u32 = 5;
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]
 pub(crate) struct Rechecks {
@@ -52,6 +54,9 @@ pub(crate) struct Pending {
     /// The patch that the object got.
     patch: Vec<u8>,
     internal_error_is_failure: bool,
+    admitted: Instant,
+    /// It has failed since the last success on its path.
+    failed: bool,
     strikes: u32,
 }
 
@@ -80,6 +85,8 @@ impl Pending {
             patience: patience.max(timeout),
             patch: given.patch.clone(),
             internal_error_is_failure: rule.fallback.covers(Cause::InternalError),
+            admitted: Instant::now(),
+            failed: false,
             strikes: 0,
         }
     }
@@ -160,16 +167,28 @@ impl Rechecks {
     }
 
     /// Takes the front entry off, and puts it at the back if it is worth another try.
-    fn settle(&self, verdict: Option<&Verdict>, webhook_works: bool) {
+    fn settle(&self, verdict: Option<&Verdict>) {
         let mut queue = self.queue.lock();
         let Some((mut pending, review)) = queue.entries.pop_front() else { return };
-        pending.strikes += u32::from(webhook_works);
         match verdict {
-            Some(verdict) => pending.report(&review, verdict),
+            Some(verdict) => {
+                pending.report(&review, verdict);
+                for (other, _) in queue
+                    .entries
+                    .iter_mut()
+                    .filter(|(other, _)| other.head.uri.path() == pending.head.uri.path())
+                {
+                    other.strikes += u32::from(std::mem::take(&mut other.failed));
+                }
+            }
+            None if pending.admitted.elapsed() >= LONGEST_WAIT => {
+                pending.give_up("the webhook gave no verdict on it for a day")
+            }
             None if pending.strikes >= MOST_STRIKES => {
                 pending.give_up("the webhook answers others, but not this review")
             }
             None => {
+                pending.failed = true;
                 pending.timeout = (pending.timeout * 2).min(pending.patience);
                 return queue.entries.push_back((pending, review));
             }
@@ -181,7 +200,6 @@ impl Rechecks {
 /// Works through the queue for as long as it is polled.
 pub(crate) async fn run(runtime: &'static Runtime) {
     let rechecks = &runtime.rechecks;
-    let mut verdicts_seen = 0;
     loop {
         let front = rechecks
             .queue
@@ -193,7 +211,6 @@ pub(crate) async fn run(runtime: &'static Runtime) {
             rechecks.added.notified().await;
             // The webhook has only just failed.
             sleep(GAP_AFTER_FAILURE).await;
-            verdicts_seen = runtime.verdicts.load(Relaxed);
             continue;
         };
         let snapshot = runtime.snapshot.load_full();
@@ -228,9 +245,7 @@ pub(crate) async fn run(runtime: &'static Runtime) {
         if verdict.is_some() {
             runtime.note_verdict(pending.head.uri.path());
         }
-        let verdicts = runtime.verdicts.load(Relaxed);
-        rechecks
-            .settle(verdict.as_ref(), std::mem::replace(&mut verdicts_seen, verdicts) != verdicts);
+        rechecks.settle(verdict.as_ref());
         sleep(if verdict.is_some() { GAP.max(started.elapsed()) } else { GAP_AFTER_FAILURE }).await;
     }
 }

@@ -30,8 +30,6 @@ pub(crate) struct Runtime {
     pub(crate) drain: Drain,
     /// A loopback webhook has accepted a connection, or the webhook is elsewhere.
     pub(crate) webhook_seen: AtomicBool,
-    /// How many verdicts the webhook has given.
-    pub(crate) verdicts: AtomicU64,
     started: Instant,
 }
 
@@ -67,7 +65,6 @@ impl Runtime {
             rechecks: Rechecks::default(),
             drain: Drain::default(),
             webhook_seen: AtomicBool::new(false),
-            verdicts: AtomicU64::new(0),
             started: Instant::now(),
         }))
     }
@@ -90,7 +87,6 @@ impl Runtime {
 
     /// The webhook gave a verdict on `path`.
     pub(crate) fn note_verdict(&self, path: &str) {
-        self.verdicts.fetch_add(1, Relaxed);
         let closed = self.breakers.lock().heal(path);
         for rule in closed {
             log::info("breaker_closed", json!({"rule": rule, "path": path}));

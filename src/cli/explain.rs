@@ -131,6 +131,8 @@ impl Scenario {
             oversized: self.review.body().len() > config.limits.fallback_bytes.0,
         };
         let (selected, shadows) = policy::select(&config.rules, &subject);
+        let selected = selected
+            .map(|selected| if self.webhook.is_ok() { selected.for_answer() } else { selected });
         let decide = |selected: Selected| {
             self.decide(&config.rules[selected.index], subject, selected.doubt)
         };
@@ -144,6 +146,7 @@ impl Scenario {
                 match (rule.fit(&subject), shadows.iter().find(|shadow| shadow.index == index)) {
                     (Fit::Misses("except"), _) => "an `except` entry holds".into(),
                     (Fit::Misses(key), _) => format!("`{key}` does not hold"),
+                    (Fit::Unknown(why), None) => why.into(),
                     (_, shadow) => format!(
                         "a shadow, which would {}",
                         action(shadow.and_then(|shadow| decide(*shadow)).as_ref())

@@ -51,12 +51,18 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
             unbudgeted("has a breaker and no budget, so a few slow reviews let any number in");
         }
     }
+    if rule.breaker.is_some() && rule.timeout.is_none() && fallback.action == Action::Deny {
+        warn(
+            "breaker",
+            "has a breaker and no `timeout`, so a caller's short deadline can open it; add one",
+        );
+    }
     for (cause, risk) in [
         (Cause::CallerDeadline, "any user can provoke with `kubectl --request-timeout`"),
         (Cause::Overloaded, "any user can provoke with a flood"),
         (Cause::InternalError, "some webhooks use for ordinary denials"),
     ] {
-        if fallback.action == Action::Allow && fallback.covers(cause) {
+        if fallback.can_allow() && fallback.causes.contains(&cause) {
             warn("fallback.causes", &format!("allows on `{cause}`, which {risk}"));
         }
     }

@@ -47,17 +47,21 @@ pub(crate) enum Passage {
 }
 
 impl Breakers {
+    /// A review that is no `fair_trial` is tried when one is due, but leaves the turn to the next.
     pub(crate) fn pass(
         &mut self,
         path: &str,
         rule: &str,
         breaker: &Breaker,
         now: Duration,
+        fair_trial: impl FnOnce() -> bool,
     ) -> Passage {
         match self.0.get_mut(path).and_then(|rules| rules.get_mut(rule)) {
             Some(State::Open { cause, next_trial }) if now < *next_trial => Passage::Open(*cause),
             Some(State::Open { next_trial, .. }) => {
-                *next_trial = now + breaker.retry_every.0;
+                if fair_trial() {
+                    *next_trial = now + breaker.retry_every.0;
+                }
                 Passage::Trial
             }
             _ => Passage::Closed,
@@ -129,11 +133,12 @@ mod tests {
         assert!(!breakers.fail("/a", "r", &BREAKER, Cause::Timeout, at(0)));
         assert!(!breakers.fail("/a", "r", &BREAKER, Cause::BadResponse, at(0)));
         assert!(breakers.fail("/a", "r", &BREAKER, Cause::Unavailable, at(0)));
-        assert_eq!(breakers.pass("/b", "r", &BREAKER, at(1)), Passage::Closed);
-        assert_eq!(breakers.pass("/a", "other", &BREAKER, at(1)), Passage::Closed);
+        assert_eq!(breakers.pass("/b", "r", &BREAKER, at(1), || true), Passage::Closed);
+        assert_eq!(breakers.pass("/a", "other", &BREAKER, at(1), || true), Passage::Closed);
         let open = Passage::Open(Cause::Unavailable);
-        let passages = [999, 1000, 1001, 2000].map(|ms| breakers.pass("/a", "r", &BREAKER, at(ms)));
-        assert_eq!(passages, [open, Passage::Trial, open, Passage::Trial]);
+        let passages = [999, 1000, 1001, 1002, 2001]
+            .map(|ms| breakers.pass("/a", "r", &BREAKER, at(ms), || ms != 1000));
+        assert_eq!(passages, [open, Passage::Trial, Passage::Trial, open, Passage::Trial]);
         assert_eq!(breakers.heal("/a"), ["r"]);
         assert!(!breakers.fail("/a", "r", &BREAKER, Cause::Timeout, at(2001)));
     }

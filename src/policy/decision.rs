@@ -90,11 +90,14 @@ impl Case<'_> {
         if let Some(budget) = fallback.budget.as_ref().filter(|_| !dry_run) {
             self.state.ledger.lock().note_failure(budget, self.uptime);
         }
-        let cause = cause.as_str();
+        let (may_allow, cause) = (fallback.covers_for(Action::Allow, cause), cause.as_str());
         if let Some(doubt) = self.doubt() {
             return self.refuse(fallback.action, cause, Some(doubt));
         }
-        let (action, verdict) = match (self.recall(), fallback.action) {
+        let (action, verdict) = match (
+            self.recall().filter(|verdict| may_allow || !verdict.allowed),
+            fallback.action,
+        ) {
             (Some(verdict), _) => (Taken::Remembered, verdict),
             (None, Action::Allow) => {
                 let patch = fallback
@@ -322,6 +325,16 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn a_denying_rule_repeats_no_allow_for_a_cause_that_a_caller_chooses() {
+        let rule = fixtures::rule("timeout: 1s, fallback: {action: deny, remember: 1h}");
+        let (state, review) = (RuleState::default(), fixtures::review("pod-create"));
+        case(&rule, &state, &review).on_verdict(&Verdict::allow());
+        let taken = [Cause::Timeout, Cause::CallerDeadline, Cause::Overloaded]
+            .map(|cause| case(&rule, &state, &review).on_failure(cause).action);
+        assert_eq!(taken, [Taken::Remembered, Taken::Deny, Taken::Deny]);
     }
 
     #[test]

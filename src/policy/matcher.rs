@@ -64,6 +64,27 @@ pub(crate) struct Selected {
     pub(crate) index: usize,
     /// Why it is not certain. A rule in doubt never allows.
     pub(crate) doubt: Option<&'static str>,
+    /// In doubt: a later rule that may be the right one, and that has `protect`.
+    protector: Option<usize>,
+}
+
+impl Selected {
+    /// The rule that judges the webhook's own answer. A doubt must not switch off `protect`.
+    pub(crate) fn for_answer(self) -> Self {
+        Self { index: self.protector.unwrap_or(self.index), ..self }
+    }
+}
+
+fn protector(rules: &[Rule], from: usize, subject: &Subject) -> Option<usize> {
+    for (index, rule) in rules.iter().enumerate().skip(from).filter(|(_, rule)| !rule.shadow.0) {
+        match rule.fit(subject) {
+            Fit::Misses(_) => {}
+            _ if !rule.protect.is_empty() => return Some(index),
+            Fit::Holds => break,
+            Fit::Unknown(_) => {}
+        }
+    }
+    None
 }
 
 pub(super) const UNREADABLE: &str = "the review cannot be read to its end";
@@ -79,9 +100,10 @@ pub(crate) fn select(rules: &[Rule], subject: &Subject) -> (Option<Selected>, Ve
             Fit::Unknown(why) => Some(why),
         };
         if !rule.shadow.0 {
-            return (Some(Selected { index, doubt }), shadows);
+            let protector = doubt.and_then(|_| protector(rules, index, subject));
+            return (Some(Selected { index, doubt, protector }), shadows);
         }
-        shadows.push(Selected { index, doubt });
+        shadows.push(Selected { index, doubt, protector: None });
     }
     (None, shadows)
 }

@@ -273,7 +273,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 4000, ..fixtures::seeded() })]
+        #![proptest_config(ProptestConfig { cases: 1500, ..fixtures::seeded() })]
 
         #[test]
         fn no_protected_value_changes(

@@ -101,7 +101,12 @@ impl Fallback {
     }
 
     pub(crate) fn covers(&self, cause: Cause) -> bool {
-        match self.action {
+        self.covers_for(self.action, cause)
+    }
+
+    /// Whether `cause` may end in `action`. An allow has its own defaults under any rule.
+    pub(super) fn covers_for(&self, action: Action, cause: Cause) -> bool {
+        match action {
             _ if !self.causes.is_empty() => self.causes.contains(&cause),
             Action::Deny => cause != Cause::InternalError,
             Action::Allow | Action::Defer => {

@@ -60,6 +60,7 @@ pub(super) async fn fallback(
 
 /// What a rule makes of an outcome. `None` leaves the webhook's answer as it is.
 fn decide(call: &Call, selected: Selected, outcome: &Outcome) -> Option<Decision> {
+    let selected = if outcome.is_ok() { selected.for_answer() } else { selected };
     let rule = &call.snapshot.config.rules[selected.index];
     match outcome.as_ref().map(|judged| judged.answer.as_ref()) {
         Err(failure) => {

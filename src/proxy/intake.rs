@@ -15,7 +15,7 @@ use super::{Arrival, Call, Next, Response};
 use crate::buffer::Buffers;
 use crate::config::Limits;
 use crate::policy::{Cause, deadline};
-use crate::server::Seat;
+use crate::server::Activity;
 use crate::upstream::{Failure, headers};
 
 /// What is kept of a refused body: enough for the envelope, so that its rule can still deny it.
@@ -43,8 +43,8 @@ pub(super) async fn intake(
                 (start.into(), Some(refusal.in_doubt("the review was not read")), unread)
             }
         };
-    if let Some(seat) = head.extensions.remove::<Arc<Seat>>().filter(|_| !unread) {
-        seat.prove();
+    if let Some(connection) = head.extensions.remove::<Arc<Activity>>().filter(|_| !unread) {
+        connection.prove();
     }
     headers::keep_end_to_end(&mut head.headers);
     let must_close = unread && head.version != Version::HTTP_2;

@@ -17,7 +17,10 @@ const LONGEST_HEAD: Duration = Duration::from_secs(10);
 const LONGEST_IDLE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub(super) struct Activity {
+pub(crate) struct Activity {
+    /// It has sent a whole request.
+    proven: AtomicBool,
+    idle_seconds: AtomicU64,
     begun: AtomicU64,
     ended: AtomicU64,
     /// Bytes have come since the last request ended.
@@ -28,6 +31,25 @@ pub(super) struct Activity {
 pub(super) struct Busy(Arc<Activity>);
 
 impl Activity {
+    pub(crate) fn prove(&self) {
+        self.proven.store(true, Relaxed);
+    }
+
+    pub(super) fn is_proven(&self) -> bool {
+        self.proven.load(Relaxed)
+    }
+
+    /// Least for a connection that has never sent a whole request, then for the longest idle.
+    /// `None` while it has a call in progress.
+    pub(super) fn need(&self) -> Option<u64> {
+        let is_idle = self.begun.load(Relaxed) == self.ended.load(Relaxed);
+        if self.is_proven() {
+            is_idle.then(|| u64::MAX - self.idle_seconds.load(Relaxed))
+        } else {
+            Some(0)
+        }
+    }
+
     pub(super) fn begin(self: &Arc<Self>) -> Busy {
         self.begun.fetch_add(1, Relaxed);
         Busy(self.clone())
@@ -37,6 +59,7 @@ impl Activity {
     pub(super) async fn stalled(&self) {
         let (mut seen, mut idle, mut mid_head) = (0, Duration::ZERO, Duration::ZERO);
         while idle < LONGEST_IDLE && mid_head < LONGEST_HEAD {
+            self.idle_seconds.store(idle.as_secs(), Relaxed);
             tokio::time::sleep(SAMPLE).await;
             let ended = self.ended.load(Relaxed);
             if std::mem::replace(&mut seen, ended) != self.begun.load(Relaxed) {

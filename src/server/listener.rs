@@ -1,11 +1,10 @@
-//! Accepts connections up to a limit. At the limit, the oldest that has never sent a whole
-//! request makes way, so connections that only stall cannot lock out callers that work.
+//! Accepts connections up to a limit. At the limit one that is doing nothing makes way, so that
+//! stalled and idle connections cannot lock out callers that work.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,6 +12,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 
+use super::Activity;
 use crate::config::address::Listen;
 use crate::metrics::METRICS;
 use crate::upstream::is_out_of_descriptors;
@@ -23,19 +23,20 @@ pub(crate) struct Listener {
     pub(crate) roster: Arc<Roster>,
 }
 
-/// A listener's open connections.
+/// A listener's open connections, oldest first.
 #[derive(Default)]
-pub(crate) struct Roster {
-    open: AtomicUsize,
-    /// By age.
-    unproven: Mutex<BTreeMap<u64, Option<JoinHandle<()>>>>,
+pub(crate) struct Roster(Mutex<BTreeMap<u64, Place>>);
+
+struct Place {
+    task: Option<JoinHandle<()>>,
+    activity: Arc<Activity>,
 }
 
 /// One connection's place on the roster, until it is dropped.
 pub(crate) struct Seat {
     roster: Arc<Roster>,
     number: u64,
-    proven: AtomicBool,
+    pub(super) activity: Arc<Activity>,
 }
 
 impl Listener {
@@ -68,7 +69,7 @@ impl Listener {
     pub(crate) async fn run<F>(
         self,
         limit: impl Fn() -> usize,
-        serve: impl Fn(TcpStream, Arc<Seat>) -> F,
+        serve: impl Fn(TcpStream, Seat) -> F,
     ) where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -88,14 +89,11 @@ impl Listener {
                 continue;
             }
             let _ = tcp.set_nodelay(true);
-            roster.open.fetch_add(1, Relaxed);
-            roster.unproven.lock().insert(number, None);
-            let task = tokio::spawn(serve(
-                tcp,
-                Arc::new(Seat { roster: roster.clone(), number, proven: false.into() }),
-            ));
-            if let Some(place) = roster.unproven.lock().get_mut(&number) {
-                *place = Some(task);
+            let activity = Arc::<Activity>::default();
+            roster.0.lock().insert(number, Place { task: None, activity: activity.clone() });
+            let task = tokio::spawn(serve(tcp, Seat { roster: roster.clone(), number, activity }));
+            if let Some(place) = roster.0.lock().get_mut(&number) {
+                place.task = Some(task);
             }
         }
     }
@@ -103,12 +101,18 @@ impl Listener {
 
 impl Roster {
     pub(crate) fn open(&self) -> usize {
-        self.open.load(Relaxed)
+        self.0.lock().len()
     }
 
-    /// Closes the oldest unproven connection, if there is one.
+    /// Closes the connection that is least needed, and the oldest of equals, if any can be spared.
     async fn evict(&self) -> bool {
-        let Some((_, Some(task))) = self.unproven.lock().pop_first() else { return false };
+        let task = {
+            let mut places = self.0.lock();
+            let spare =
+                places.values_mut().filter_map(|place| Some((place.activity.need()?, place)));
+            spare.min_by_key(|(need, _)| *need).and_then(|(_, place)| place.task.take())
+        };
+        let Some(task) = task else { return false };
         METRICS.connections_shed.inc();
         task.abort();
         let _ = task.await;
@@ -116,21 +120,8 @@ impl Roster {
     }
 }
 
-impl Seat {
-    /// The connection has sent a whole request, and is safe from eviction.
-    pub(crate) fn prove(&self) {
-        self.proven.store(true, Relaxed);
-        self.roster.unproven.lock().remove(&self.number);
-    }
-
-    pub(crate) fn is_proven(&self) -> bool {
-        self.proven.load(Relaxed)
-    }
-}
-
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.roster.unproven.lock().remove(&self.number);
-        self.roster.open.fetch_sub(1, Relaxed);
+        self.roster.0.lock().remove(&self.number);
     }
 }

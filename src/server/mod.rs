@@ -20,7 +20,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use self::activity::{Activity, Watched};
+pub(crate) use self::activity::Activity;
+use self::activity::Watched;
 pub(crate) use self::listener::{Listener, Roster, Seat};
 use crate::log::{self, Level};
 use crate::metrics::METRICS;
@@ -58,24 +59,19 @@ async fn serve(
     runtime: &'static Runtime,
     stack: impl Next<Arrival, Response, Infallible>,
     tcp: TcpStream,
-    seat: Arc<Seat>,
+    seat: Seat,
 ) {
     let (born, drain) = (Instant::now(), &runtime.drain);
     let Some(tls) = Box::pin(handshake(runtime, tcp)).await else { return };
     let is_h2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
-    let (activity, leave) = (Arc::new(Activity::default()), Arc::new(Notify::new()));
+    let (activity, leave) = (seat.activity.clone(), Arc::new(Notify::new()));
     let io = TokioIo::new(Watched::new(tls, activity.clone(), !is_h2));
-    let service = Session {
-        runtime,
-        stack,
-        seat: seat.clone(),
-        activity: activity.clone(),
-        leave: is_h2.then(|| leave.clone()),
-    };
+    let service =
+        Session { runtime, stack, activity: activity.clone(), leave: is_h2.then(|| leave.clone()) };
     let closing = async {
         tokio::select! {
             () = leave.notified() => {}
-            () = drain.closing.cancelled() => if !seat.is_proven() {
+            () = drain.closing.cancelled() => if !activity.is_proven() {
                 drain.cut.run_until_cancelled(sleep_until(born + NEWBORN)).await;
             }
         }
@@ -99,7 +95,6 @@ async fn serve(
 struct Session<S> {
     runtime: &'static Runtime,
     stack: S,
-    seat: Arc<Seat>,
     activity: Arc<Activity>,
     /// For HTTP/2, where GOAWAY stands in for `Connection: close` and like it comes with a response.
     leave: Option<Arc<Notify>>,
@@ -114,8 +109,8 @@ impl<S: Next<Arrival, Response, Infallible>> hyper::service::Service<http::Reque
     type Future = Pin<Box<dyn Future<Output = Result<Response, Infallible>> + Send>>;
 
     fn call(&self, mut request: http::Request<Incoming>) -> Self::Future {
-        if !self.seat.is_proven() {
-            request.extensions_mut().insert(self.seat.clone());
+        if !self.activity.is_proven() {
+            request.extensions_mut().insert(self.activity.clone());
         }
         let (runtime, busy, leave) = (self.runtime, self.activity.begin(), self.leave.clone());
         Box::pin(self.stack.clone().call(Arrival { runtime, request }).inspect(move |_| {

@@ -24,13 +24,21 @@ use crate::policy::Cause;
 
 pub(super) struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
+    driver: Driver,
+}
+
+struct Driver {
     /// `None` once the connection has ended.
-    driver: Option<http1::Connection<TokioIo<Stream>, Full<Bytes>>>,
+    running: Option<http1::Connection<TokioIo<Stream>, Full<Bytes>>>,
+    /// Whether it ended on something that starts like an HTTP answer.
+    unread_answer: bool,
 }
 
 pub(super) enum Broken {
     /// Nothing of an answer came. On a reused connection, the webhook may just have closed it.
     Silent(Failure),
+    /// What came is not HTTP as hyper reads it.
+    Unparsed(Failure),
     Answering(Failure),
 }
 
@@ -45,13 +53,16 @@ impl Connection {
             .handshake(TokioIo::new(stream))
             .await
             .map_err(|error| Failure::from_http(&error))?;
-        Ok(Box::new(Self { sender, driver: Some(driver) }))
+        Ok(Box::new(Self {
+            sender,
+            driver: Driver { running: Some(driver), unread_answer: false },
+        }))
     }
 
     /// Whether it can take another request, as far as is known without waiting.
     pub(super) fn is_usable(&mut self) -> bool {
-        drive(&mut self.driver, &mut Context::from_waker(Waker::noop()));
-        self.driver.is_some() && self.sender.is_ready()
+        self.driver.drive(&mut Context::from_waker(Waker::noop()));
+        self.driver.running.is_some() && self.sender.is_ready()
     }
 
     pub(super) async fn exchange(
@@ -64,23 +75,39 @@ impl Connection {
         let mut reply = pin!(async {
             match response.await {
                 Ok(response) => collect(response, outgoing).await.map_err(Broken::Answering),
-                Err(error) if error.is_parse() => {
-                    Err(Broken::Answering(Failure::from_http(&error)))
-                }
+                Err(error) if error.is_parse() => Err(Broken::Unparsed(Failure::from_http(&error))),
                 Err(error) => Err(Broken::Silent(Failure::from_http(&error))),
             }
         });
-        poll_fn(|cx| {
-            drive(driver, cx);
+        let outcome = poll_fn(|cx| {
+            driver.drive(cx);
             reply.as_mut().poll(cx)
+        });
+        outcome.await.map_err(|broken| match broken {
+            Broken::Unparsed(failure) => {
+                driver.end();
+                // Go is more lenient, and might have found a denial in it.
+                let doubt = driver.unread_answer.then_some("the answer's head cannot be read past");
+                Broken::Unparsed(Failure { doubt, ..failure })
+            }
+            other => other,
         })
-        .await
     }
 }
 
-/// Dropping a driver that has ended is what fails the request still waiting on it.
-fn drive<D: Future + Unpin>(driver: &mut Option<D>, cx: &mut Context<'_>) {
-    driver.take_if(|driver| Pin::new(driver).poll(cx).is_ready());
+impl Driver {
+    fn drive(&mut self, cx: &mut Context<'_>) {
+        if self.running.as_mut().is_some_and(|running| Pin::new(running).poll(cx).is_ready()) {
+            self.end();
+        }
+    }
+
+    /// This is what fails a request that is still waiting.
+    fn end(&mut self) {
+        if let Some(ended) = self.running.take() {
+            self.unread_answer = ended.into_parts().read_buf.starts_with(b"HTTP/");
+        }
+    }
 }
 
 fn request(outgoing: &Outgoing, default_host: &HeaderValue) -> Request<Full<Bytes>> {

@@ -79,7 +79,11 @@ impl Endpoint {
                     return Ok(reply);
                 }
                 Err(Broken::Silent(_)) if reused => {}
-                Err(Broken::Silent(failure) | Broken::Answering(failure)) => return Err(failure),
+                Err(
+                    Broken::Silent(failure)
+                    | Broken::Unparsed(failure)
+                    | Broken::Answering(failure),
+                ) => return Err(failure),
             }
         }
     }

@@ -48,10 +48,7 @@ impl Failure {
 
     pub(super) fn from_http(error: &hyper::Error) -> Self {
         let detail = text::chain(error);
-        if error.is_parse_too_large() {
-            Self::new(Cause::BadResponse, detail)
-                .in_doubt("the answer's headers are too large to read past")
-        } else if error.is_parse() {
+        if error.is_parse() {
             Self::new(Cause::BadResponse, detail)
         } else if error.is_user() {
             Self::new(Cause::Unavailable, detail).in_doubt("the proxy could not send the request")

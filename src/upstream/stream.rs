@@ -29,13 +29,32 @@ impl AsyncRead for Stream {
     }
 }
 
+/// A webhook may deny a large review and close without reading the rest. A failed write must not
+/// hide that answer, so it is the read side that reports a closed connection.
+fn unless_closed<T>(
+    write: Poll<io::Result<T>>,
+    as_if_written: impl FnOnce() -> T,
+) -> Poll<io::Result<T>> {
+    write.map(|written| match written {
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+            ) =>
+        {
+            Ok(as_if_written())
+        }
+        other => other,
+    })
+}
+
 impl AsyncWrite for Stream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, buf)
+        unless_closed(Pin::new(&mut self.0).poll_write(cx, buf), || buf.len())
     }
 
     fn poll_write_vectored(
@@ -43,7 +62,9 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write_vectored(cx, bufs)
+        unless_closed(Pin::new(&mut self.0).poll_write_vectored(cx, bufs), || {
+            bufs.iter().map(|buf| buf.len()).sum()
+        })
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -51,7 +72,7 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+        unless_closed(Pin::new(&mut self.0).poll_flush(cx), || ())
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -205,3 +205,30 @@ async fn an_untouched_patch_passes_byte_for_byte() {
         assert_eq!(reply.body, webhook.seen()[0].body_with(response));
     }
 }
+
+#[tokio::test]
+async fn a_doubt_about_an_earlier_rule_does_not_switch_off_protect() {
+    let rules = "rules: [{name: first, match: {changed: /absent}}, {name: second, protect: /spec}]";
+    let (webhook, proxy) = start(&format!("limits: {{fallbackBytes: 4Ki}}\n{rules}")).await;
+    webhook.script(|seen| seen.patch(json!([{"op": "add", "path": "/spec/x", "value": 1}])));
+    assert_eq!(
+        proxy.ask(&review("pod-create-generate-name")).await.summary(),
+        "allowed by second protect patch"
+    );
+    assert_eq!(proxy.ask(&review("pod-create")).await.status, 502);
+}
+
+#[tokio::test]
+async fn a_head_that_only_go_could_read_is_never_admitted() {
+    let (webhook, proxy) = start("rules: [{name: all, timeout: 5s, fallback: allow}]").await;
+    for (line, expected) in [
+        ("HTTP/2.0 200 OK", "HTTP 502"),
+        ("HTTP/1.1  200 OK", "HTTP 502"),
+        ("SSH-2.0", "allowed by all allow badResponse"),
+    ] {
+        webhook.script(move |seen| {
+            Act::Close(format!("{line}\r\n\r\n{}", seen.body_with(json!({}))).into())
+        });
+        assert_eq!(proxy.ask(&review("pod-create")).await.summary(), expected);
+    }
+}

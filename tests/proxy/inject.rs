@@ -134,9 +134,13 @@ fn rules_alone_are_completed_and_edits_to_the_config_map_survive() {
     let rules = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&rules, "# mine\nshutdown: {timeout: 40s}\nrules: [{name: first}]\n").unwrap();
     let flags = format!("--config {}", rules.path().display());
-    let once = inject(&flags, &read("tests/manifests/numbered.yaml")).ok();
+    let once = inject(
+        &format!("{flags} --no-native-sidecar --watch-secret --rbac"),
+        &read("tests/manifests/numbered.yaml"),
+    )
+    .ok();
     assert!(once.contains("# mine") && pod(&once)["terminationGracePeriodSeconds"] == 50);
-    assert_eq!(inject(&flags, &once).ok(), once);
+    assert_eq!(inject(&flags, &once).ok(), once, "the earlier flags hold");
     let edited = once.replace("name: first", "name: second");
     assert_eq!(inject("", &edited).ok(), edited);
 }

@@ -209,3 +209,43 @@ async fn a_blocked_output_blocks_no_request_and_its_losses_are_counted() {
     assert_eq!(proxy.events("fallback").len() + dropped as usize, 700);
     assert!(failopen(&["report"], &proxy.log()).ok().contains("INCOMPLETE"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn idle_connections_make_way_at_the_limit() {
+    let (_webhook, proxy) = start("limits: {connections: 8}").await;
+    let mut callers: Vec<Caller> = (0..20).map(|_| proxy.server.caller()).collect();
+    for caller in &mut callers {
+        assert_eq!(caller.ask(&review_in("a", "deny")).await.unwrap().summary(), "denied");
+    }
+    assert_eq!(
+        (
+            proxy.metric("connections ", &[]).await,
+            proxy.metric("connections_shed_total", &[]).await
+        ),
+        (8.0, 12.0)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_denial_sent_before_a_large_review_is_read_stands() {
+    let webhook = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let proxy = Plan::new(NAME).spawn(
+        &format!("http://{}", webhook.local_addr().unwrap()),
+        "rules: [{name: all, timeout: 9s, fallback: allow}]",
+    );
+    tokio::spawn(async move {
+        let denial = http(
+            200,
+            "",
+            r#"{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","response":{"uid":"u"}}"#,
+        );
+        while let Ok((mut tcp, _)) = webhook.accept().await {
+            let _ = (tcp.read_exact(&mut [0; 100]).await, tcp.write_all(&denial).await);
+        }
+    });
+    let body = padded("a", 3_900_000);
+    for _ in 0..40 {
+        let reply = proxy.server.caller().post("/", body.clone()).await.unwrap();
+        assert_eq!(reply.json["response"], json!({"uid": "u"}));
+    }
+}

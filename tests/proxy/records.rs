@@ -129,3 +129,19 @@ async fn a_secrets_value_reaches_no_log_and_no_metric_and_names_stay_text() {
         assert!(!text.contains("\n{\"event\""));
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_recheck_outlasts_an_outage_of_its_own_path_or_of_internal_errors() {
+    let (webhook, proxy) = start("rules: [{name: r, timeout: 5s, fallback: {action: allow, causes: internalError, recheck: true}}]").await;
+    webhook.script(|seen| {
+        seen.answer(json!({"allowed": seen.path() == "/healthy", "status": {"code": 500}}))
+    });
+    proxy.ask(&review_in("a", "deny")).await;
+    eventually("many failed rechecks", async || {
+        proxy.server.caller().post("/healthy", review("pod-create").to_string()).await.unwrap();
+        webhook.seen().iter().filter(|seen| seen.request()["dryRun"] == true).count() > 6
+    })
+    .await;
+    webhook.script(Seen::by_name);
+    assert_eq!(proxy.until_events("recheck", 1).await[0]["verdict"], "denied");
+}

@@ -28,7 +28,7 @@ use crate::admission::{Review, Verdict};
 use crate::cli::{Error, Outcome};
 use crate::config::address::Listen;
 use crate::config::value::{Span, words};
-use crate::server::Listener;
+use crate::server::{Listener, Seat};
 use crate::tls::{self, Pair};
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
@@ -196,7 +196,7 @@ impl Webhook {
         }
     }
 
-    async fn serve(self: Arc<Self>, tcp: TcpStream, _seat: Arc<crate::server::Seat>) {
+    async fn serve(self: Arc<Self>, tcp: TcpStream, _seat: Seat) {
         let webhook = self.clone();
         let service = service_fn(move |request| webhook.clone().answer(request));
         let acceptor = self.acceptor();

@@ -28,9 +28,10 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
         .into_iter()
         .filter(|index| remove::is_marked(&stream.objects[*index], &reference))
         .collect();
-    let mut image = args.image.clone();
+    let mut args = args.clone();
     if let Some(workload) = injected.first().map(|index| &mut stream.objects[*index]) {
-        image = set_image(workload, image);
+        args = args.over(&tree::record(workload).unwrap_or_default()["flags"]);
+        args.image = set_image(workload, args.image);
         // The ConfigMap may have been edited since, and those rules must not be lost.
         if args.config.is_none() {
             return Ok(vec![format!(
@@ -39,7 +40,7 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
             )]);
         }
     }
-    let before = stream.objects.clone();
+    let (args, before) = (&args, stream.objects.clone());
     remove::all(stream, Some(&reference))?;
 
     let service = stream.objects[service_index].clone();
@@ -47,14 +48,16 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
     let workload = stream.objects[target.workload].clone();
     let certificate = discover::certificate(stream, &target, &service, args)?;
     let (config, config_text) = settings::for_pod(pod(&workload), target.port, &certificate, args)?;
-    let image = image
+    let image = args
+        .image
+        .as_ref()
         .ok_or("no image is published, so build one (docs/install.md) and name it with --image")?;
     let config_map = format!("{}-failopen", tree::name(&workload));
 
     let mut injection = Injection { args, service: reference, target, config, summary: Vec::new() };
     injection.change_workload(
         &mut stream.objects[injection.target.workload],
-        &image,
+        image,
         &config_map,
         &certificate,
     )?;
@@ -137,7 +140,7 @@ impl Injection<'_> {
         let webhook = &mut pod["containers"][self.target.container];
         let (container, hook) =
             (text(&webhook["name"]).to_owned(), webhook["lifecycle"]["preStop"].clone());
-        let mut record = json!({"container": container, "portName": self.port_name()});
+        let mut record = json!({"container": container, "portName": self.port_name(), "flags": self.args.choices()});
         let mut changes = vec![format!(
             "added the {} on port {} (admin {}), with the pair from Secret/{}",
             if native { "native sidecar" } else { "container" },

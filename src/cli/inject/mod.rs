@@ -11,6 +11,8 @@ mod tree;
 
 use std::path::PathBuf;
 
+use serde_json::{Value, json};
+
 use self::stream::Stream;
 use super::{Error, Outcome, io};
 
@@ -21,13 +23,18 @@ const NAME: &str = "failopen";
 /// The webhook's own port, once the proxy has taken its name.
 const DIRECT_PORT: &str = "failopen-direct";
 
-#[derive(clap::Args, Default)]
+/// The injection's mark keeps these, so that a later `--config` does not have to repeat them.
+#[derive(clap::Args, Clone, Default, serde::Deserialize, serde::Serialize)]
+#[serde(default, rename_all = "camelCase")]
+#[command(about = None, long_about = None)]
 pub(super) struct Args {
     /// The proxy's image
     #[arg(long, env = "FAILOPEN_IMAGE")]
+    #[serde(skip)]
     image: Option<String>,
     /// A configuration, whole or only its `rules`; the default is transparent
     #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
     config: Option<PathBuf>,
     /// The webhook's Service, if the stream has no webhook configuration or names several
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
@@ -73,7 +80,24 @@ pub(super) struct Args {
     remove: bool,
     /// A stream of manifests; - for standard input
     #[arg(default_value = "-")]
+    #[serde(skip)]
     file: PathBuf,
+}
+
+impl Args {
+    /// Those that were given.
+    fn choices(&self) -> Value {
+        let all = json!(self).as_object().cloned().unwrap_or_default();
+        all.into_iter().filter(|(_, value)| !value.is_null() && *value != false).collect()
+    }
+
+    /// These, laid over an earlier run's [`Self::choices`].
+    fn over(&self, earlier: &Value) -> Self {
+        let mut choices = earlier.clone();
+        json_patch::merge(&mut choices, &self.choices());
+        let merged = serde_json::from_value(choices).unwrap_or_else(|_| self.clone());
+        Self { image: self.image.clone(), config: self.config.clone(), ..merged }
+    }
 }
 
 pub(super) fn run(args: &Args) -> Outcome {

@@ -10,8 +10,7 @@ use super::{DIRECT_PORT, MARK, NAME};
 use crate::cli::Error;
 
 pub(super) fn is_marked(object: &Value, service: &str) -> bool {
-    let record = tree::mark(object).and_then(|mark| serde_json::from_str::<Value>(mark).ok());
-    record.is_some_and(|record| is_named(text(&record["service"]), service))
+    tree::record(object).is_some_and(|record| is_named(text(&record["service"]), service))
 }
 
 /// Undoes the injection for `service`, or all of them.

@@ -97,6 +97,10 @@ pub(super) fn mark(object: &Value) -> Option<&str> {
     object["metadata"]["annotations"][MARK].as_str()
 }
 
+pub(super) fn record(object: &Value) -> Option<Value> {
+    serde_json::from_str(mark(object)?).ok()
+}
+
 /// Points a container's probes and hooks that name the port `from` at `to`, and renames the port.
 pub(super) fn rename_port(container: &mut Value, from: &str, to: &str) {
     each_mut(container, "/ports")
