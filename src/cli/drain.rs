@@ -40,9 +40,9 @@ pub(super) fn run(args: &Args) -> Outcome {
         let drained = async {
             // A crowded admin port may close on a waiter. One that refuses has exited, so it is done.
             while let Err(error) = client::ask(Method::GET, &address, "/drained").await
-                && !error
+                && error
                     .downcast_ref::<std::io::Error>()
-                    .is_some_and(|e| e.kind() == std::io::ErrorKind::ConnectionRefused)
+                    .is_none_or(|e| e.kind() != std::io::ErrorKind::ConnectionRefused)
             {
                 sleep(Duration::from_millis(100)).await;
             }

@@ -25,8 +25,7 @@ pub(crate) struct Watches {
     changed: SyncSender<()>,
     secret: Option<(SecretRef, Mirror<SecretPair>)>,
     bundles: Vec<(WebhookRef, Mirror<Vec<Caller>>)>,
-    /// By the Service's namespace and name.
-    endpoints: Option<((String, String), Mirror<Vec<Replica>>)>,
+    endpoints: Option<(ServiceRef, Mirror<Vec<Replica>>)>,
     namespaces: Option<((), Mirror<Labels>)>,
 }
 
@@ -37,6 +36,9 @@ pub(crate) struct SecretPair {
     pub(crate) certificate: Vec<u8>,
     pub(crate) key: Vec<u8>,
 }
+
+/// A namespace and a name.
+type ServiceRef = (String, String);
 
 struct Replica {
     ip: IpAddr,
@@ -164,7 +166,7 @@ impl Watches {
         }
     }
 
-    fn watch_endpoints(&self, (namespace, service): &(String, String)) -> Mirror<Vec<Replica>> {
+    fn watch_endpoints(&self, (namespace, service): &ServiceRef) -> Mirror<Vec<Replica>> {
         let selection =
             watcher::Config::default().labels(&format!("kubernetes.io/service-name={service}"));
         let (plan, namespace) =

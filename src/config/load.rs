@@ -101,6 +101,7 @@ fn bare(source: &Source) -> Result<Loaded, Problem> {
 /// Drops sections left empty and `x-` keys, which hold anchors. Any other blank is an error:
 /// read as absent, `namespaces:` or `causes: []` would widen a rule.
 fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
+    const SECTIONS: [&str; 4] = ["tls", "upstream", "limits", "shutdown"];
     const MAY_BE_EMPTY: [&str; 8] =
         ["rules", "except", "waive", "protect", "trustedBy", "matchExpressions", "values", "patch"];
     match value {
@@ -112,13 +113,17 @@ fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
         }
         Value::Object(map) => {
             let top = path.is_empty();
+            let is_blank =
+                |value: &Value| value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+            let may_be_empty =
+                |key: &str| MAY_BE_EMPTY.contains(&key) || (top && SECTIONS.contains(&key));
             map.retain(|key, value| {
-                let blank = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
-                !(blank && (top || MAY_BE_EMPTY.contains(&key.as_str()))
-                    || top && key.starts_with("x-"))
+                !(is_blank(value) && may_be_empty(key) || top && key.starts_with("x-"))
             });
-            // A patch's values are the user's data.
-            for (key, value) in map.iter_mut().filter(|(key, _)| *key != "patch") {
+            // A patch's values are the user's data. A blank left at the top is refused by its name.
+            for (key, value) in
+                map.iter_mut().filter(|(key, value)| *key != "patch" && !(top && is_blank(value)))
+            {
                 let path = format!("{path}.{key}");
                 if value.as_array().is_some_and(Vec::is_empty) {
                     return Err(path);

@@ -67,6 +67,7 @@ fn each_mistake_names_its_line_its_field_and_its_remedy() {
             "alows:",
             "9:40: rules[0].fallback.budget.alows: unknown key `alows`; did you mean `allows`?",
         ),
+        ("rules:", "rulez: []\nrules:", "5:1: rulez: unknown key `rulez`; did you mean `rules`?"),
         ("1500ms", "5", "8:5: rules[0].timeout: `5` has no unit; write `5s` or `5ms`"),
         ("1500ms", "0s", "8:5: rules[0].timeout: must be more than zero"),
         (

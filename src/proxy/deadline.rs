@@ -52,8 +52,10 @@ mod tests {
 
     /// The cause and the milliseconds after arrival, for a webhook that takes a minute.
     async fn expiry(call: Arc<Call>) -> (Option<Cause>, u128) {
-        let slow =
-            tower::service_fn(async |_| Ok(tokio::time::sleep(Duration::from_secs(60)).await));
+        let slow = tower::service_fn(async |_| {
+            tokio::time::sleep(Duration::from_secs(60)).await;
+            Ok(())
+        });
         (
             deadline(call.clone(), slow).await.err().map(|failure| failure.cause),
             call.arrived.elapsed().as_millis(),

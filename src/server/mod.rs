@@ -14,6 +14,7 @@ use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::AlertDescription;
 use serde_json::json;
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -142,8 +143,10 @@ async fn drive<C: Future>(
     }
 }
 
-async fn handshake(runtime: &Runtime, tcp: TcpStream) -> Option<TlsStream<TcpStream>> {
+async fn handshake(runtime: &Runtime, tcp: TcpStream) -> Option<TlsStream<BufReader<TcpStream>>> {
     let peer = tcp.peer_addr().ok();
+    // rustls reads 4 KiB at a time. This makes the usual review one system call.
+    let tcp = BufReader::with_capacity(8 << 10, tcp);
     let config = runtime.snapshot.load().server_tls.clone();
     let (reason, error) = match config {
         None => ("noCertificate", None),

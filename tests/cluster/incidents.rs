@@ -120,7 +120,7 @@ async fn new_pods_get_the_patch_that_their_sibling_got() {
     }
     assert_eq!(site.proxy.metric("fallbacks_total", &["remembered"]).await, 18.0);
 
-    must("PATCH", &format!("{path}/web"), json!({"spec": {"strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}, "minReadySeconds": 600, "template": {"metadata": {"labels": {"v": "2"}}}}})).await;
+    must("PATCH", &format!("{path}/web"), json!({"spec": {"strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}, "minReadySeconds": 500, "template": {"metadata": {"labels": {"v": "2"}}}}})).await;
     eventually("a pod of the new template", async || !pods("web,v=2").await.is_empty()).await;
     let changed = &pods("web,v=2").await[0];
     assert_eq!(

@@ -27,7 +27,7 @@ impl Installation {
         )
         .await;
         let ca = Ca::new();
-        let conditions = "    matchConditions: [{name: n, expression: \"request.name.matches('[0-9]$')\"}]\n    failurePolicy";
+        let conditions = "    matchConditions: [{name: digit, expression: \"request.name.matches('[0-9]$')\"}]\n    failurePolicy";
         let manifests = read("deploy/example/webhook.yaml")
             .replace("failopen-demo: checked", &format!("checked: {name}"))
             .replace("failopen-demo", name)

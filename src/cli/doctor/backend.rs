@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{ConfigMap, Container, Namespace, Pod, PodSpec, Secret, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
+use super::pod::{Container, Pod, PodSpec};
 use crate::cluster::{Inventory, ready_addresses};
 use crate::config::Config;
 use crate::policy::Labels;
@@ -62,7 +63,7 @@ impl Backend {
         pods.dedup_by_key(|pod| revision(pod));
         let mut members = Vec::new();
         for pod in pods {
-            let spec = pod.spec.unwrap_or_default();
+            let spec = pod.spec;
             let proxy = match containers(&spec)
                 .find_map(|container| Some((container, config_path(container)?)))
             {

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
-use k8s_openapi::api::core::v1::{Container, LifecycleHandler};
+use k8s_openapi::api::core::v1::LifecycleHandler;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::backend::{Backend, Member, Proxy, containers};
+use super::pod::Container;
 use super::{Examination, Finding};
 use crate::cluster::caller;
 use crate::config::Config;

@@ -2,6 +2,7 @@
 
 mod backend;
 mod checks;
+mod pod;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
