@@ -28,11 +28,11 @@ class Load(NamedTuple):
     requests: int
 
 
-POD = Load("6.7 KB Pod, 32 connections", "pod.json", 32, 16000)
-SINGLE = Load("6.7 KB Pod, 1 connection", "pod.json", 1, 3000)
-CROWD = Load("6.7 KB Pod, 320 connections", "pod.json", 320, 32000)
-MEDIUM = Load("100 KB update, 8 connections", "medium.json", 8, 2000)
-LARGE = Load("1 MB update, 8 connections", "large.json", 8, 320)
+POD = Load("6.7 KB Pod, 32 connections", "pod.json", 32, 9600)
+SINGLE = Load("6.7 KB Pod, 1 connection", "pod.json", 1, 1500)
+CROWD = Load("6.7 KB Pod, 320 connections", "pod.json", 320, 19200)
+MEDIUM = Load("100 KB update, 8 connections", "medium.json", 8, 1200)
+LARGE = Load("1 MB update, 8 connections", "large.json", 8, 160)
 
 
 class Sample(NamedTuple):
@@ -174,7 +174,7 @@ def report(proxies: list[Proxy], loads: list[Load]) -> bool:
 
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
     cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
     if len(cores) < 2:
