@@ -39,6 +39,7 @@ pub(super) struct Args {
     /// The webhook's timeoutSeconds
     #[arg(long, value_name = "SECONDS", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..=30))]
     timeout_seconds: u64,
+    /// Text for people, JSON for scripts
     #[arg(long, short, default_value = "text")]
     output: Output,
     /// An AdmissionReview in JSON or YAML; - for standard input
@@ -154,7 +155,13 @@ impl Scenario {
                 };
             (rule.name.as_str(), why)
         });
-        let unmatched = || self.webhook.as_ref().err().map(|cause| Decision::unmatched(*cause));
+        let unmatched = || {
+            self.webhook
+                .as_ref()
+                .err()
+                .filter(|cause| **cause != Cause::InternalError)
+                .map(|cause| Decision::unmatched(*cause))
+        };
         Explanation {
             earlier: earlier.collect(),
             rule: selected.map(|selected| &config.rules[selected.index]),
@@ -181,6 +188,7 @@ impl Scenario {
         }
         match &self.webhook {
             Ok(verdict) => case.on_verdict(verdict),
+            Err(Cause::InternalError) if !rule.fallback.covers(Cause::InternalError) => None,
             // A hang ends under whichever cause the rule's deadline has.
             Err(Cause::Timeout) => Some(case.on_failure(
                 rule.deadline(self.caller_timeout).map_or(Cause::Timeout, |(_, cause)| cause),
@@ -269,6 +277,19 @@ impl Explanation<'_> {
                 (!verdict.patch.is_empty())
                     .then(|| ("patch", String::from_utf8_lossy(&verdict.patch).into())),
             );
+        }
+        if let Some(timeout) = self
+            .rule
+            .and_then(|rule| rule.timeout)
+            .filter(|timeout| Some(timeout.0) > self.deadline(scenario))
+        {
+            rows.push((
+                "note",
+                format!(
+                    "`timeout: {timeout}` needs `timeoutSeconds: {}`",
+                    policy::deadline::seconds_needed(timeout.0)
+                ),
+            ));
         }
         if let Some(Rule { fallback, .. }) = self.rule.filter(|_| scenario.webhook.is_err()) {
             let remember = fallback.remember.filter(|_| scenario.earlier.is_none());

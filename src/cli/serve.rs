@@ -10,10 +10,10 @@ pub(super) struct Args {
     /// The configuration, which is reloaded when it changes
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
-    /// Records of fallbacks are written at every level
+    /// How much to log; records of fallbacks are written at every level
     #[arg(long, env = "FAILOPEN_LOG_LEVEL", default_value = "info")]
     log_level: log::Level,
-    /// `failopen report` reads JSON
+    /// How to write the log; `failopen report` reads JSON
     #[arg(long, env = "FAILOPEN_LOG_FORMAT", default_value = "auto")]
     log_format: log::Format,
 }

@@ -201,3 +201,12 @@ pub(crate) fn name(pod: &Value) -> &str {
 pub(crate) async fn set_fault(pod: &Value, fault: &str) {
     assert_eq!(plain(address(pod, 9080), &format!("POST /?fault={fault}")).await.unwrap().0, 200);
 }
+
+/// In the long form, the same run without the proxy. It gets a thread, since kubectl blocks.
+pub(crate) fn baseline(run: impl AsyncFnOnce() + Send + 'static) -> tokio::task::JoinHandle<()> {
+    tokio::task::spawn_blocking(|| {
+        if full() {
+            tokio::runtime::Handle::current().block_on(run());
+        }
+    })
+}

@@ -37,18 +37,9 @@ async fn rollouts_and_an_eviction_lose_nothing_with_a_native_sidecar() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn rollouts_and_an_eviction_lose_nothing_with_an_ordinary_container() {
-    let baseline = async {
-        if full() { Some(tokio::task::spawn_blocking(baseline).await.unwrap()) } else { None }
-    };
-    let (baseline, outcomes) =
-        tokio::join!(baseline, churn("ordinary", Some("--no-native-sidecar")));
-    baseline.inspect(|outcomes| _ = outcomes.report("the same without the proxy"));
-    outcomes.assert_all_ok();
-}
-
-/// On a thread of its own, since kubectl blocks.
-fn baseline() -> Outcomes {
-    tokio::runtime::Handle::current().block_on(churn("no-proxy", None))
+    let baseline = baseline(async || _ = churn("no-proxy", None).await);
+    churn("ordinary", Some("--no-native-sidecar")).await.assert_all_ok();
+    baseline.await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

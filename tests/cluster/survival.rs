@@ -43,15 +43,9 @@ async fn regenerate(label: &str, proxied: bool) -> Vec<(Outcomes, Instant)> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_regenerated_ca_fails_calls_only_at_the_bundles_switch() {
-    let baseline = full().then(|| {
-        tokio::task::spawn_blocking(|| {
-            tokio::runtime::Handle::current().block_on(regenerate("new-ca-no-proxy", false))
-        })
-    });
+    let baseline = baseline(async || _ = regenerate("new-ca-no-proxy", false).await);
     let runs = regenerate("new-ca", true).await;
-    if let Some(baseline) = baseline {
-        baseline.await.unwrap();
-    }
+    baseline.await.unwrap();
     runs[1].0.assert_all_ok();
     for (outcomes, switched) in &runs {
         assert!(outcomes.bad().iter().all(|(at, _)| at > switched), "{:?}", outcomes.bad());

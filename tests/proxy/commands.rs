@@ -58,6 +58,12 @@ fn explain_knows_each_kind_of_rule() {
             json!(["pods", "defer", null]),
         ),
         ("pod-injection", vec![], &pod, json!([null, "defer", null])),
+        (
+            "pod-injection",
+            vec!["--path", "/mutate-v1-pod", "--cause", "internalError"],
+            &pod,
+            json!(["pods", "pass", null]),
+        ),
         ("fragile-fields", vec![], &database, json!(["fragile-fields", "deny", null])),
         (
             "waiver",
@@ -151,6 +157,7 @@ fn report_finds_outage_windows_and_implies_no_clean_bill() {
         format!("name={}", line("13:00:00", 8, "allow", "")),
     ];
     let report = failopen(&["report", "-o", "json", "--limit", "1"], &log.join("\n")).json();
+    assert!(failopen(&["report", "README.md"], "").ok().starts_with("No record of failopen's"));
     let totals = [
         "admitted",
         "neverRechecked",

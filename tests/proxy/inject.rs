@@ -116,9 +116,9 @@ fn ambiguity_stops_it_and_names_the_flag() {
             "metrics-cert, serving-cert; choose with --secret",
         ),
         (
-            "--config deploy/component/config.yaml",
-            numbered.clone(),
-            "listen: the pod cannot use port 9543",
+            "--replace-prestop --config deploy/component/config.yaml",
+            named.clone(),
+            "upstream.url: the webhook is at https://127.0.0.1:8443",
         ),
         ("", "kind: A\n---\na: [\n".into(), "standard input:3:4"),
         ("", String::new(), "there are no manifests"),
@@ -143,6 +143,18 @@ fn rules_alone_are_completed_and_edits_to_the_config_map_survive() {
     assert_eq!(inject(&flags, &once).ok(), once, "the earlier flags hold");
     let edited = once.replace("name: first", "name: second");
     assert_eq!(inject("", &edited).ok(), edited);
+}
+
+#[test]
+fn a_whole_configuration_is_kept_as_written_and_moved_off_a_taken_port() {
+    let recipe = read("deploy/recipes/waiver.yaml");
+    for (file, added) in [
+        ("deploy/example/webhook.yaml", ""),
+        ("tests/manifests/numbered.yaml", "listen: \":9544\"\nadmin: \":9545\"\n"),
+    ] {
+        let injected = inject("--config deploy/recipes/waiver.yaml", &read(file)).ok();
+        assert_eq!(find(&injected, "ConfigMap")["data"]["config.yaml"], recipe.clone() + added);
+    }
 }
 
 #[test]

@@ -23,6 +23,7 @@ pub(super) struct Args {
     /// The kubeconfig's context
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
+    /// Text for people, JSON for scripts
     #[arg(long, short, default_value = "text")]
     output: Output,
     /// Only these webhook configurations

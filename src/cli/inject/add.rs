@@ -6,7 +6,7 @@ use super::discover::{self, Certificate, Target};
 use super::stream::Stream;
 use super::tree::{self, WORKLOADS, each_mut, list, pod, push, set_mark, slot, text, title};
 use super::{Args, DIRECT_PORT, NAME, rbac, remove, settings, sidecar};
-use crate::cli::Error;
+use crate::cli::{Error, io};
 use crate::config::{Config, KEY};
 
 /// For the webhook's own shutdown, which starts when the drain ends.
@@ -91,8 +91,16 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
             )
             .into());
         }
-        injection.summary.insert(0, format!("{}: added", title(&object)));
-        match before.iter().position(same) {
+        let earlier = before.iter().position(same);
+        let rules = io::counted(injection.config.rules.len(), "rule");
+        let done = match (earlier, object["kind"] == "ConfigMap") {
+            (None, false) => "added".into(),
+            (None, true) => format!("added, with {rules}"),
+            (Some(_), false) => "replaced".into(),
+            (Some(_), true) => format!("replaced whole; it now has {rules}"),
+        };
+        injection.summary.insert(0, format!("{}: {done}", title(&object)));
+        match earlier {
             Some(place) => stream.objects[place] = object,
             None => stream.objects.push(object),
         }

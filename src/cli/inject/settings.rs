@@ -6,12 +6,13 @@ use serde_json::{Value, json};
 
 use super::discover::Certificate;
 use super::stream::to_yaml;
+use super::tree::restore;
 use super::{Args, sidecar};
 use crate::cli::{Error, io};
 use crate::config::Config;
 use crate::config::document::Source;
 
-/// The configuration and its text. A whole one is kept as written; a partial one is completed.
+/// The configuration and its text. It is checked against the pod.
 pub(super) fn for_pod(
     pod: &Value,
     webhook_port: u16,
@@ -58,10 +59,7 @@ pub(super) fn for_pod(
             format!("the webhook is at https://127.0.0.1:{webhook_port}; write that"),
         );
     } else if config.tls.secret.is_none() && args.watch_secret {
-        return mend(
-            "tls.secret",
-            "--watch-secret needs it; add it, or leave `upstream` out to have it filled in".into(),
-        );
+        return mend("tls.secret", "--watch-secret needs it; add it".into());
     } else if (&config.tls.cert_file, &config.tls.key_file)
         != (&defaults.cert_file, &defaults.key_file)
     {
@@ -78,29 +76,49 @@ pub(super) fn for_pod(
     Ok((config, text))
 }
 
-fn given(path: &Path, mut generated: Value) -> Result<(Config, String), Error> {
+/// The user's file, with what it lacks filled in. Its text is kept wherever that can be done.
+fn given(path: &Path, mut complete: Value) -> Result<(Config, String), Error> {
     let (name, bytes) = io::read(path)?;
     let source = Source::new(&name, &bytes)?;
-    let documents = source.documents()?;
-    let [document] = &documents[..] else { return io::one_config(&name, &bytes) };
-    let partial = &document.value;
-    if partial.get("kind").is_some()
-        || !partial["upstream"]["url"].is_null()
-        || !partial.is_object()
-    {
+    let only_value =
+        |source: &Source| Some(<[_; 1]>::try_from(source.documents().ok()?).ok()?[0].value.take());
+    let Some(own) = only_value(&source).filter(|own| own.is_object() && own.get("kind").is_none())
+    else {
         return io::one_config(&name, &bytes);
+    };
+    for (key, default) in [("listen", ":9543"), ("admin", ":9544")] {
+        if complete[key] == default {
+            restore(&mut complete, key, &Value::Null);
+        }
     }
-    // Where it only lacks whole sections, they go below its text: its comments and line numbers hold.
-    let mut lacking = generated.clone();
-    if let Some(sections) = lacking.as_object_mut() {
-        sections.retain(|key, _| partial.get(key).is_none());
-    }
-    let appended = format!("{}\n{}", source.text.trim_end(), to_yaml(&lacking)?);
-    let appends =
-        Source::new(&name, appended.as_bytes())?.documents().is_ok_and(|all| all.len() == 1);
-    let overlaps =
-        ["upstream", "tls"].iter().any(|key| partial.get(key).and(generated.get(key)).is_some());
-    json_patch::merge(&mut generated, partial);
-    let text = if appends && !overlaps { appended } else { to_yaml(&generated)? };
+    let lacking: Value = complete
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| own.get(key).is_none())
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect();
+    lay_over(&mut complete, &own);
+    // Below its text, so that its comments and line numbers hold.
+    let appended = Source {
+        name: name.clone(),
+        text: format!("{}\n{}", source.text.trim_end(), to_yaml(&lacking)?),
+    };
+    let kept = [source, appended]
+        .into_iter()
+        .find(|candidate| only_value(candidate).as_ref() == Some(&complete));
+    let text = kept.map_or_else(|| to_yaml(&complete), |kept| Ok(kept.text))?;
     Ok((Config::parse(&name, text.as_bytes())?.0, text))
+}
+
+/// A deep merge in which, unlike in a merge patch, a blank removes nothing.
+fn lay_over(base: &mut Value, own: &Value) {
+    match (base, own) {
+        (Value::Object(base), Value::Object(own)) => {
+            own.iter()
+                .for_each(|(key, value)| lay_over(base.entry(key).or_insert(Value::Null), value));
+        }
+        (_, Value::Null) => {}
+        (base, own) => *base = own.clone(),
+    }
 }

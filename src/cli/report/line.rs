@@ -9,6 +9,8 @@ pub(super) enum Line<'a> {
     Record(Box<Record<'a>>),
     /// It was one of ours, but it is cut off or in the text format.
     Damaged,
+    /// One of ours, about something else.
+    Aside,
     Other,
 }
 
@@ -70,6 +72,7 @@ pub(super) fn parse(line: &[u8]) -> Line<'_> {
         {
             Line::Record(Box::new(record))
         }
+        Ok(record) if record.time.is_some() && !record.event.is_empty() => Line::Aside,
         Err(_) if EVENTS.iter().any(|event| line.contains(&format!(r#""event":"{event}""#))) => {
             Line::Damaged
         }

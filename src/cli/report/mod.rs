@@ -15,6 +15,7 @@ const LONGEST_LINE: u64 = 64 << 10;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
+    /// Text for people, JSON for scripts
     #[arg(long, short, default_value = "text")]
     output: Output,
     /// The most objects to list of each kind; the counts are always whole

@@ -9,6 +9,10 @@ const MOST_COUNTS: usize = 8;
 pub(super) fn render(report: &Report) -> String {
     let totals = &report.totals;
     let mut parts = vec![match totals.admitted {
+        0 if report.records == 0 => format!(
+            "No record of failopen's is among these {}. Is this its container's log?",
+            counted(report.lines, "line")
+        ),
         0 => format!("No fallback admitted anything in these {}.", counted(report.lines, "line")),
         admitted => format!(
             "Admitted without the webhook: {admitted}. Later denied: {}. Missed a mutation: {}. Never rechecked: {}. Later allowed: {}.",
@@ -45,11 +49,12 @@ pub(super) fn render(report: &Report) -> String {
         .map(|(by, counts)| format!("  {by:10} {}", largest(counts)))
         .collect();
     if !counts.is_empty() {
-        parts.push(format!(
-            "Counts, without {}\n{}",
-            counted(totals.dry_runs, "dry run"),
-            counts.join("\n")
-        ));
+        let without = if totals.dry_runs > 0 {
+            format!(", without {}", counted(totals.dry_runs, "dry run"))
+        } else {
+            String::new()
+        };
+        parts.push(format!("Counts{without}\n{}", counts.join("\n")));
     }
     for (title, total, objects) in [
         ("Later denied", totals.denied, &report.denied),

@@ -18,6 +18,8 @@ const MOST_WAITING: usize = 50_000;
 #[serde(rename_all = "camelCase")]
 pub(super) struct Report {
     pub(super) lines: u64,
+    /// The lines that came from a proxy.
+    pub(super) records: u64,
     pub(super) totals: Totals,
     pub(super) outages: Vec<Window>,
     /// Of all fallbacks but dry runs.
@@ -106,9 +108,10 @@ impl Tally {
 
     pub(super) fn add(&mut self, line: Line) {
         self.report.lines += 1;
+        self.report.records += u64::from(!matches!(line, Line::Other));
         let totals = &mut self.report.totals;
         match line {
-            Line::Other => {}
+            Line::Aside | Line::Other => {}
             Line::Damaged => totals.lost_records = totals.lost_records.saturating_add(1),
             Line::Record(record) => match &*record.event {
                 "log_dropped" => {
