@@ -17,6 +17,8 @@ async fn the_example_installs_as_documented() {
         r#"[{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--fault=hang"}]"#,
     );
     kubectl("-n failopen-demo rollout status deployment/webhook --timeout=180s", "");
+    let pods = async || kubectl("-n failopen-demo get pods -o name", "").lines().count();
+    eventually("the old pods to go", async || pods().await == 2).await;
     let admitted = async || {
         warnings(&create("shop", &format!("deny-{}", fastrand::u32(..))).await)
             .contains(r#"rule "shop""#)

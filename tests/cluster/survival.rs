@@ -127,19 +127,24 @@ async fn its_own_deployment_outlives_a_lost_crashing_or_absent_webhook() {
         "table inet lost {{\n chain forward {{\n type filter hook forward priority -10\n ip daddr {lost} drop\n ip saddr {lost} drop\n }}\n}}\n"
     );
     run("nft", &["-f", "-"], &table).ok();
-    for pod in site.pods("webhook").await {
-        // This closes the proxies' pooled connections, so that new ones meet the black hole.
-        set_fault(&pod, "refuse").await;
-        set_fault(&pod, "none").await;
-        sleep(ms(3000)).await;
-    }
-    let hedges = sum(&proxies, "extra_attempts_total").await;
+    let slow = async |pod| metric(address(pod, 9544), "extra_attempts_total", &["slow"]).await;
+    let mut hedges = 0.0;
+    eventually("calls to meet the black hole", async || {
+        // This closes the proxies' pooled connections, so that they must make new ones.
+        for pod in site.pods("webhook").await {
+            set_fault(&pod, "refuse").await;
+            set_fault(&pod, "none").await;
+            sleep(ms(2000)).await;
+        }
+        hedges = slow(&proxies[0]).await + slow(&proxies[1]).await;
+        hedges >= 4.0
+    })
+    .await;
     load.finish()
         .await
-        .report(&format!("one of three webhook pods black-holed, {hedges} extra attempts"))
+        .report(&format!("one of three webhook pods black-holed, {hedges} hedges"))
         .assert_all_ok();
     run("nft", &["delete table inet lost"], "").ok();
-    assert!(hedges > 0.0);
 
     let follows_the_rules = async || {
         let fell_back = async || {
