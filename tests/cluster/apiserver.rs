@@ -171,6 +171,9 @@ async fn with_the_breaker_open_only_trials_wait() {
     site.webhook.script(|_| HANG);
     let (proxied, waited) = (writes(site.name).await, site.webhook.seen().len());
 
+    // The worst moment to recover is just after a trial has gone in.
+    let _trial = tokio::spawn(create("breaker", "last-trial"));
+    sleep(ms(50)).await;
     site.webhook.script(Seen::by_name);
     let recovered = Instant::now();
     let probe = async || {
