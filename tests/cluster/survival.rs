@@ -73,6 +73,16 @@ async fn a_sidecar_asks_another_replica_for_its_hung_webhook() {
     set_fault(&pods[0], "hang").await;
     eventually("hedges", async || sum(&pods[..1], "extra_attempts_total").await >= 12.0).await;
     load.finish().await.report("one of three webhooks hung").assert_all_ok();
+
+    // What a sidecar does not cover: unready webhooks take their proxies out of the Service.
+    for pod in &pods {
+        set_fault(pod, "refuse").await;
+    }
+    let write = async || create(&site.name, &format!("fine-{}", fastrand::u32(..))).await;
+    eventually("calls to fail", async || {
+        message(&write().await).contains("failed calling webhook")
+    })
+    .await;
     connections.finish().await;
 }
 
@@ -120,6 +130,17 @@ async fn its_own_deployment_outlives_a_lost_crashing_or_absent_webhook() {
     })
     .await;
     site.until_verdicts().await;
+
+    let load = writers(&site.name);
+    for deployment in ["proxy", "webhook"] {
+        site.kubectl(&format!("rollout restart deployment/{deployment}"));
+        site.settle(deployment).await;
+    }
+    load.finish()
+        .await
+        .report("rollouts of the proxy and of the webhook behind it")
+        .assert_all_ok();
+    let proxies = site.pods("proxy").await;
 
     // Only forwarded packets are dropped, so the kubelet's probes keep the pod in its Service.
     let (load, lost) = (writers(&site.name), address(&site.pods("webhook").await[0], 0).ip());
