@@ -2,11 +2,13 @@
 """Measures failopen beside nginx and HAProxy, with TLS in and out.
 
 Each proxy has one core. h2load and a static webhook share another. Rounds are interleaved, and
-every figure is the median over them. Exits 1 if a target is missed.
+every figure is the median over them; a ratio is taken within each round. Exits 1 if a target is missed.
 """
 
 import argparse
+import base64
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -26,11 +28,14 @@ class Load(NamedTuple):
     body: str
     connections: int
     requests: int
+    path: str = "/validate"
 
 
 POD = Load("6.7 KB Pod, 32 connections", "pod.json", 32, 9600)
 SINGLE = Load("6.7 KB Pod, 1 connection", "pod.json", 1, 1500)
-CROWD = Load("6.7 KB Pod, 320 connections", "pod.json", 320, 19200)
+PATCHED = Load("6.7 KB Pod, 32 connections, answered with a patch", "pod.json", 32, 9600, "/mutate")
+FEW = Load("6.7 KB Pod, 32 connections of 60 reviews", "pod.json", 32, 1920)
+CROWD = Load("6.7 KB Pod, 320 connections of 60 reviews", "pod.json", 320, 19200)
 MEDIUM = Load("100 KB update, 8 connections", "medium.json", 8, 1200)
 LARGE = Load("1 MB update, 8 connections", "large.json", 8, 160)
 
@@ -73,8 +78,11 @@ def write_bodies(folder: Path) -> None:
                 f"k{n:05}": "v" * 88 for n in range((size - 10_000) // 200)
             }
         (folder / f"{name}.json").write_text(json.dumps(update, separators=(",", ":")))
-    answer = {"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "response": {"uid": uid, "allowed": True}}
-    (folder / "answer.json").write_text(json.dumps(answer, separators=(",", ":")))
+    allow = {"uid": uid, "allowed": True, "status": {"metadata": {}, "code": 200}}
+    patch = base64.b64encode(b'[{"op":"add","path":"/metadata/labels/checked","value":"true"}]').decode()
+    for name, response in (("allow", allow), ("patch", {**allow, "patch": patch, "patchType": "JSONPatch"})):
+        answer = {"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "response": response}
+        (folder / f"{name}.json").write_text(json.dumps(answer, separators=(",", ":")) + "\n")
     (folder / "pair.pem").write_text((folder / "tls.crt").read_text() + (folder / "tls.key").read_text())
 
 
@@ -119,9 +127,9 @@ def drive(stage: Rig, core: str, proxy: Proxy, load: Load) -> Sample:
     log.parent.mkdir(exist_ok=True)
     log.unlink(missing_ok=True)
     command = f"taskset -c {core} h2load --h1 -c {load.connections} -n {load.requests} -d {load.body} --log-file {log}"
-    url = f"https://127.0.0.1:{proxy.port}/validate?timeout=10s"
+    url = f"https://127.0.0.1:{proxy.port}{load.path}?timeout=10s"
     before = proxy.cpu_microseconds()
-    arguments = [*command.split(), "-H", "content-type: application/json", url]
+    arguments = [*command.split(), "--groups", rivals.GROUP, "-H", "content-type: application/json", url]
     subprocess.run(arguments, cwd=stage.folder, check=True, capture_output=True, timeout=30)
     cpu = (proxy.cpu_microseconds() - before) / load.requests
     rows = [line.split("\t") for line in log.read_text().splitlines()]
@@ -150,26 +158,42 @@ def report(proxies: list[Proxy], loads: list[Load]) -> bool:
         row(load.title, *(f"{m.cpu:.1f} ({m.p50 / 1000:.2f} / {m.p99 / 1000:.2f})" for m in medians))
     row("MiB: idle, Pod load, peak, after", *(", ".join(f"{mib:.1f}" for mib in proxy.memory) for proxy in proxies))
 
-    ours, many = proxies[:2]
+    ours, many, *others = proxies
 
-    def nginx(load: Load) -> Sample:
-        return Sample(*map(min, zip(*(proxy.median(load) for proxy in proxies[2:4]), strict=True)))
+    def ratios(above: list[Sample], below: list[Sample], figure: str = "cpu") -> list[float]:
+        return [getattr(a, figure) / getattr(b, figure) for a, b in zip(above, below, strict=True)]
+
+    def over_nginx(load: Load, figure: str = "cpu") -> list[float]:
+        both = (ratios(ours.samples[load], nginx.samples[load], figure) for nginx in others[:2])
+        return max(both, key=statistics.median)
+
+    def growth(proxy: Proxy, large: Load, small: Load) -> list[float]:
+        return ratios(proxy.samples[large], proxy.samples[small])
 
     targets = [
-        ("CPU per Pod review ÷ the better nginx's", ours.median(POD).cpu / nginx(POD).cpu, 1.0),
-        ("CPU at 1 MB ÷ the better nginx's", ours.median(LARGE).cpu / nginx(LARGE).cpu, 1.1),
-        ("p50 on one connection ÷ the better nginx's", ours.median(SINGLE).p50 / nginx(SINGLE).p50, 1.1),
-        ("CPU with 200 rules ÷ with 20", many.median(POD).cpu / ours.median(POD).cpu, 1.2),
-        ("CPU per review at 320 connections ÷ at 32", ours.median(CROWD).cpu / ours.median(POD).cpu, 1.5),
-        ("CPU at 1 MB ÷ at 100 KB", ours.median(LARGE).cpu / ours.median(MEDIUM).cpu, 10.0),
-        ("MiB resident when idle", ours.memory[0], 10.0),
-        ("MiB resident under the Pod load", ours.memory[1], 16.0),
-        ("MiB resident after the large reviews", ours.memory[3], 16.0),
+        ("CPU per Pod review ÷ the better nginx's", over_nginx(POD), 1.0),
+        ("The same, answered with a patch", over_nginx(PATCHED), math.inf),
+        ("CPU at 1 MB ÷ the better nginx's", over_nginx(LARGE), 1.1),
+        ("p50 on one connection ÷ the better nginx's", over_nginx(SINGLE, "p50"), 1.1),
+        ("CPU with 200 rules ÷ with 20", ratios(many.samples[POD], ours.samples[POD]), 1.2),
+        ("CPU per review at 320 connections ÷ at 32", growth(ours, CROWD, FEW), 1.5),
+        (
+            "The same, for the better nginx",
+            min((growth(n, CROWD, FEW) for n in others[:2]), key=statistics.median),
+            math.inf,
+        ),
+        ("CPU at 1 MB ÷ at 100 KB", growth(ours, LARGE, MEDIUM), 10.0),
+        ("MiB resident when idle", [ours.memory[0]], 10.0),
+        ("MiB resident under the Pod load", [ours.memory[1]], 16.0),
+        ("MiB resident after the large reviews", [ours.memory[3]], 16.0),
     ]
-    print("\n| | Measured | At most | |\n|---|---|---|---|")
-    for title, value, limit in targets:
-        row(title, f"{value:.2f}", f"{limit:g}", "met" if value <= limit else "MISSED")
-    return all(value <= limit for _, value, limit in targets)
+    print("\n| | Median | Middle half of the rounds | At most | |\n|---|---|---|---|---|")
+    for title, values, limit in targets:
+        median = statistics.median(values)
+        spread = "{0:.2f} to {2:.2f}".format(*statistics.quantiles(values)) if len(values) > 1 else ""
+        verdict = ("", "") if limit == math.inf else (f"{limit:g}", "met" if median <= limit else "MISSED")
+        row(title, f"{median:.2f}", spread, *verdict)
+    return all(statistics.median(values) <= limit for _, values, limit in targets)
 
 
 def main() -> bool:
@@ -196,14 +220,14 @@ def main() -> bool:
 
         time.sleep(1)
         note_memory("VmRSS")
-        measure([POD, SINGLE])
+        measure([POD, PATCHED, SINGLE])
         note_memory("VmHWM")
         measure([MEDIUM, LARGE])
         note_memory("VmHWM")
         time.sleep(3)
         note_memory("VmRSS")
-        measure([CROWD])
-        loads = [POD, SINGLE, CROWD, MEDIUM, LARGE]
+        measure([FEW, CROWD])
+        loads = [POD, PATCHED, SINGLE, FEW, CROWD, MEDIUM, LARGE]
         for admin, rule in zip(admins, (20, 200), strict=True):
             assert_all_reviewed(admin, rule, rounds * sum(load.requests for load in loads))
         return report(proxies, loads)

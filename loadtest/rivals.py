@@ -2,6 +2,9 @@
 
 import os
 
+# Left to OpenSSL's defaults, the cost of a handshake would depend on the machine's settings.
+GROUP = "X25519"
+
 
 def nginx(port: int, upstream: int, buffering: str) -> str:
     """One process, no log, and bodies never on disk. `buffering` is `on` or `off`."""
@@ -18,6 +21,7 @@ http {{
   server {{
     listen 127.0.0.1:{port} ssl;
     ssl_certificate tls.crt; ssl_certificate_key tls.key;
+    ssl_ecdh_curve {GROUP}; proxy_ssl_conf_command Groups {GROUP};
     location / {{
       proxy_pass https://webhook; proxy_http_version 1.1; proxy_set_header Connection "";
       proxy_request_buffering {buffering};
@@ -39,7 +43,7 @@ defaults
   timeout client 120s
   timeout server 120s
 listen main
-  bind 127.0.0.1:{port} ssl crt pair.pem
+  bind 127.0.0.1:{port} ssl crt pair.pem curves {GROUP}
   {behaviour}
 """
 
@@ -51,5 +55,10 @@ def haproxy_proxy(port: int, upstream: int) -> str:
 
 def static_webhook(port: int) -> str:
     """Like a real webhook, it reads the whole review before it answers."""
-    answer = "http-request return status 200 content-type application/json file answer.json"
-    return haproxy(port, "tune.bufsize 2097152", f"http-request wait-for-body time 10s\n  {answer}")
+    answer = "http-request return status 200 content-type application/json file"
+    steps = [
+        "http-request wait-for-body time 10s",
+        f"{answer} patch.json if {{ path /mutate }}",
+        f"{answer} allow.json",
+    ]
+    return haproxy(port, "tune.bufsize 2097152", "\n  ".join(steps))
