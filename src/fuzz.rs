@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 
-use crate::admission::{Answer, Review, Verdict};
+use crate::admission::{Answer, Review, Verdict, check_allow, check_envelope};
 use crate::config::{self, Config};
 use crate::policy::{Case, Cause, RuleState, Subject};
 
@@ -51,6 +51,7 @@ fn decide(review: &Review, verdict: Option<&Verdict>) {
 }
 
 pub fn review(data: &[u8]) {
+    check_envelope(data);
     if let Some(review) = Review::read(&Bytes::copy_from_slice(data)) {
         decide(&review, None);
         decide(&review, Some(&Verdict::allow()));
@@ -64,6 +65,7 @@ pub fn review(data: &[u8]) {
 
 /// The input as a webhook's answer, plain and labelled gzip, and as its patch.
 pub fn answer(data: &[u8]) {
+    check_allow(data, &POD);
     let gzip = HeaderMap::from_iter([(
         http::header::CONTENT_ENCODING,
         http::HeaderValue::from_static("gzip"),

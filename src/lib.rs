@@ -4,6 +4,7 @@
 
 mod admin;
 mod admission;
+mod alarm;
 mod app;
 mod buffer;
 mod cli;
@@ -22,6 +23,7 @@ mod recheck;
 mod reload;
 mod runtime;
 mod server;
+mod socket;
 mod text;
 mod tls;
 mod upstream;

@@ -25,6 +25,16 @@ pub(crate) fn inert(text: &str) -> Cow<'_, str> {
     escaped.into()
 }
 
+/// The code units of `bytes`, if a byte order mark announces UTF-16.
+pub(crate) fn utf16_units(bytes: &[u8]) -> Option<Vec<u16>> {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return None,
+    };
+    Some(bytes.as_chunks().0.iter().copied().map(unit).collect())
+}
+
 /// [`inert`] for text of several lines, such as indented JSON.
 pub(crate) fn inert_lines(text: &str) -> String {
     text.split('\n').map(inert).collect::<Vec<_>>().join("\n")

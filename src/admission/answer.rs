@@ -14,7 +14,8 @@ use serde_saphyr::DuplicateKeyPolicy;
 
 use super::fields::Fields;
 use super::review::Version;
-use super::{Review, Verdict, json, protobuf};
+use super::{Review, Verdict, json, protobuf, usual};
+use crate::text::utf16_units;
 
 /// The most that is inflated, or parsed as YAML, to judge one answer.
 const DECODE_LIMIT: usize = 8 << 20;
@@ -43,29 +44,44 @@ impl Answer {
         }
         let accepted = (200..=206).contains(&status.as_u16());
         let (body, intact) = inflate(headers, body);
-        if body.len() > DECODE_LIMIT && (!intact || !is_json(&body)) {
-            return Self::Opaque;
+        let is_plain = accepted && intact && has_usable_type(headers);
+        match usual::allow(&body, review).filter(|_| is_plain) {
+            Some(verdict) => Self::Verdict(verdict),
+            None => decoded(review, accepted, headers, &body, intact),
         }
-        let body = to_utf8(&body);
-        let fields = decode(&body, review.version);
-        let mut may_deny = match &fields {
-            Some(fields) => fields.explicit_denial,
-            // Go's YAML and protobuf readers may manage what ours cannot.
-            None => accepted && !is_json(&body) && might_hold_a_response(&body),
-        };
-        let why = match fields.map(|fields| verify(fields, review)) {
-            _ if !accepted => "its HTTP status is not 200 to 206",
-            _ if !intact => "its gzip encoding is broken",
-            None => "it is not an AdmissionReview",
-            Some(Err(why)) => why,
-            Some(Ok(verdict)) if has_usable_type(headers) => return Self::Verdict(verdict),
-            Some(Ok(verdict)) => {
-                may_deny |= !verdict.allowed;
-                "its Content-Type cannot be parsed"
-            }
-        };
-        Self::Failure { why, may_deny: may_deny || says_not_allowed(&body) }
     }
+}
+
+/// Judges any body. `accepted` is of its HTTP status, and `intact` of its gzip encoding.
+pub(super) fn decoded(
+    review: &Review,
+    accepted: bool,
+    headers: &HeaderMap,
+    body: &[u8],
+    intact: bool,
+) -> Answer {
+    if body.len() > DECODE_LIMIT && (!intact || !is_json(body)) {
+        return Answer::Opaque;
+    }
+    let body = to_utf8(body);
+    let fields = decode(&body, review.version);
+    let mut may_deny = match &fields {
+        Some(fields) => fields.explicit_denial,
+        // Go's YAML and protobuf readers may manage what ours cannot.
+        None => accepted && !is_json(&body) && might_hold_a_response(&body),
+    };
+    let why = match fields.map(|fields| verify(fields, review)) {
+        _ if !accepted => "its HTTP status is not 200 to 206",
+        _ if !intact => "its gzip encoding is broken",
+        None => "it is not an AdmissionReview",
+        Some(Err(why)) => why,
+        Some(Ok(verdict)) if has_usable_type(headers) => return Answer::Verdict(verdict),
+        Some(Ok(verdict)) => {
+            may_deny |= !verdict.allowed;
+            "its Content-Type cannot be parsed"
+        }
+    };
+    Answer::Failure { why, may_deny: may_deny || says_not_allowed(&body) }
 }
 
 /// Whether an answer, however broken or incomplete, says `allowed: false`.
@@ -113,13 +129,8 @@ fn inflate<'a>(headers: &HeaderMap, body: &'a [u8]) -> (Cow<'a, [u8]>, bool) {
 
 /// Go's YAML reader takes UTF-16 when a byte order mark announces it.
 fn to_utf8(body: &[u8]) -> Cow<'_, [u8]> {
-    let unit = match body {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return body.into(),
-    };
-    let units: Vec<u16> = body.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16_lossy(&units).into_bytes().into()
+    utf16_units(body)
+        .map_or(body.into(), |units| String::from_utf16_lossy(&units).into_bytes().into())
 }
 
 fn is_json(body: &[u8]) -> bool {

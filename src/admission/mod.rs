@@ -5,8 +5,11 @@ mod fields;
 pub(crate) mod json;
 mod protobuf;
 mod review;
+mod usual;
 mod verdict;
 
 pub(crate) use answer::{Answer, mentions_denial};
 pub(crate) use review::{Objects, Request, Resource, Review};
+#[cfg(fuzzing)]
+pub(crate) use usual::{check_allow, check_envelope};
 pub(crate) use verdict::{Verdict, status_body};

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{LazyLock, OnceLock};
 
 use bytes::Bytes;
+use compact_str::CompactString;
 use memchr::memmem::Finder;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::json;
+use super::{json, usual};
 
 /// One admission review. The envelope is read at once, the objects on first use.
 pub(crate) struct Review {
@@ -30,17 +31,17 @@ pub(crate) enum Version {
 #[derive(Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Request {
-    pub(crate) uid: String,
+    pub(crate) uid: CompactString,
     pub(crate) resource: Resource,
     #[serde(default, deserialize_with = "nullable")]
-    pub(crate) sub_resource: String,
+    pub(crate) sub_resource: CompactString,
     /// What the caller asked for, before `matchPolicy: Equivalent` converted it.
     pub(crate) request_resource: Option<Resource>,
     #[serde(default, deserialize_with = "nullable")]
-    pub(crate) name: String,
+    pub(crate) name: CompactString,
     #[serde(default, deserialize_with = "nullable")]
-    pub(crate) namespace: String,
-    pub(crate) operation: String,
+    pub(crate) namespace: CompactString,
+    pub(crate) operation: CompactString,
     #[serde(default, deserialize_with = "nullable")]
     pub(crate) user_info: User,
 }
@@ -48,17 +49,17 @@ pub(crate) struct Request {
 #[derive(Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub(crate) struct Resource {
-    pub(crate) group: String,
-    pub(crate) version: String,
-    pub(crate) resource: String,
+    pub(crate) group: CompactString,
+    pub(crate) version: CompactString,
+    pub(crate) resource: CompactString,
 }
 
 #[derive(Debug, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub(crate) struct User {
-    pub(crate) username: String,
+    pub(crate) username: CompactString,
     #[serde(deserialize_with = "nullable")]
-    pub(crate) groups: Vec<String>,
+    pub(crate) groups: Vec<CompactString>,
 }
 
 /// What only a read of the whole review tells.
@@ -98,15 +99,22 @@ enum Kind {
     AdmissionReview,
 }
 
+impl<R> Document<R> {
+    fn into_parts(self) -> (Version, R) {
+        (self.api_version, self.request)
+    }
+}
+
 impl Review {
     /// `None` for anything else, such as a conversion, token or access review.
     ///
     /// A body that the apiserver wrote may be cut off anywhere after its envelope.
     pub(crate) fn read(body: &Bytes) -> Option<Self> {
-        let document = envelope(body).or_else(|| serde_json::from_slice(body).ok())?;
-        (!document.request.uid.is_empty()).then(|| Self {
-            version: document.api_version,
-            request: document.request,
+        let (version, request) = envelope(body)
+            .or_else(|| serde_json::from_slice(body).ok().map(Document::into_parts))?;
+        (!request.uid.is_empty()).then(|| Self {
+            version,
+            request,
             body: body.clone(),
             objects: OnceLock::new(),
         })
@@ -187,15 +195,21 @@ impl Review {
 ///
 /// No string can hold the marker, whose quotes are unescaped, and a deeper key of that name
 /// leaves the braces unbalanced.
-fn envelope(body: &[u8]) -> Option<Document<Request>> {
+fn envelope(body: &[u8]) -> Option<(Version, Request)> {
     static MARKER: LazyLock<Finder> = LazyLock::new(|| Finder::new(br#","object":"#));
     if !body.starts_with(br#"{"kind":"AdmissionReview","apiVersion":"#) {
         return None;
     }
-    let head = [&body[..MARKER.find(body)?], b"}}"].concat();
-    let document: Document<Request> = serde_json::from_str(str::from_utf8(&head).ok()?).ok()?;
+    let head = str::from_utf8(&body[..MARKER.find(body)?]).ok()?;
     // The user comes last, so with it the envelope is complete.
-    (!document.request.user_info.username.is_empty()).then_some(document)
+    usual::envelope(head)
+        .or_else(|| closed(head))
+        .filter(|(_, request)| !request.user_info.username.is_empty())
+}
+
+/// The review as if its request ended with `head`.
+pub(super) fn closed(head: &str) -> Option<(Version, Request)> {
+    serde_json::from_str(&format!("{head}}}}}")).ok().map(Document::into_parts)
 }
 
 fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(d: D) -> Result<T, D::Error> {
@@ -246,8 +260,8 @@ mod tests {
                 assert_eq!(name, "conversion-review");
                 continue;
             };
-            assert!(envelope(&body).is_some(), "{name} missed the short path");
-            assert_eq!(review.request.uid, whole["request"]["uid"]);
+            assert!(envelope(&body).is_some(), "{name} was read past its envelope");
+            assert_eq!(whole["request"]["uid"], review.request.uid.as_str());
             assert_eq!(review.objects().unwrap().dry_run, whole["request"]["dryRun"], "{name}");
             let pretty = Review::read(&format!("{whole:#}").into()).unwrap();
             assert_eq!(pretty.request, review.request);

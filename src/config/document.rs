@@ -36,14 +36,9 @@ type Place = (usize, usize);
 impl Source {
     /// Takes UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
     pub(crate) fn new(name: &str, bytes: &[u8]) -> Result<Self, Problem> {
-        let utf16 = |unit: fn([u8; 2]) -> u16| {
-            let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-            String::from_utf16(&units).ok()
-        };
-        let text = match bytes {
-            [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-            [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-            _ => String::from_utf8(bytes.to_vec()).ok(),
+        let text = match text::utf16_units(bytes) {
+            Some(units) => String::from_utf16(&units).ok(),
+            None => String::from_utf8(bytes.to_vec()).ok(),
         };
         let text =
             text.ok_or_else(|| Problem::new(name, "this is not UTF-8 text; save it as UTF-8"))?;

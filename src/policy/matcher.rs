@@ -94,6 +94,10 @@ pub(super) const OVERSIZED: &str = "the review is larger than limits.fallbackByt
 pub(crate) fn select(rules: &[Rule], subject: &Subject) -> (Option<Selected>, Vec<Selected>) {
     let mut shadows = Vec::new();
     for (index, rule) in rules.iter().enumerate() {
+        // Most rules miss here, at a few instructions each.
+        if let Fit::Misses(_) = rule.matcher.fit_envelope(subject) {
+            continue;
+        }
         let doubt = match rule.fit(subject) {
             Fit::Misses(_) => continue,
             Fit::Holds => None,
@@ -150,13 +154,14 @@ fn globs(list: &[Glob], value: &str) -> bool {
 impl Matcher {
     /// The keys that need the objects come last, so most reviews are never read that far.
     fn fit(&self, subject: &Subject) -> Fit {
-        let (review, request) = (subject.review, &subject.review.request);
+        self.fit_envelope(subject).and(|| self.fit_rest(subject))
+    }
+
+    /// The keys that hold or miss for certain.
+    #[inline(always)]
+    fn fit_envelope(&self, subject: &Subject) -> Fit {
+        let request = &subject.review.request;
         let user = &request.user_info;
-        let on_objects = |key, holds: &dyn Fn(&Objects) -> bool| {
-            review
-                .objects()
-                .map_or(Fit::Unknown(UNREADABLE), |objects| Fit::of(key, holds(objects)))
-        };
         Fit::of("paths", self.takes_path(subject.path))
             .and(|| Fit::of("namespaces", globs(&self.namespaces, &request.namespace)))
             .and(|| {
@@ -187,12 +192,22 @@ impl Matcher {
                     any(&self.groups, |glob| user.groups.iter().any(|group| glob.matches(group))),
                 )
             })
-            .and(|| match self.names.is_empty() {
-                true => Fit::Holds,
-                false => review.name().map_or(Fit::Unknown(UNREADABLE), |name| {
-                    Fit::of("names", globs(&self.names, name))
-                }),
-            })
+    }
+
+    fn fit_rest(&self, subject: &Subject) -> Fit {
+        let review = subject.review;
+        let on_objects = |key, holds: &dyn Fn(&Objects) -> bool| {
+            review
+                .objects()
+                .map_or(Fit::Unknown(UNREADABLE), |objects| Fit::of(key, holds(objects)))
+        };
+        let by_name = match self.names.is_empty() {
+            true => Fit::Holds,
+            false => review.name().map_or(Fit::Unknown(UNREADABLE), |name| {
+                Fit::of("names", globs(&self.names, name))
+            }),
+        };
+        by_name
             .and(|| {
                 given(&self.namespace_selector)
                     .map_or(Fit::Holds, |selector| fit_namespace(selector, subject))
@@ -221,6 +236,7 @@ impl Matcher {
         globs(&self.paths, path)
     }
 
+    #[inline(always)]
     fn fit_resource(&self, resource: &Resource, request: &Request) -> Fit {
         Fit::of(
             "resources",

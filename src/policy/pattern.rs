@@ -24,15 +24,21 @@ impl Glob {
     }
 
     /// Nothing matches an absent value, such as the namespace of a ClusterRole.
+    #[inline]
     pub(super) fn matches(&self, value: &str) -> bool {
         let Some((first, last)) = self.stars else { return self.text == value };
-        let middle = value.strip_prefix(&self.text[..first]);
-        let middle = middle.and_then(|rest| rest.strip_suffix(&self.text[last + 1..]));
-        let mut parts = self.text[first..last].split('*');
         !value.is_empty()
-            && middle.is_some_and(|middle| {
-                parts.try_fold(middle, |rest, part| Some(rest.split_once(part)?.1)).is_some()
-            })
+            && value.as_bytes().starts_with(&self.text.as_bytes()[..first])
+            && self.matches_from_star(first, last, &value[first..])
+    }
+
+    #[inline(never)]
+    fn matches_from_star(&self, first: usize, last: usize, value: &str) -> bool {
+        let middle = value.strip_suffix(&self.text[last + 1..]);
+        let mut parts = self.text[first..last].split('*');
+        middle.is_some_and(|middle| {
+            parts.try_fold(middle, |rest, part| Some(rest.split_once(part)?.1)).is_some()
+        })
     }
 }
 

@@ -4,17 +4,20 @@ mod activity;
 mod listener;
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::{Either, select};
+use http::Request;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::AlertDescription;
 use serde_json::json;
-use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -24,10 +27,12 @@ use tokio_rustls::server::TlsStream;
 pub(crate) use self::activity::Activity;
 use self::activity::Watched;
 pub(crate) use self::listener::{Listener, Roster, Seat};
+use crate::alarm::Alarm;
 use crate::log::{self, Level};
 use crate::metrics::METRICS;
 use crate::proxy::{self, Arrival, Next, Response};
 use crate::runtime::Runtime;
+use crate::socket::Socket;
 
 /// The most that one connection buffers, and so the largest request head.
 pub(crate) const READ_BUFFER: usize = 64 << 10;
@@ -67,8 +72,7 @@ async fn serve(
     let is_h2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
     let (activity, leave) = (seat.activity.clone(), Arc::new(Notify::new()));
     let io = TokioIo::new(Watched::new(tls, activity.clone(), !is_h2));
-    let service =
-        Session { runtime, stack, activity: activity.clone(), leave: is_h2.then(|| leave.clone()) };
+    let service = session(runtime, stack, activity.clone(), is_h2.then(|| leave.clone()));
     let closing = async {
         tokio::select! {
             () = leave.notified() => {}
@@ -92,35 +96,26 @@ async fn serve(
     }
 }
 
-/// Hands one connection's requests to the stack.
-struct Session<S> {
+/// Hands one connection's requests to the stack. `leave` is for HTTP/2, where GOAWAY stands in for
+/// `Connection: close` and like it comes with a response.
+fn session(
     runtime: &'static Runtime,
-    stack: S,
+    stack: impl Next<Arrival, Response, Infallible>,
     activity: Arc<Activity>,
-    /// For HTTP/2, where GOAWAY stands in for `Connection: close` and like it comes with a response.
     leave: Option<Arc<Notify>>,
-}
-
-impl<S: Next<Arrival, Response, Infallible>> hyper::service::Service<http::Request<Incoming>>
-    for Session<S>
-{
-    type Response = Response;
-    type Error = Infallible;
-    /// Boxed, so that an idle connection does not carry a request's state.
-    type Future = Pin<Box<dyn Future<Output = Result<Response, Infallible>> + Send>>;
-
-    fn call(&self, mut request: http::Request<Incoming>) -> Self::Future {
-        if !self.activity.is_proven() {
-            request.extensions_mut().insert(self.activity.clone());
+) -> impl Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send> + Send {
+    service_fn(move |mut request: Request<Incoming>| {
+        if !activity.is_proven() {
+            request.extensions_mut().insert(activity.clone());
         }
-        let (runtime, busy, leave) = (self.runtime, self.activity.begin(), self.leave.clone());
-        Box::pin(self.stack.clone().call(Arrival { runtime, request }).inspect(move |_| {
+        let (busy, leave) = (activity.begin(), leave.clone());
+        stack.clone().call(Arrival { runtime, request }).inspect(move |_| {
             if let Some(leave) = leave.filter(|_| runtime.drain.started.is_cancelled()) {
                 leave.notify_one();
             }
             drop(busy);
-        }))
-    }
+        })
+    })
 }
 
 /// Runs a connection until it ends or stalls, and shuts it down gracefully once `closing` is due.
@@ -131,11 +126,16 @@ async fn drive<C: Future>(
     shut_down: fn(Pin<&mut C>),
 ) {
     let (mut connection, mut stalled) = (pin!(connection), pin!(activity.stalled()));
+    // These seldom have news, and to ask them takes locks that all connections share.
+    let closing = pin!(closing);
+    let (mut rare, alarm) = (select(stalled.as_mut(), closing), Alarm::new());
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        () = &mut stalled => return,
-        _ = closing => shut_down(connection.as_mut()),
+        event = poll_fn(|task| alarm.poll(task, |cx| rare.poll_unpin(cx))) => match event {
+            Either::Left(_) => return,
+            Either::Right(_) => shut_down(connection.as_mut()),
+        },
     }
     tokio::select! {
         _ = connection => {}
@@ -143,15 +143,13 @@ async fn drive<C: Future>(
     }
 }
 
-async fn handshake(runtime: &Runtime, tcp: TcpStream) -> Option<TlsStream<BufReader<TcpStream>>> {
+async fn handshake(runtime: &Runtime, tcp: TcpStream) -> Option<TlsStream<Socket>> {
     let peer = tcp.peer_addr().ok();
-    // rustls reads 4 KiB at a time. This makes the usual review one system call.
-    let tcp = BufReader::with_capacity(8 << 10, tcp);
     let config = runtime.snapshot.load().server_tls.clone();
     let (reason, error) = match config {
         None => ("noCertificate", None),
         Some(config) => {
-            match timeout(LONGEST_HANDSHAKE, TlsAcceptor::from(config).accept(tcp)).await {
+            match timeout(LONGEST_HANDSHAKE, TlsAcceptor::from(config).accept(tcp.into())).await {
                 Ok(Ok(tls)) => return Some(tls),
                 Ok(Err(error)) => (classify(&error), Some(error.to_string())),
                 Err(_) => ("timeout", None),

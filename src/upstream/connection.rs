@@ -6,7 +6,7 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Waker};
+use std::task::Context;
 
 use bytes::Bytes;
 use http::header::HOST;
@@ -19,12 +19,15 @@ use hyper_util::rt::TokioIo;
 use super::stream::Stream;
 use super::{Failure, Outgoing, Reply};
 use crate::admission::mentions_denial;
+use crate::alarm::Alarm;
 use crate::buffer::Collector;
 use crate::policy::Cause;
 
 pub(super) struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
     driver: Driver,
+    /// hyper's parts wake one another. Were those wakes the task's, each answer would cost it a poll.
+    alarm: Alarm,
 }
 
 struct Driver {
@@ -56,12 +59,13 @@ impl Connection {
         Ok(Box::new(Self {
             sender,
             driver: Driver { running: Some(driver), unread_answer: false },
+            alarm: Alarm::new(),
         }))
     }
 
     /// Whether it can take another request, as far as is known without waiting.
     pub(super) fn is_usable(&mut self) -> bool {
-        self.driver.drive(&mut Context::from_waker(Waker::noop()));
+        self.alarm.if_rung(|cx| self.driver.drive(cx));
         self.driver.running.is_some() && self.sender.is_ready()
     }
 
@@ -70,7 +74,7 @@ impl Connection {
         outgoing: &Outgoing<'_>,
         host: &HeaderValue,
     ) -> Result<Reply, Broken> {
-        let Self { sender, driver } = self;
+        let Self { sender, driver, alarm } = self;
         let response = sender.send_request(request(outgoing, host));
         let mut reply = pin!(async {
             match response.await {
@@ -79,9 +83,12 @@ impl Connection {
                 Err(error) => Err(Broken::Silent(Failure::from_http(&error))),
             }
         });
-        let outcome = poll_fn(|cx| {
-            driver.drive(cx);
-            reply.as_mut().poll(cx)
+        alarm.ring();
+        let outcome = poll_fn(|task| {
+            alarm.poll(task, |cx| {
+                driver.drive(cx);
+                reply.as_mut().poll(cx)
+            })
         });
         outcome.await.map_err(|broken| match broken {
             Broken::Unparsed(failure) => {

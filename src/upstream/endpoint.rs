@@ -15,6 +15,7 @@ use super::replicas::Health;
 use super::stream::Stream;
 use super::{Failure, Outgoing, Reply};
 use crate::policy::Cause;
+use crate::socket::Socket;
 
 /// Well below Go servers' 90 s, so that the webhook is rarely the one to close.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
@@ -112,18 +113,18 @@ impl Endpoint {
         Connection::new(self.secure(self.dial().await?).await?).await
     }
 
-    async fn dial(&self) -> Result<TcpStream, Failure> {
+    async fn dial(&self) -> Result<Socket, Failure> {
         let dialled =
             timeout(self.connect_timeout, TcpStream::connect((self.host.as_str(), self.port)))
                 .await;
         let tcp = dialled.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let tcp = tcp.and_then(|tcp| tcp.set_nodelay(true).map(|()| tcp));
+        let tcp = tcp.and_then(|tcp| tcp.set_nodelay(true).map(|()| tcp.into()));
         tcp.map_err(|error| {
             Failure::from_io(&format!("connecting to {}:{}", self.host, self.port), &error)
         })
     }
 
-    async fn secure(&self, tcp: TcpStream) -> Result<Stream, Failure> {
+    async fn secure(&self, tcp: Socket) -> Result<Stream, Failure> {
         match &self.security {
             Security::Plain => Ok(Stream(Box::new(tcp))),
             Security::Tls(config, name) => {
