@@ -32,13 +32,12 @@ impl Alarm {
         self.bell.rung.swap(false, SeqCst).then(|| work(&mut Context::from_waker(&self.waker)))
     }
 
-    /// Polls `work` for a task, which is woken only while `work` is unfinished.
+    /// Polls `work` for a task. What rings while `work` finishes does not wake the task.
     pub(crate) fn poll<T>(
         &self,
         task: &Context<'_>,
         work: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
-        self.bell.listener.take();
         let outcome = self.if_rung(work).unwrap_or(Poll::Pending);
         if outcome.is_pending() {
             self.bell.listener.register(task.waker());

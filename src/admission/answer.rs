@@ -44,8 +44,8 @@ impl Answer {
         }
         let accepted = (200..=206).contains(&status.as_u16());
         let (body, intact) = inflate(headers, body);
-        let is_plain = accepted && intact && has_usable_type(headers);
-        match usual::allow(&body, review).filter(|_| is_plain) {
+        let is_sound = accepted && intact && has_usable_type(headers);
+        match usual::allow(&body, review).filter(|_| is_sound) {
             Some(verdict) => Self::Verdict(verdict),
             None => decoded(review, accepted, headers, &body, intact),
         }
@@ -187,7 +187,7 @@ fn verify(fields: Fields, review: &Review) -> Result<Verdict, &'static str> {
     Ok(verdict)
 }
 
-fn has_operations(patch: &[u8]) -> Result<bool, &'static str> {
+pub(super) fn has_operations(patch: &[u8]) -> Result<bool, &'static str> {
     let text = String::from_utf8_lossy(patch);
     if text.trim_ascii() == "null" {
         return Ok(false);
@@ -206,7 +206,13 @@ fn has_usable_type(headers: &HeaderMap) -> bool {
         pattern(&format!(r"^\s*{token}(/{token})?\s*(;\s*{token}\s*=\s*{value}\s*)*;?\s*$"))
     });
     match headers.get(CONTENT_TYPE).map(|value| value.as_bytes()) {
-        None | Some(b"" | b"application/json" | b"text/plain; charset=utf-8") => true,
+        None
+        | Some(
+            b""
+            | b"application/json"
+            | b"application/json; charset=utf-8"
+            | b"text/plain; charset=utf-8",
+        ) => true,
         Some(other) => MEDIA_TYPE.is_match(other),
     }
 }
@@ -227,7 +233,7 @@ mod tests {
     }
 
     fn v1(response: &str) -> String {
-        let head = r#""apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview""#;
+        let head = r#""kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1""#;
         format!(r#"{{{head},"response":{{"uid":"u",{response}}}}}"#)
     }
 
@@ -252,6 +258,20 @@ mod tests {
         ] {
             let answer = judge(status, &[], body.as_bytes());
             assert!(matches!(answer, Answer::Failure { may_deny: true, .. }), "{body}");
+        }
+    }
+
+    #[test]
+    fn the_usual_allow_is_no_verdict_in_an_answer_that_the_apiserver_refuses() {
+        let body = v1(r#""allowed":true"#);
+        assert_eq!(judge(200, &[], body.as_bytes()), Answer::Verdict(Verdict::allow()));
+        for (status, header) in [
+            (500, ("content-type", "application/json")),
+            (200, ("content-type", "a/b; c")),
+            (200, ("content-encoding", "gzip")),
+        ] {
+            let answer = judge(status, &[header], body.as_bytes());
+            assert!(matches!(answer, Answer::Failure { .. }), "{status} {header:?}");
         }
     }
 

@@ -1,9 +1,13 @@
-//! A short way through the two messages that make up most traffic: a review's envelope and a
-//! plain allow, each exactly as Go writes it.
+//! A short way through the two messages that make up most traffic: a review's envelope and an
+//! allow, each exactly as Go writes it.
 //!
 //! At the first byte that differs this gives up, and the general readers start afresh. So it
 //! only has to agree with them on what it accepts, which the tests and the fuzzers check.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use super::answer::has_operations;
 use super::review::{Request, Resource, User, Version};
 use super::{Review, Verdict};
 
@@ -35,7 +39,7 @@ pub(super) fn envelope(head: &str) -> Option<(Version, Request)> {
     at.0.is_empty().then_some((version, request))
 }
 
-/// An allow of `review` with no patch, warning or annotation.
+/// An allow of `review` with no warning or annotation, and with a usable patch or none.
 pub(super) fn allow(body: &[u8], review: &Review) -> Option<Verdict> {
     let body = body.strip_suffix(b"\n").unwrap_or(body);
     let mut at = Cursor::new(str::from_utf8(body).ok()?)?;
@@ -44,7 +48,15 @@ pub(super) fn allow(body: &[u8], review: &Review) -> Option<Verdict> {
     at.expect(r#","allowed":true"#)?;
     // controller-runtime gives every allow a status.
     let code = at.expect(r#","status":{"metadata":{},"code":200}"#).map_or(0, |()| 200);
-    (is_ours && at.0 == "}}").then(|| Verdict { code, ..Verdict::allow() })
+    let patch = match at.expect(r#","patch":"#) {
+        None => Vec::new(),
+        Some(()) => {
+            let patch = STANDARD.decode(at.string()?).ok()?;
+            at.expect(r#","patchType":"JSONPatch""#)?;
+            (has_operations(&patch) == Ok(true)).then_some(patch)?
+        }
+    };
+    (is_ours && at.0 == "}}").then(|| Verdict { code, patch, ..Verdict::allow() })
 }
 
 /// What is left to read, of a text in which each string ends at its next quote.
@@ -186,9 +198,12 @@ mod tests {
         for name in ["pod-create", "configmap-create-v1beta1"] {
             let review = fixtures::review(name);
             let (version, uid) = (review.version.as_str(), &review.request.uid);
-            for status in ["", r#","status":{"metadata":{},"code":200}"#] {
+            let status = r#","status":{"metadata":{},"code":200}"#;
+            let patch = STANDARD.encode(r#"[{"op":"remove","path":"/a"}]"#);
+            let patch = format!(r#","patch":"{patch}","patchType":"JSONPatch""#);
+            for rest in ["", status, &patch, &format!("{status}{patch}")] {
                 let answer = format!(
-                    r#"{{"kind":"AdmissionReview","apiVersion":"{version}","response":{{"uid":"{uid}","allowed":true{status}}}}}"#
+                    r#"{{"kind":"AdmissionReview","apiVersion":"{version}","response":{{"uid":"{uid}","allowed":true{rest}}}}}"#
                 ) + "\n";
                 let check = |body: &[u8]| check_allow(body, &review);
                 assert!(check(answer.as_bytes()) && check(answer.trim_end().as_bytes()));

@@ -95,7 +95,7 @@ pub(crate) fn select(rules: &[Rule], subject: &Subject) -> (Option<Selected>, Ve
     let mut shadows = Vec::new();
     for (index, rule) in rules.iter().enumerate() {
         // Most rules miss here, at a few instructions each.
-        if let Fit::Misses(_) = rule.matcher.fit_envelope(subject) {
+        if rule.matcher.missed_in_envelope(subject).is_some() {
             continue;
         }
         let doubt = match rule.fit(subject) {
@@ -143,10 +143,18 @@ impl Fit {
     }
 }
 
-fn any<T>(list: &[T], holds: impl FnMut(&T) -> bool) -> bool {
-    list.is_empty() || list.iter().any(holds)
+/// An empty list holds. `Iterator::any` would not be inlined, and this runs for each key of each rule.
+#[inline(always)]
+fn any<T>(list: &[T], holds: impl Fn(&T) -> bool) -> bool {
+    for entry in list {
+        if holds(entry) {
+            return true;
+        }
+    }
+    list.is_empty()
 }
 
+#[inline(always)]
 fn globs(list: &[Glob], value: &str) -> bool {
     any(list, |glob| glob.matches(value))
 }
@@ -154,44 +162,41 @@ fn globs(list: &[Glob], value: &str) -> bool {
 impl Matcher {
     /// The keys that need the objects come last, so most reviews are never read that far.
     fn fit(&self, subject: &Subject) -> Fit {
-        self.fit_envelope(subject).and(|| self.fit_rest(subject))
+        self.missed_in_envelope(subject).map_or_else(|| self.fit_rest(subject), Fit::Misses)
     }
 
-    /// The keys that hold or miss for certain.
+    /// The first key that misses, of those that are never in doubt.
     #[inline(always)]
-    fn fit_envelope(&self, subject: &Subject) -> Fit {
+    fn missed_in_envelope(&self, subject: &Subject) -> Option<&'static str> {
         let request = &subject.review.request;
         let user = &request.user_info;
-        Fit::of("paths", self.takes_path(subject.path))
-            .and(|| Fit::of("namespaces", globs(&self.namespaces, &request.namespace)))
-            .and(|| {
-                Fit::of(
-                    "operations",
-                    any(&self.operations, |op| equals_or_star(op.as_str(), &request.operation)),
-                )
-            })
-            .and(|| match self.fit_resource(&request.resource, request) {
-                // As with `matchPolicy: Equivalent`, the version that the caller used counts too.
-                missed @ Fit::Misses(_) => (request.request_resource.as_ref())
-                    .map(|asked| self.fit_resource(asked, request))
-                    .filter(|fit| *fit == Fit::Holds)
-                    .unwrap_or(missed),
-                fit => fit,
-            })
-            .and(|| {
-                Fit::of(
-                    "scope",
-                    self.scope == Scope::Any
-                        || (self.scope == Scope::Cluster) == is_cluster_scoped(request),
-                )
-            })
-            .and(|| Fit::of("users", globs(&self.users, &user.username)))
-            .and(|| {
-                Fit::of(
-                    "groups",
-                    any(&self.groups, |glob| user.groups.iter().any(|group| glob.matches(group))),
-                )
-            })
+        if !self.takes_path(subject.path) {
+            return Some("paths");
+        }
+        if !globs(&self.namespaces, &request.namespace) {
+            return Some("namespaces");
+        }
+        if !any(&self.operations, |op| equals_or_star(op.as_str(), &request.operation)) {
+            return Some("operations");
+        }
+        // As with `matchPolicy: Equivalent`, the version that the caller used counts too.
+        if let Some(key) = self.missed_in_resource(&request.resource, request)
+            && request
+                .request_resource
+                .as_ref()
+                .is_none_or(|asked| self.missed_in_resource(asked, request).is_some())
+        {
+            return Some(key);
+        }
+        if self.scope != Scope::Any && (self.scope == Scope::Cluster) != is_cluster_scoped(request)
+        {
+            return Some("scope");
+        }
+        if !globs(&self.users, &user.username) {
+            return Some("users");
+        }
+        (!any(&self.groups, |glob| user.groups.iter().any(|group| glob.matches(group))))
+            .then_some("groups")
     }
 
     fn fit_rest(&self, subject: &Subject) -> Fit {
@@ -237,20 +242,15 @@ impl Matcher {
     }
 
     #[inline(always)]
-    fn fit_resource(&self, resource: &Resource, request: &Request) -> Fit {
-        Fit::of(
-            "resources",
-            any(&self.resources, |r| r.matches(&resource.resource, &request.sub_resource)),
-        )
-        .and(|| {
-            Fit::of("apiGroups", any(&self.api_groups, |g| equals_or_star(&g.0, &resource.group)))
-        })
-        .and(|| {
-            Fit::of(
-                "apiVersions",
-                any(&self.api_versions, |v| equals_or_star(&v.0, &resource.version)),
-            )
-        })
+    fn missed_in_resource(&self, resource: &Resource, request: &Request) -> Option<&'static str> {
+        if !any(&self.resources, |r| r.matches(&resource.resource, &request.sub_resource)) {
+            return Some("resources");
+        }
+        if !any(&self.api_groups, |g| equals_or_star(&g.0, &resource.group)) {
+            return Some("apiGroups");
+        }
+        (!any(&self.api_versions, |v| equals_or_star(&v.0, &resource.version)))
+            .then_some("apiVersions")
     }
 
     /// The first field of `changed` that differs, or why that cannot be told.

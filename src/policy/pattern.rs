@@ -24,7 +24,7 @@ impl Glob {
     }
 
     /// Nothing matches an absent value, such as the namespace of a ClusterRole.
-    #[inline]
+    #[inline(always)]
     pub(super) fn matches(&self, value: &str) -> bool {
         let Some((first, last)) = self.stars else { return self.text == value };
         !value.is_empty()

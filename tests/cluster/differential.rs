@@ -45,7 +45,7 @@ fn allow(class: Class, status: u16, headers: &'static str) -> Row {
 fn patch(class: Class, text: &str) -> Row {
     response(
         class,
-        &format!(r#""allowed":true,"patchType":"JSONPatch","patch":"{}""#, base64(text)),
+        &format!(r#""allowed":true,"patch":"{}","patchType":"JSONPatch""#, base64(text)),
     )
 }
 
@@ -188,7 +188,13 @@ fn act(rows: &[Row], seen: &Seen) -> Act {
     else {
         return seen.patch(json!([{"op": "add", "path": "/a", "value": 1}]));
     };
-    let head = |version: &Value| format!(r#""apiVersion":{version},"kind":"AdmissionReview""#);
+    // Only Go's order can take the proxy's short way, so each reader gets one version.
+    let head = |version: &Value| match version.as_str() {
+        Some("admission.k8s.io/v1") => {
+            format!(r#""kind":"AdmissionReview","apiVersion":{version}"#)
+        }
+        _ => format!(r#""apiVersion":{version},"kind":"AdmissionReview""#),
+    };
     let other = if seen.review["apiVersion"] == "admission.k8s.io/v1" {
         "admission.k8s.io/v1beta1"
     } else {

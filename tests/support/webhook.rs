@@ -80,10 +80,11 @@ impl Seen {
         self.head.split([' ', '?']).nth(1).unwrap()
     }
 
-    /// A review with this `response`, to which the uid is added unless it has one.
-    pub(crate) fn body_with(&self, mut response: Value) -> String {
-        response.as_object_mut().unwrap().entry("uid").or_insert(self.request()["uid"].clone());
-        json!({"apiVersion": self.review["apiVersion"], "kind": self.review["kind"], "response": response}).to_string()
+    /// A review in Go's order with these `fields` in its response, and the uid unless they have one.
+    pub(crate) fn body_with(&self, fields: Value) -> String {
+        let mut response = json!({"uid": self.request()["uid"]});
+        response.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        json!({"kind": self.review["kind"], "apiVersion": self.review["apiVersion"], "response": response}).to_string()
     }
 
     pub(crate) fn answer(&self, response: Value) -> Act {
