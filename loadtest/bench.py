@@ -14,13 +14,12 @@ import statistics
 import subprocess
 import sys
 import time
-import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import rivals
-from rig import ROOT, Rig, free_ports, prepare, rig
+from rig import ROOT, Rig, admin_get, free_ports, prepare, rig
 
 
 class Load(NamedTuple):
@@ -28,12 +27,22 @@ class Load(NamedTuple):
     body: str
     connections: int
     requests: int
-    path: str = "/validate"
+    answer: str = "allow"
+
+
+PATCH = b'[{"op":"add","path":"/metadata/labels/checked","value":"true"}]'
+# What each adds to controller-runtime's allow. A warning takes an answer off failopen's short way.
+ANSWERS: dict[str, dict[str, object]] = {
+    "allow": {},
+    "patch": {"patch": base64.b64encode(PATCH).decode(), "patchType": "JSONPatch"},
+    "warning": {"warnings": ["the image has no digest"]},
+}
 
 
 POD = Load("6.7 KB Pod, 32 connections", "pod.json", 32, 9600)
 SINGLE = Load("6.7 KB Pod, 1 connection", "pod.json", 1, 1500)
-PATCHED = Load("6.7 KB Pod, 32 connections, answered with a patch", "pod.json", 32, 9600, "/mutate")
+PATCHED = Load("The same, answered with a patch", "pod.json", 32, 9600, "patch")
+READ = Load("The same, with its labels read, and a warning", "pod.json", 32, 9600, "warning")
 FEW = Load("6.7 KB Pod, 32 connections of 60 reviews", "pod.json", 32, 1920)
 CROWD = Load("6.7 KB Pod, 320 connections of 60 reviews", "pod.json", 320, 19200)
 MEDIUM = Load("100 KB update, 8 connections", "medium.json", 8, 1200)
@@ -78,9 +87,8 @@ def write_bodies(folder: Path) -> None:
                 f"k{n:05}": "v" * 88 for n in range((size - 10_000) // 200)
             }
         (folder / f"{name}.json").write_text(json.dumps(update, separators=(",", ":")))
-    allow = {"uid": uid, "allowed": True, "status": {"metadata": {}, "code": 200}}
-    patch = base64.b64encode(b'[{"op":"add","path":"/metadata/labels/checked","value":"true"}]').decode()
-    for name, response in (("allow", allow), ("patch", {**allow, "patch": patch, "patchType": "JSONPatch"})):
+    for name, fields in ANSWERS.items():
+        response = {"uid": uid, "allowed": True, "status": {"metadata": {}, "code": 200}, **fields}
         answer = {"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "response": response}
         (folder / f"{name}.json").write_text(json.dumps(answer, separators=(",", ":")) + "\n")
     (folder / "pair.pem").write_text((folder / "tls.crt").read_text() + (folder / "tls.key").read_text())
@@ -94,7 +102,8 @@ def rules(missing: int) -> str:
         "namespaces: [shop], users: ['system:serviceaccount:ns-{0}:*']",
         "paths: [/validate-{0}]",
     ]
-    matchers = [misses[n % len(misses)].format(n) for n in range(missing)] + ["namespaces: [shop]"]
+    matchers = [misses[n % len(misses)].format(n) for n in range(missing - 1)]
+    matchers += ["paths: [/warning], objectSelector: {matchLabels: {tier: none}}", "namespaces: [shop]"]
     rest = "timeout: 5s, breaker: {}, fallback: {action: allow, budget: {allows: 100}}"
     return "".join(f"  - {{name: r{n}, match: {{{matcher}}}, {rest}}}\n" for n, matcher in enumerate(matchers))
 
@@ -110,7 +119,7 @@ def start_all(stage: Rig, binary: str, cores: list[str]) -> tuple[list[Proxy], l
         return Proxy(name, port, stage.start(port, ["taskset", "-c", core, *arguments]).pid)
 
     nginx, haproxy = ["nginx", "-e", "stderr", "-p", ".", "-c", "CONFIG"], ["haproxy", "-db", "-f", "CONFIG"]
-    start("webhook", webhook, haproxy, rivals.static_webhook(webhook), cores[1])
+    start("webhook", webhook, haproxy, rivals.static_webhook(webhook, ANSWERS), cores[1])
     serve = [binary, "serve", "--config"]
     return [
         start("failopen", ports[0], [*serve, stage.configure(ports[0], admins[0], webhook, rules(20))]),
@@ -127,7 +136,7 @@ def drive(stage: Rig, core: str, proxy: Proxy, load: Load) -> Sample:
     log.parent.mkdir(exist_ok=True)
     log.unlink(missing_ok=True)
     command = f"taskset -c {core} h2load --h1 -c {load.connections} -n {load.requests} -d {load.body} --log-file {log}"
-    url = f"https://127.0.0.1:{proxy.port}{load.path}?timeout=10s"
+    url = f"https://127.0.0.1:{proxy.port}/{load.answer}?timeout=10s"
     before = proxy.cpu_microseconds()
     arguments = [*command.split(), "--groups", rivals.GROUP, "-H", "content-type: application/json", url]
     subprocess.run(arguments, cwd=stage.folder, check=True, capture_output=True, timeout=30)
@@ -141,19 +150,17 @@ def drive(stage: Rig, core: str, proxy: Proxy, load: Load) -> Sample:
 
 def assert_all_reviewed(admin: int, rule: int, expected: int) -> None:
     """Each request must have met the last rule and been judged, or the run measured something cheaper."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{admin}/metrics", timeout=10) as reply:
-        if f'failopen_reviews_total{{outcome="allowed",rule="r{rule}"}} {expected}\n' not in reply.read().decode():
-            raise SystemExit("failopen did not pass the webhook's verdict on every review")
+    if f'failopen_reviews_total{{outcome="allowed",rule="r{rule}"}} {expected}\n' not in admin_get(admin, "/metrics"):
+        raise SystemExit("failopen did not pass the webhook's verdict on every review")
 
 
-def report(proxies: list[Proxy], loads: list[Load]) -> bool:
+def report(proxies: list[Proxy]) -> bool:
     def row(*cells: str) -> None:
         print("|", " | ".join(cells), "|")
 
     row("CPU µs per review (p50 / p99 ms)", *(proxy.name for proxy in proxies))
     print("|---" * (len(proxies) + 1) + "|")
-    for load in loads:
+    for load in proxies[0].samples:
         medians = [proxy.median(load) for proxy in proxies]
         row(load.title, *(f"{m.cpu:.1f} ({m.p50 / 1000:.2f} / {m.p99 / 1000:.2f})" for m in medians))
     row("MiB: idle, Pod load, peak, after", *(", ".join(f"{mib:.1f}" for mib in proxy.memory) for proxy in proxies))
@@ -173,6 +180,7 @@ def report(proxies: list[Proxy], loads: list[Load]) -> bool:
     targets = [
         ("CPU per Pod review ÷ the better nginx's", over_nginx(POD), 1.0),
         ("The same, answered with a patch", over_nginx(PATCHED), math.inf),
+        ("The same, with its labels read, and a warning", over_nginx(READ), math.inf),
         ("CPU at 1 MB ÷ the better nginx's", over_nginx(LARGE), 1.1),
         ("p50 on one connection ÷ the better nginx's", over_nginx(SINGLE, "p50"), 1.1),
         ("CPU with 200 rules ÷ with 20", ratios(many.samples[POD], ours.samples[POD]), 1.2),
@@ -208,8 +216,8 @@ def main() -> bool:
         write_bodies(stage.folder)
         proxies, admins = start_all(stage, binary, cores)
 
-        def measure(loads: list[Load]) -> None:
-            for _ in range(rounds):
+        def measure(loads: list[Load], times: int = rounds) -> None:
+            for _ in range(times):
                 for load in loads:
                     for proxy in proxies:
                         proxy.samples.setdefault(load, []).append(drive(stage, cores[1], proxy, load))
@@ -220,17 +228,19 @@ def main() -> bool:
 
         time.sleep(1)
         note_memory("VmRSS")
-        measure([POD, PATCHED, SINGLE])
+        # The closest of the targets needs the most rounds.
+        measure([POD], 5 * rounds)
+        measure([PATCHED, READ, SINGLE])
         note_memory("VmHWM")
         measure([MEDIUM, LARGE])
         note_memory("VmHWM")
         time.sleep(3)
         note_memory("VmRSS")
         measure([FEW, CROWD])
-        loads = [POD, PATCHED, SINGLE, FEW, CROWD, MEDIUM, LARGE]
+        sent = sum(load.requests * len(samples) for load, samples in proxies[0].samples.items())
         for admin, rule in zip(admins, (20, 200), strict=True):
-            assert_all_reviewed(admin, rule, rounds * sum(load.requests for load in loads))
-        return report(proxies, loads)
+            assert_all_reviewed(admin, rule, sent)
+        return report(proxies)
 
 
 if __name__ == "__main__":

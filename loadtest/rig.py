@@ -5,6 +5,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,14 +13,21 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def prepare(*tools: str) -> str:
+def prepare(*tools: str, symbols: bool = False) -> str:
     """Installs the tools that are missing, and returns the proxy's binary."""
 
     def output(*command: str | Path) -> str:
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
     os.environ["PATH"] = output(ROOT / "tests/tools", "openssl", *tools)
-    return os.path.abspath(os.environ.get("FAILOPEN_BIN") or output(ROOT / "deploy/build-binary"))
+    flags = ["-Cstrip=none"] if symbols else []
+    return os.path.abspath(os.environ.get("FAILOPEN_BIN") or output(ROOT / "deploy/build-binary", *flags))
+
+
+def admin_get(port: int, route: str) -> str:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}{route}", timeout=30) as reply:
+        return str(reply.read().decode())
 
 
 def free_ports(count: int) -> list[int]:

@@ -1,6 +1,7 @@
 """The benchmark's nginx, HAProxy and static webhook, each tuned for one core and keep-alive."""
 
 import os
+from collections.abc import Iterable
 
 # Left to OpenSSL's defaults, the cost of a handshake would depend on the machine's settings.
 GROUP = "X25519"
@@ -53,12 +54,8 @@ def haproxy_proxy(port: int, upstream: int) -> str:
     return haproxy(port, pool, f"http-reuse always\n  server webhook 127.0.0.1:{upstream} ssl verify none")
 
 
-def static_webhook(port: int) -> str:
-    """Like a real webhook, it reads the whole review before it answers."""
+def static_webhook(port: int, answers: Iterable[str]) -> str:
+    """Like a real webhook, it reads the whole review before it answers /NAME with NAME.json."""
     answer = "http-request return status 200 content-type application/json file"
-    steps = [
-        "http-request wait-for-body time 10s",
-        f"{answer} patch.json if {{ path /mutate }}",
-        f"{answer} allow.json",
-    ]
-    return haproxy(port, "tune.bufsize 2097152", "\n  ".join(steps))
+    steps = [f"{answer} {name}.json if {{ path /{name} }}" for name in answers]
+    return haproxy(port, "tune.bufsize 2097152", "\n  ".join(["http-request wait-for-body time 10s", *steps]))

@@ -6,12 +6,11 @@ import json
 import os
 import subprocess
 import sys
-import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
 import plot
-from rig import ROOT, free_ports, prepare, rig
+from rig import ROOT, admin_get, free_ports, prepare, rig
 
 SCENARIOS = ["steady", "spike", "hang", "brownout", "rotation", "drain"]
 
@@ -81,16 +80,10 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
 
 def took_place(scenario: str, counts: dict[str, int], admin: int) -> bool:
     """A scenario whose event never happened has shown nothing."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def get(route: str) -> str:
-        with opener.open(f"http://127.0.0.1:{admin}{route}", timeout=30) as reply:
-            return str(reply.read().decode())
-
     if scenario == "rotation":
-        return 'result="success",source="certificate"} 0' not in get("/metrics")
+        return 'result="success",source="certificate"} 0' not in admin_get(admin, "/metrics")
     if scenario == "drain":
-        return get("/drained") == "drained\n"
+        return admin_get(admin, "/drained") == "drained\n"
     return (counts["fallbacks"] > 0) == (scenario in ("hang", "brownout"))
 
 
