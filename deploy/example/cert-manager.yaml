@@ -14,5 +14,7 @@ metadata:
   namespace: failopen-demo
 spec:
   secretName: webhook-server-cert
+  # Without it the issuer has no name either, and some clients refuse that.
+  commonName: failopen-demo
   dnsNames: [webhook.failopen-demo.svc]
   issuerRef: {name: self-signed}
