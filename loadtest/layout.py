@@ -24,6 +24,9 @@ SECTIONS {{
   .text.used : {{
     /* For every review. */
 {}
+    *aesni-gcm-x86_64.o(.text) *aesni-x86_64.o(.text) *ghash-x86_64.o(.text)
+    *libc.a:malloc.o(.text) *libc.a:mem*(.text.avx .text.evex) *libc.a:cancellation.o(.text)
+    *libc.a:send.o(.text) *libc.a:recv.o(.text) *libc.a:epoll_wait.o(.text) *libc.a:clock_gettime.o(.text)
     /* At start, and now and then. */
 {}
   }}
@@ -92,7 +95,7 @@ def main() -> None:
     # One core and several get different schedulers.
     calls = count_calls(binary, cores[0]) | count_calls(binary, ",".join(cores))
     table = subprocess.run(["nm", "--print-size", binary], check=True, capture_output=True, text=True).stdout
-    # Assembly and the C library have no section for each function, so they stay where they are.
+    # Assembly and the C library have no section for each function, so SCRIPT names their files.
     movable = re.findall(r"^\w+ (\w+) [tT] (_R.*|aws_lc_.*|aead_.*)", table, re.MULTILINE)
     unplaced = {name: int(size, 16) for size, name in movable}
     if len(unplaced.keys() & calls.keys()) < 500:

@@ -36,16 +36,21 @@ impl Alarm {
     pub(crate) fn poll<T>(
         &self,
         task: &Context<'_>,
-        work: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+        mut work: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
-        let outcome = self.if_rung(work).unwrap_or(Poll::Pending);
-        if outcome.is_pending() {
-            self.bell.listener.register(task.waker());
-            if self.bell.rung.load(SeqCst) {
-                self.bell.listener.wake();
+        // Work that wakes itself goes again while it is in the processor's cache, but only once.
+        for _ in 0..2 {
+            match self.if_rung(&mut work) {
+                Some(Poll::Ready(outcome)) => return Poll::Ready(outcome),
+                Some(Poll::Pending) => {}
+                None => break,
             }
         }
-        outcome
+        self.bell.listener.register(task.waker());
+        if self.bell.rung.load(SeqCst) {
+            self.bell.listener.wake();
+        }
+        Poll::Pending
     }
 }
 

@@ -129,9 +129,11 @@ async fn drive<C: Future>(
     // These seldom have news, and to ask them takes locks that all connections share.
     let closing = pin!(closing);
     let (mut rare, alarm) = (select(stalled.as_mut(), closing), Alarm::new());
+    // hyper wakes itself over each request's body.
+    let own_alarm = Alarm::new();
     tokio::select! {
         biased;
-        _ = &mut connection => return,
+        _ = poll_fn(|task| own_alarm.poll(task, |cx| connection.poll_unpin(cx))) => return,
         event = poll_fn(|task| alarm.poll(task, |cx| rare.poll_unpin(cx))) => match event {
             Either::Left(_) => return,
             Either::Right(_) => shut_down(connection.as_mut()),
