@@ -11,10 +11,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::address::Listen;
-use crate::reload::Reloader;
+use crate::control::admin;
+use crate::control::reload::Reloader;
+use crate::net::drain;
+use crate::net::{Listener, server};
+use crate::proxy::recheck;
 use crate::runtime::Runtime;
-use crate::server::{self, Listener};
-use crate::{admin, drain, log, recheck};
+use crate::telemetry::log;
 
 pub(crate) async fn run(config: &Path) -> Result<(), Box<dyn Error>> {
     // First of all: PID 1 has no default action for a signal, so an early one would be lost.
@@ -40,7 +43,7 @@ pub(crate) async fn run(config: &Path) -> Result<(), Box<dyn Error>> {
     );
 
     let runtime = Runtime::leak(snapshot);
-    let (open_callers, open_probes) = (callers.roster.clone(), probes.roster.clone());
+    let (open_callers, open_probes) = (callers.connections.clone(), probes.connections.clone());
     std::thread::Builder::new().name("reload".into()).spawn(move || reloader.run(runtime))?;
     tokio::spawn(server::run(runtime, callers, descriptors));
     tokio::spawn(admin::run(runtime, probes, open_callers.clone(), descriptors));

@@ -89,9 +89,9 @@ pub fn config(data: &[u8]) {
 }
 
 pub fn manifests(data: &[u8]) {
-    crate::cli::fuzz_inject(data);
+    crate::tools::inject::fuzz(data);
 }
 
 pub fn log(data: &[u8]) {
-    crate::cli::fuzz_report(data);
+    crate::tools::report::fuzz(data);
 }

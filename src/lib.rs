@@ -2,30 +2,23 @@
 //!
 //! The product is the `failopen` command. `docs/architecture.md` maps these modules.
 
-mod admin;
 mod admission;
-mod alarm;
 mod app;
-mod buffer;
 mod cli;
 mod cluster;
 mod config;
-mod drain;
+mod control;
 #[cfg(test)]
 mod fixtures;
 #[cfg(fuzzing)]
 pub mod fuzz;
-mod log;
-mod metrics;
+mod net;
 mod policy;
 mod proxy;
-mod recheck;
-mod reload;
 mod runtime;
-mod server;
-mod socket;
+mod telemetry;
 mod text;
-mod tls;
+mod tools;
 mod upstream;
 
 pub use cli::main;

@@ -9,15 +9,15 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::buffer::Buffers;
 use crate::cluster::Mirror;
 use crate::config::Config;
-use crate::drain::Drain;
-use crate::log;
-use crate::metrics::{METRICS, ReviewCounters};
+use crate::net::buffer::Buffers;
+use crate::net::drain::Drain;
 use crate::policy::{Breakers, Labels, Rule, RuleState};
 use crate::proxy::Gate;
-use crate::recheck::Rechecks;
+use crate::proxy::recheck::Rechecks;
+use crate::telemetry::log;
+use crate::telemetry::metrics::{METRICS, ReviewCounters};
 use crate::upstream::Upstream;
 
 /// What outlives reloads. There is one, and it lasts as long as the process.

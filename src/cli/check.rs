@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::{Outcome, io};
+use super::{Outcome, output};
 use crate::config::load_all;
+use crate::text::counted;
+use crate::tools::input;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -15,16 +17,16 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args) -> Outcome {
-    let (name, bytes) = io::read(&args.file)?;
+    let (name, bytes) = input::read(&args.file)?;
     let mut clean = true;
     for ((config, warnings), _) in load_all(&name, &bytes)? {
-        warnings.iter().for_each(|warning| io::note(&format!("warning: {warning}")));
+        warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
         let warned = if warnings.is_empty() {
             String::new()
         } else {
-            format!(", {}", io::counted(warnings.len(), "warning"))
+            format!(", {}", counted(warnings.len(), "warning"))
         };
-        io::print(&format!("{name}: ok, {}{warned}", io::counted(config.rules.len(), "rule")))?;
+        output::print(&format!("{name}: ok, {}{warned}", counted(config.rules.len(), "rule")))?;
         clean &= warnings.is_empty();
     }
     Ok(clean || !args.strict)

@@ -5,8 +5,9 @@ use std::time::Duration;
 use http::Method;
 use tokio::time::{sleep, timeout};
 
-use super::{Outcome, block_on, client};
+use super::{Outcome, block_on};
 use crate::config::value::Span;
+use crate::tools::client;
 
 #[derive(clap::Args)]
 pub(super) struct Args {

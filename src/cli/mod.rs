@@ -1,13 +1,12 @@
-//! The command line.
+//! The command line: arguments in, output and an exit code out.
 
 mod check;
-mod client;
 mod demo;
 mod doctor;
 mod drain;
 mod explain;
 mod inject;
-mod io;
+mod output;
 mod report;
 mod serve;
 mod test;
@@ -16,14 +15,12 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-#[cfg(fuzzing)]
-pub(crate) use self::{inject::fuzz as fuzz_inject, report::fuzz as fuzz_report};
 use crate::config::Config;
 use crate::text;
+use crate::tools::Error;
 
 /// Whether the command found all to be well, or why it could not tell.
 type Outcome = Result<bool, Error>;
-type Error = Box<dyn std::error::Error>;
 
 /// A TLS proxy that gives Kubernetes admission webhooks a per-rule fallback.
 #[derive(Parser)]
@@ -77,18 +74,18 @@ pub fn main() -> ExitCode {
         Command::Inject(args) => inject::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Report(args) => report::run(&args),
-        Command::Schema => io::print_json(&Config::schema()).map(|()| true),
+        Command::Schema => output::print_json(&Config::schema()).map(|()| true),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "failopen", &mut script);
-            io::print_raw(&script).map(|()| true)
+            output::print_raw(&script).map(|()| true)
         }
     };
     match outcome {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
-            io::note(&format!("error: {}", text::chain(&*error)));
+            output::note(&format!("error: {}", text::chain(&*error)));
             ExitCode::FAILURE
         }
     }

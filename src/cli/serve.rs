@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use super::{Outcome, block_on};
-use crate::{app, log};
+use crate::app;
+use crate::telemetry::log;
 
 #[derive(clap::Args)]
 pub(super) struct Args {

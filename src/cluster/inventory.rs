@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::text;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) struct Inventory(Client);
 
@@ -39,12 +39,12 @@ impl Inventory {
         let request = http::Request::get(path)
             .body(Vec::new())
             .map_err(|error| format!("{path}: {error}"))?;
-        match tokio::time::timeout(PATIENCE, self.0.request(request)).await {
+        match tokio::time::timeout(TIMEOUT, self.0.request(request)).await {
             Ok(Ok(object)) => Ok(Some(object)),
             Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(None),
             Ok(Err(kube::Error::Api(status))) => Err(status.message),
             Ok(Err(error)) => Err(format!("{path}: {}", text::chain(&error))),
-            Err(_) => Err(format!("{path}: no answer in {} s", PATIENCE.as_secs())),
+            Err(_) => Err(format!("{path}: no answer in {} s", TIMEOUT.as_secs())),
         }
     }
 

@@ -15,8 +15,9 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::task::AbortHandle;
 
-use crate::metrics::METRICS;
-use crate::{log, text};
+use crate::telemetry::log;
+use crate::telemetry::metrics::METRICS;
+use crate::text;
 
 /// By name. `None` until the first list has come.
 type Objects<T> = ArcSwapOption<BTreeMap<String, Arc<T>>>;

@@ -16,8 +16,8 @@ use kube::runtime::watcher;
 use super::mirror::{Mirror, Plan};
 use crate::config::address::WebhookRef;
 use crate::config::{Config, SecretRef};
+use crate::net::tls::{Caller, Trust};
 use crate::policy::Labels;
-use crate::tls::{Caller, Trust};
 
 pub(crate) struct Watches {
     pub(crate) own_namespace: String,

@@ -23,7 +23,7 @@ pub(crate) struct Source {
     pub(crate) text: String,
 }
 
-/// Something to mend in a file, ready to print.
+/// Something to fix in a file, ready to print.
 #[derive(Debug)]
 pub(crate) struct Problem {
     summary: String,

@@ -7,8 +7,8 @@ use serde_json::json;
 use super::verify::Judged;
 use super::{Call, Next};
 use crate::admission::Answer;
-use crate::log;
 use crate::policy::{Cause, Passage};
+use crate::telemetry::log;
 use crate::upstream::Failure;
 
 pub(super) async fn breaker(

@@ -15,8 +15,8 @@ use super::intake::Taken;
 use super::verify::Judged;
 use super::{Call, Next, Response, record};
 use crate::admission::{Answer, Review, status_body};
-use crate::metrics::METRICS;
 use crate::policy::{Cause, Decision, Selected};
+use crate::telemetry::metrics::METRICS;
 use crate::upstream::{Failure, Reply, headers};
 
 type Outcome = Result<Judged, Failure>;

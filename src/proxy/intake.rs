@@ -12,10 +12,10 @@ use hyper::body::{Body, Incoming};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Arrival, Call, Next, Response};
-use crate::buffer::Buffers;
 use crate::config::Limits;
+use crate::net::Activity;
+use crate::net::buffer::Buffers;
 use crate::policy::{Cause, deadline};
-use crate::server::Activity;
 use crate::upstream::{Failure, headers};
 
 /// What is kept of a refused body: enough for the envelope, so that its rule can still deny it.

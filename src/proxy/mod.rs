@@ -7,6 +7,7 @@ mod fallback;
 mod gate;
 mod intake;
 mod observe;
+pub(crate) mod recheck;
 mod record;
 mod shed;
 mod verify;
@@ -23,8 +24,8 @@ use tower::{Service, ServiceBuilder, service_fn};
 use self::call::Call;
 pub(crate) use self::gate::Gate;
 pub(crate) use self::record::Record;
-use crate::metrics::METRICS;
 use crate::runtime::Runtime;
+use crate::telemetry::metrics::METRICS;
 use crate::upstream::{Failure, Reply};
 
 pub(crate) type Response = http::Response<Full<Bytes>>;

@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use super::Call;
 use crate::admission::Answer;
 use crate::config::value::Span;
-use crate::log::{self, Level};
-use crate::metrics::METRICS;
 use crate::policy::{Cause, Decision, Rule, Taken, deadline};
-use crate::recheck::Pending;
+use crate::proxy::recheck::Pending;
+use crate::telemetry::log::{self, Level};
+use crate::telemetry::metrics::METRICS;
 use crate::text;
 use crate::upstream::Failure;
 
@@ -147,7 +147,7 @@ fn headline(rule: Option<&Rule>, decision: &Decision) -> Value {
     json!({"rule": rule.map(|rule| &rule.name), "action": decision.action.as_str(), "cause": decision.cause})
 }
 
-/// How to mend a `timeout` that is simply too long for the caller's.
+/// How to fix a `timeout` that is simply too long for the caller's.
 fn hint(call: &Call, rule: &Rule, decision: &Decision) -> Option<String> {
     let usable = deadline::usable(call.patience);
     let timeout = rule

@@ -19,15 +19,15 @@ use hyper_util::rt::TokioIo;
 use super::stream::Stream;
 use super::{Failure, Outgoing, Reply};
 use crate::admission::mentions_denial;
-use crate::alarm::Alarm;
-use crate::buffer::Collector;
+use crate::net::buffer::Collector;
+use crate::net::wake::WakeFilter;
 use crate::policy::Cause;
 
 pub(super) struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
     driver: Driver,
     /// hyper's parts wake one another. Were those wakes the task's, each answer would cost it a poll.
-    alarm: Alarm,
+    wakes: WakeFilter,
 }
 
 struct Driver {
@@ -52,20 +52,20 @@ impl Connection {
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
             .ignore_invalid_headers_in_responses(true)
-            .max_buf_size(crate::server::READ_BUFFER)
+            .max_buf_size(crate::net::READ_BUFFER)
             .handshake(TokioIo::new(stream))
             .await
             .map_err(|error| Failure::from_http(&error))?;
         Ok(Box::new(Self {
             sender,
             driver: Driver { running: Some(driver), unread_answer: false },
-            alarm: Alarm::new(),
+            wakes: WakeFilter::new(),
         }))
     }
 
     /// Whether it can take another request, as far as is known without waiting.
     pub(super) fn is_usable(&mut self) -> bool {
-        self.alarm.if_rung(|cx| self.driver.drive(cx));
+        self.wakes.if_woken(|cx| self.driver.drive(cx));
         self.driver.running.is_some() && self.sender.is_ready()
     }
 
@@ -74,7 +74,7 @@ impl Connection {
         outgoing: &Outgoing<'_>,
         host: &HeaderValue,
     ) -> Result<Reply, Broken> {
-        let Self { sender, driver, alarm } = self;
+        let Self { sender, driver, wakes } = self;
         let response = sender.send_request(request(outgoing, host));
         let mut reply = pin!(async {
             match response.await {
@@ -83,9 +83,9 @@ impl Connection {
                 Err(error) => Err(Broken::Silent(Failure::from_http(&error))),
             }
         });
-        alarm.ring();
+        wakes.wake();
         let outcome = poll_fn(|task| {
-            alarm.poll(task, |cx| {
+            wakes.poll(task, |cx| {
                 driver.drive(cx);
                 reply.as_mut().poll(cx)
             })

@@ -14,8 +14,8 @@ use super::connection::{Broken, Connection};
 use super::replicas::Health;
 use super::stream::Stream;
 use super::{Failure, Outgoing, Reply};
+use crate::net::socket::Socket;
 use crate::policy::Cause;
-use crate::socket::Socket;
 
 /// Well below Go servers' 90 s, so that the webhook is rarely the one to close.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);

@@ -5,6 +5,7 @@ use std::io;
 use http::StatusCode;
 
 use super::Reply;
+use crate::net::is_out_of_descriptors;
 use crate::policy::Cause;
 use crate::text;
 
@@ -56,9 +57,4 @@ impl Failure {
             Self::new(Cause::Unavailable, detail)
         }
     }
-}
-
-/// `ENFILE` or `EMFILE`, which have no `ErrorKind`.
-pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(23 | 24))
 }

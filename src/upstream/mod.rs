@@ -15,11 +15,11 @@ use bytes::Bytes;
 use rustls::pki_types::ServerName;
 
 use self::endpoint::{Endpoint, Security};
-pub(crate) use self::failure::{Failure, is_out_of_descriptors};
+pub(crate) use self::failure::Failure;
 pub(crate) use self::replicas::Replicas;
 use crate::admission::{Answer, Review};
-use crate::buffer::Buffers;
 use crate::config::{self, Limits};
+use crate::net::buffer::Buffers;
 
 pub(crate) struct Upstream {
     first: Arc<Endpoint>,

@@ -15,16 +15,17 @@ use tokio::time::{Instant, sleep};
 use super::endpoint::{Endpoint, Security};
 use super::{Failure, Outgoing, Reply};
 use crate::admission::{Answer, Review};
-use crate::metrics::METRICS;
+use crate::config;
 use crate::policy::Cause;
-use crate::{config, log};
+use crate::telemetry::log;
+use crate::telemetry::metrics::METRICS;
 
 /// The first choice may be a Service that leads to the same bad replica as the second.
 const MOST_ATTEMPTS: usize = 3;
 const FAILURES_TO_EJECT: u32 = 3;
 /// An ejected endpoint gets one live review this often, and this long before another is asked.
 const PROBE_EVERY: Duration = Duration::from_secs(1);
-const PROBE_PATIENCE: Duration = Duration::from_millis(200);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub(crate) struct Replicas {
     endpoints: ArcSwap<Vec<(SocketAddr, Arc<Endpoint>)>>,
@@ -118,7 +119,7 @@ impl Replicas {
             // Leaving an ejected endpoint adds no load to those that work.
             let free = waiting_on.iter().all(|index| order[*index].is_ejected());
             let patience = if free {
-                Some(self.hedge_after.map_or(PROBE_PATIENCE, |after| after.min(PROBE_PATIENCE)))
+                Some(self.hedge_after.map_or(PROBE_TIMEOUT, |after| after.min(PROBE_TIMEOUT)))
             } else {
                 self.hedge_after
             };

@@ -69,9 +69,10 @@ fn the_schema_is_current_and_the_reference_has_its_every_key() {
 #[test]
 fn every_metric_event_and_alert_is_documented() {
     let page = read("docs/monitoring.md");
-    let metrics = captures(r#"(?:counters?|gauges?|opts)\(\s*"(\w+)""#, &read("src/metrics.rs"))
-        .into_iter()
-        .map(|name| format!("`failopen_{name}"));
+    let metrics =
+        captures(r#"(?:counters?|gauges?|opts)\(\s*"(\w+)""#, &read("src/telemetry/metrics.rs"))
+            .into_iter()
+            .map(|name| format!("`failopen_{name}"));
     let alerts = captures(r"alert: (\w+)", &read("deploy/monitoring/alerts.yaml"))
         .into_iter()
         .map(|name| format!("### {name}"));

@@ -1,0 +1,61 @@
+//! `failopen doctor`.
+
+use std::path::PathBuf;
+
+use super::{Outcome, Output, block_on, output};
+use crate::cluster::Inventory;
+use crate::text::counted;
+use crate::tools::doctor::{self, Examination, Finding};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Default: $KUBECONFIG, then ~/.kube/config, then the pod's service account
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// Text for people, JSON for scripts
+    #[arg(long, short, default_value = "text")]
+    output: Output,
+    /// Only these webhook configurations
+    #[arg(value_name = "NAME")]
+    configurations: Vec<String>,
+}
+
+pub(super) fn run(args: &Args) -> Outcome {
+    block_on(async {
+        let cluster = Inventory::connect(args.kubeconfig.as_deref(), args.context.clone()).await;
+        let cluster = cluster.map_err(|error| {
+            format!("no cluster to look at: {error}; name one with --kubeconfig")
+        })?;
+        let examinations = doctor::examine(&cluster, &args.configurations).await?;
+        match args.output {
+            Output::Json => output::print_json(&serde_json::json!({"webhooks": examinations}))?,
+            Output::Text => output::print(&render(&examinations))?,
+        }
+        Ok(examinations.iter().all(|examination| examination.findings.is_empty()))
+    })
+}
+
+fn render(examinations: &[Examination]) -> String {
+    let mut lines = Vec::new();
+    for Examination { configuration, webhook, proxied, findings, unchecked } in examinations {
+        let state = if findings.is_empty() { "ok  " } else { "FAIL" };
+        lines.push(format!(
+            "{state} {configuration} {webhook} ({})",
+            if *proxied { "behind failopen" } else { "no proxy" }
+        ));
+        lines.extend(findings.iter().map(|Finding { check, problem, fix }| {
+            format!("     {check}: {problem}\n       fix: {fix}")
+        }));
+        lines.extend(unchecked.iter().map(|why| format!("     not checked: {why}")));
+    }
+    let findings: usize = examinations.iter().map(|examination| examination.findings.len()).sum();
+    lines.push(format!(
+        "{}, {}",
+        counted(examinations.len(), "webhook"),
+        counted(findings, "finding")
+    ));
+    lines.join("\n")
+}

@@ -1,0 +1,31 @@
+//! Standard output and standard error.
+
+use std::io::{self, Write};
+
+use crate::text;
+use crate::tools::Error;
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub(super) fn print_raw(bytes: &[u8]) -> Result<(), Error> {
+    let mut out = io::stdout().lock();
+    match out.write_all(bytes).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("standard output: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Lines for standard output, which cannot drive the terminal.
+pub(super) fn print(lines: &str) -> Result<(), Error> {
+    print_raw((text::inert_lines(lines) + "\n").as_bytes())
+}
+
+pub(super) fn print_json(value: &impl serde::Serialize) -> Result<(), Error> {
+    print(&serde_json::to_string_pretty(value)?)
+}
+
+/// Lines for standard error.
+pub(super) fn note(lines: &str) {
+    let _ = writeln!(io::stderr(), "{}", text::inert_lines(lines));
+}

@@ -1,0 +1,123 @@
+//! The shutdown, as a state machine.
+//!
+//! The apiserver never retries a call that meets a closing connection, and it keeps calling for a
+//! while after the pod is deleted. So callers are asked to leave, and only then closed on.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::config::Shutdown;
+use crate::telemetry::log;
+
+/// Counters are sampled, so that a request pays nothing to keep a drain informed.
+const SAMPLE: Duration = Duration::from_millis(10);
+
+/// Each token is a phase, entered once and in this order.
+#[derive(Default)]
+pub(crate) struct Drain {
+    /// Unready, and every response asks its caller to leave.
+    pub(crate) started: CancellationToken,
+    /// No longer accepting; finishing what is in flight.
+    pub(crate) stop_accepting: CancellationToken,
+    /// Closing idle connections.
+    pub(crate) closing: CancellationToken,
+    pub(crate) finished: CancellationToken,
+    /// At any point: time is up, and what is in flight gets its fallback.
+    pub(crate) cut: CancellationToken,
+    arrived: AtomicU64,
+    ended: AtomicU64,
+}
+
+/// Holds up the drain until it is dropped.
+pub(crate) struct InFlight<'a>(&'a Drain);
+
+impl Drain {
+    pub(crate) fn enter(&self) -> InFlight<'_> {
+        self.arrived.fetch_add(1, Relaxed);
+        InFlight(self)
+    }
+
+    /// Takes a drain that has started as far as closed connections. `open` counts those.
+    pub(crate) async fn run(&self, settings: Shutdown, open: impl Fn() -> usize) {
+        let start = Instant::now();
+        log::info("draining", json!({}));
+        let orderly = async {
+            let (mut seen, mut quiet_since) = (self.arrived.load(Relaxed), start);
+            until(|| {
+                let arrived = self.arrived.load(Relaxed);
+                if arrived != seen {
+                    (seen, quiet_since) = (arrived, Instant::now());
+                }
+                start.elapsed() >= settings.min_delay.0
+                    && quiet_since.elapsed() >= settings.quiet_period.0
+            })
+            .await;
+            self.stop_accepting.cancel();
+            until(|| self.ended.load(Relaxed) == self.arrived.load(Relaxed)).await;
+            self.closing.cancel();
+            // Only a connection that is stuck mid-request outlasts this.
+            let _ = timeout(Duration::from_secs(2), until(|| open() == 0)).await;
+        };
+        let complete = matches!(
+            timeout(settings.timeout.0, self.cut.run_until_cancelled(orderly)).await,
+            Ok(Some(()))
+        );
+        if !complete {
+            for phase in [&self.cut, &self.stop_accepting, &self.closing] {
+                phase.cancel();
+            }
+            // Long enough for the fallbacks to be written.
+            let _ = timeout(Duration::from_millis(500), until(|| open() == 0)).await;
+        }
+        log::info(
+            "drained",
+            json!({"complete": complete, "elapsedMs": start.elapsed().as_millis() as u64}),
+        );
+    }
+}
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        self.0.ended.fetch_add(1, Relaxed);
+    }
+}
+
+pub(crate) async fn until(mut holds: impl FnMut() -> bool) {
+    while !holds() {
+        sleep(SAMPLE).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// When accepting stops and when the drain ends, with a request over each given span.
+    async fn seconds_with(requests: &[(f64, f64)]) -> (f64, f64, bool) {
+        let (drain, start) = (Drain::default(), Instant::now());
+        let now = || (start.elapsed().as_secs_f64() * 10.0).round() / 10.0;
+        let traffic = futures_util::future::join_all(requests.iter().map(async |(at, lasts)| {
+            sleep(Duration::from_secs_f64(*at)).await;
+            let _request = drain.enter();
+            sleep(Duration::from_secs_f64(*lasts)).await;
+        }));
+        let (stop_accepting, ended, _) = tokio::join!(
+            async { (drain.stop_accepting.cancelled().await, now()).1 },
+            async { (drain.run(Shutdown::default(), || 0).await, now()).1 },
+            traffic,
+        );
+        (stop_accepting, ended, drain.cut.is_cancelled())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn it_waits_for_the_delay_then_for_quiet_then_for_work() {
+        assert_eq!(seconds_with(&[]).await, (5.0, 5.0, false));
+        assert_eq!(seconds_with(&[(4.5, 0.0), (5.3, 0.0)]).await, (6.3, 6.3, false));
+        assert_eq!(seconds_with(&[(1.0, 8.0)]).await, (5.0, 9.0, false));
+        assert_eq!(seconds_with(&[(1.0, 60.0)]).await, (5.0, 20.0, true));
+    }
+}

@@ -1,0 +1,129 @@
+//! Accepts connections up to a limit. At the limit one that is doing nothing makes way, so that
+//! stalled and idle connections cannot lock out callers that work.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+
+use super::{Activity, is_out_of_descriptors};
+use crate::config::address::Listen;
+use crate::telemetry::metrics::METRICS;
+
+pub(crate) struct Listener {
+    socket: TcpListener,
+    pub(crate) address: SocketAddr,
+    pub(crate) connections: Arc<Connections>,
+}
+
+/// A listener's open connections, oldest first.
+#[derive(Default)]
+pub(crate) struct Connections(Mutex<BTreeMap<u64, Entry>>);
+
+struct Entry {
+    task: Option<JoinHandle<()>>,
+    activity: Arc<Activity>,
+}
+
+/// Counts one connection as open, until it is dropped.
+pub(crate) struct ConnectionGuard {
+    connections: Arc<Connections>,
+    number: u64,
+    pub(super) activity: Arc<Activity>,
+}
+
+impl Listener {
+    pub(crate) fn bind(listen: Listen) -> io::Result<Self> {
+        let bind = |address: SocketAddr| {
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            if address.is_ipv6() {
+                socket.set_only_v6(false)?;
+            }
+            socket.set_reuse_address(true)?;
+            socket.set_nonblocking(true)?;
+            socket.bind(&address.into())?;
+            socket.listen(4096)?;
+            TcpListener::from_std(socket.into())
+        };
+        let socket = match listen.host {
+            Some(host) => bind((host, listen.port).into())?,
+            None => match bind((Ipv6Addr::UNSPECIFIED, listen.port).into()) {
+                // The host may have no IPv6.
+                Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                    bind((Ipv4Addr::UNSPECIFIED, listen.port).into())?
+                }
+                bound => bound?,
+            },
+        };
+        Ok(Self { address: socket.local_addr()?, socket, connections: Arc::default() })
+    }
+
+    /// Spawns `serve` for each connection, for as long as this is polled.
+    pub(crate) async fn run<F>(
+        self,
+        limit: impl Fn() -> usize,
+        serve: impl Fn(TcpStream, ConnectionGuard) -> F,
+    ) where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let connections = &self.connections;
+        for number in 0.. {
+            let tcp = match self.socket.accept().await {
+                Ok((tcp, _)) => tcp,
+                Err(error) => {
+                    if !(is_out_of_descriptors(&error) && connections.evict().await) {
+                        tokio::time::sleep(Duration::from_millis(10)).await;
+                    }
+                    continue;
+                }
+            };
+            if connections.open() >= limit() && !connections.evict().await {
+                METRICS.connections_shed.inc();
+                continue;
+            }
+            let _ = tcp.set_nodelay(true);
+            let activity = Arc::<Activity>::default();
+            connections.0.lock().insert(number, Entry { task: None, activity: activity.clone() });
+            let task = tokio::spawn(serve(
+                tcp,
+                ConnectionGuard { connections: connections.clone(), number, activity },
+            ));
+            if let Some(entry) = connections.0.lock().get_mut(&number) {
+                entry.task = Some(task);
+            }
+        }
+    }
+}
+
+impl Connections {
+    pub(crate) fn open(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    /// Closes the connection that is least needed, and the oldest of equals, if any can be spared.
+    async fn evict(&self) -> bool {
+        let task = {
+            let mut entries = self.0.lock();
+            let spare =
+                entries.values_mut().filter_map(|entry| Some((entry.activity.need()?, entry)));
+            spare.min_by_key(|(need, _)| *need).and_then(|(_, entry)| entry.task.take())
+        };
+        let Some(task) = task else { return false };
+        METRICS.connections_shed.inc();
+        task.abort();
+        let _ = task.await;
+        true
+    }
+}
+
+impl Drop for ConnectionGuard {
+    fn drop(&mut self) {
+        self.connections.0.lock().remove(&self.number);
+    }
+}

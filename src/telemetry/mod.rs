@@ -1,0 +1,4 @@
+//! Where log records and metrics go.
+
+pub(crate) mod log;
+pub(crate) mod metrics;

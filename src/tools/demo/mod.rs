@@ -1,0 +1,10 @@
+//! The real proxy before a built-in webhook, with no cluster.
+
+mod caller;
+mod stage;
+pub(crate) mod tour;
+mod verdicts;
+pub(crate) mod webhook;
+
+/// Shows the user some lines, as they happen.
+type Print = fn(&str) -> Result<(), super::Error>;

@@ -1,0 +1,191 @@
+//! Reads what stands behind a webhook's Service.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+
+use super::pod::{Container, Pod, PodSpec};
+use crate::cluster::{Inventory, ready_addresses};
+use crate::config::Config;
+use crate::net::tls::Chain;
+use crate::policy::Labels;
+
+pub(super) struct Backend {
+    /// `namespace/name`.
+    pub(super) name: String,
+    pub(super) service: Option<Service>,
+    pub(super) ready: usize,
+    pub(super) namespace_labels: Labels,
+    pub(super) members: Vec<Member>,
+    /// By the Secret's name, the certificates that the pods may be serving.
+    pub(super) certificates: Result<BTreeMap<String, Chain>, String>,
+}
+
+/// A pod that the Service selects.
+pub(super) struct Member {
+    pub(super) labels: Labels,
+    pub(super) spec: PodSpec,
+    pub(super) proxy: Option<Proxy>,
+}
+
+pub(super) struct Proxy {
+    pub(super) container: Container,
+    /// `Ok(Err)` if it was read and is invalid.
+    pub(super) config: Result<Result<Config, String>, String>,
+}
+
+impl Backend {
+    pub(super) async fn read(
+        cluster: &Inventory,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Self, String> {
+        let base = format!("/api/v1/namespaces/{namespace}");
+        let service: Option<Service> = cluster.get(&format!("{base}/services/{name}")).await?;
+        let slices = format!(
+            "/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?labelSelector=kubernetes.io/service-name={name}"
+        );
+        let slices: Vec<EndpointSlice> = cluster.list(&slices).await?;
+        let selector =
+            service.as_ref().and_then(|service| service.spec.as_ref()?.selector.as_ref());
+        let selector: Vec<String> =
+            selector.into_iter().flatten().map(|(key, value)| format!("{key}={value}")).collect();
+        let mut pods: Vec<Pod> = Vec::new();
+        if !selector.is_empty() {
+            pods =
+                cluster.list(&format!("{base}/pods?labelSelector={}", selector.join(","))).await?;
+        }
+        // Pods of one revision are alike.
+        let revision = |pod: &Pod| pod.metadata.labels.clone();
+        pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+        pods.sort_by_key(revision);
+        pods.dedup_by_key(|pod| revision(pod));
+        let mut members = Vec::new();
+        for pod in pods {
+            let spec = pod.spec;
+            let proxy = match containers(&spec)
+                .find_map(|container| Some((container, config_path(container)?)))
+            {
+                Some((container, path)) => Some(Proxy {
+                    container: container.clone(),
+                    config: read_config(cluster, &base, &spec, container, path).await,
+                }),
+                None => None,
+            };
+            members.push(Member { labels: pod.metadata.labels.unwrap_or_default(), spec, proxy });
+        }
+        Ok(Self {
+            name: format!("{namespace}/{name}"),
+            service,
+            ready: slices.iter().flat_map(ready_addresses).count(),
+            namespace_labels: cluster
+                .get::<Namespace>(&base)
+                .await?
+                .and_then(|found| found.metadata.labels)
+                .unwrap_or_default(),
+            certificates: read_certificates(cluster, namespace, &members).await,
+            members,
+        })
+    }
+}
+
+pub(super) fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
+    spec.containers.iter().chain(spec.init_containers.iter().flatten())
+}
+
+/// The `--config` of a container that runs `failopen serve`.
+fn config_path(container: &Container) -> Option<&str> {
+    let is_ours = container.name.contains("failopen")
+        || container.image.as_ref().is_some_and(|image| image.contains("failopen"));
+    let mut words = container
+        .command
+        .iter()
+        .chain(&container.args)
+        .flatten()
+        .skip_while(|word| *word != "serve");
+    let flag = words.find(|word| word.starts_with("--config")).filter(|_| is_ours)?;
+    flag.strip_prefix("--config=").or_else(|| words.next().map(String::as_str))
+}
+
+async fn read_config(
+    cluster: &Inventory,
+    base: &str,
+    spec: &PodSpec,
+    container: &Container,
+    path: &str,
+) -> Result<Result<Config, String>, String> {
+    let source = container.volume_mounts.iter().flatten().find_map(|mount| {
+        let file = match &mount.sub_path {
+            Some(sub_path) if mount.mount_path == path => sub_path.as_str(),
+            _ => path.strip_prefix(mount.mount_path.trim_end_matches('/'))?.strip_prefix('/')?,
+        };
+        let map = spec
+            .volumes
+            .iter()
+            .flatten()
+            .find(|volume| volume.name == mount.name)?
+            .config_map
+            .as_ref()?;
+        Some((
+            &map.name,
+            map.items
+                .iter()
+                .flatten()
+                .find(|item| item.path == file)
+                .map_or(file, |item| &item.key),
+        ))
+    });
+    let (name, key) = source.ok_or(format!("{path} does not come from a ConfigMap"))?;
+    let map: Option<ConfigMap> = cluster.get(&format!("{base}/configmaps/{name}")).await?;
+    let text = map
+        .and_then(|map| map.data?.remove(key))
+        .ok_or(format!("ConfigMap {name} has no key {key}"));
+    let parse = |text: String| {
+        Config::parse(&format!("ConfigMap {name}, {key}"), text.as_bytes())
+            .map_err(|problem| problem.summary().to_owned())
+    };
+    Ok(text.and_then(parse).map(|(config, _)| config))
+}
+
+/// The Secret that the proxy watches or mounts or, without a proxy, those that the pod mounts.
+async fn read_certificates(
+    cluster: &Inventory,
+    namespace: &str,
+    members: &[Member],
+) -> Result<BTreeMap<String, Chain>, String> {
+    let mut found = BTreeMap::new();
+    for Member { spec, proxy, .. } in members {
+        let watched = proxy
+            .as_ref()
+            .and_then(|proxy| proxy.config.as_ref().ok()?.as_ref().ok()?.tls.secret.as_ref());
+        let is_mounted = |name: &str| {
+            proxy.as_ref().is_none_or(|proxy| {
+                proxy.container.volume_mounts.iter().flatten().any(|mount| mount.name == name)
+            })
+        };
+        let mounted = spec
+            .volumes
+            .iter()
+            .flatten()
+            .filter(|volume| watched.is_none() && is_mounted(&volume.name));
+        let mounted = mounted.filter_map(|volume| {
+            Some((namespace, volume.secret.as_ref()?.secret_name.as_ref()?, None))
+        });
+        let watched = watched.map(|secret| {
+            (secret.namespace.as_deref().unwrap_or(namespace), &secret.name, Some(&secret.cert_key))
+        });
+        for (namespace, name, key) in mounted.chain(watched) {
+            let secret: Option<Secret> =
+                cluster.get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}")).await?;
+            let data = secret.and_then(|secret| secret.data).unwrap_or_default();
+            let usual = ["tls.crt", "cert.pem", "cert", "server.crt"].into_iter();
+            let pem =
+                key.map(String::as_str).into_iter().chain(usual).find_map(|key| data.get(key));
+            found.extend(
+                pem.and_then(|pem| Chain::from_pem(&pem.0).ok()).map(|chain| (name.clone(), chain)),
+            );
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,121 @@
+//! The configuration that goes into the injected ConfigMap.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::discover::Certificate;
+use super::stream::to_yaml;
+use super::tree::restore;
+use super::{Args, sidecar};
+use crate::config::Config;
+use crate::config::document::Source;
+use crate::tools::{Error, input};
+
+/// The configuration and its text. It is checked against the pod.
+pub(super) fn for_pod(
+    pod: &Value,
+    webhook_port: u16,
+    certificate: &Certificate,
+    args: &Args,
+) -> Result<(Config, String), Error> {
+    // Ports hide in arguments and probes as well as in `ports`.
+    let pod_text = pod.to_string();
+    let is_free = |port: &u16| {
+        *port != webhook_port
+            && !pod_text.split(|c: char| !c.is_ascii_digit()).any(|n| n == port.to_string())
+    };
+    let mut free = (9543..u16::MAX).filter(is_free).map(|port| format!(":{port}"));
+    let mut generated = json!({"version": 1, "listen": free.next(), "admin": free.next(), "upstream": {"url": format!("https://127.0.0.1:{webhook_port}")}});
+    if args.watch_secret {
+        generated["tls"] = json!({"secret": {"name": certificate.secret, "certKey": certificate.cert_key, "keyKey": certificate.key_key}});
+    }
+    let (config, text) = match &args.config {
+        None => {
+            let text = to_yaml(&generated)?
+                + "# Without rules the proxy changes no answer. Edits here take effect live.\nrules: []\n";
+            (Config::parse("the generated configuration", text.as_bytes())?.0, text)
+        }
+        Some(path) => given(path, generated)?,
+    };
+    let (url, defaults) = (&config.upstream.url, crate::config::Tls::default());
+    let fix = |field: &str, remedy: String| Err(format!("--config: {field}: {remedy}").into());
+    for (field, address) in [("listen", config.listen), ("admin", config.admin)] {
+        if address.port == 0 || !is_free(&address.port) {
+            return fix(field, format!("the pod cannot use port {}; choose another", address.port));
+        } else if address.host.is_some_and(|host| !host.is_unspecified()) {
+            return fix(
+                field,
+                format!("it must be reachable from outside the pod; write \":{}\"", address.port),
+            );
+        }
+    }
+    if !url.is_loopback() || url.port != webhook_port {
+        return fix(
+            "upstream.url",
+            format!("the webhook is at https://127.0.0.1:{webhook_port}; write that"),
+        );
+    } else if config.tls.secret.is_none() && args.watch_secret {
+        return fix("tls.secret", "--watch-secret needs it; add it".into());
+    } else if (&config.tls.cert_file, &config.tls.key_file)
+        != (&defaults.cert_file, &defaults.key_file)
+    {
+        return fix(
+            "tls.certFile",
+            "the pair is mounted at the default paths; remove certFile and keyFile".into(),
+        );
+    }
+    if let Some((field, _)) =
+        config.other_files().find(|(_, path)| !sidecar::has_file(&config, path))
+    {
+        return fix(field, "the sidecar would not have this file; it can have tls.crt, tls.key and ca.crt of the Secret, in /etc/failopen/tls".into());
+    }
+    Ok((config, text))
+}
+
+/// The user's file, with what it lacks filled in. Its text is kept wherever that can be done.
+fn given(path: &Path, mut complete: Value) -> Result<(Config, String), Error> {
+    let (name, bytes) = input::read(path)?;
+    let source = Source::new(&name, &bytes)?;
+    let only_value =
+        |source: &Source| Some(<[_; 1]>::try_from(source.documents().ok()?).ok()?[0].value.take());
+    let Some(own) = only_value(&source).filter(|own| own.is_object() && own.get("kind").is_none())
+    else {
+        return input::one_config(&name, &bytes);
+    };
+    for (key, default) in [("listen", ":9543"), ("admin", ":9544")] {
+        if complete[key] == default {
+            restore(&mut complete, key, &Value::Null);
+        }
+    }
+    let lacking: Value = complete
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| own.get(key).is_none())
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect();
+    lay_over(&mut complete, &own);
+    // Below its text, so that its comments and line numbers hold.
+    let appended = Source {
+        name: name.clone(),
+        text: format!("{}\n{}", source.text.trim_end(), to_yaml(&lacking)?),
+    };
+    let kept = [source, appended]
+        .into_iter()
+        .find(|candidate| only_value(candidate).as_ref() == Some(&complete));
+    let text = kept.map_or_else(|| to_yaml(&complete), |kept| Ok(kept.text))?;
+    Ok((Config::parse(&name, text.as_bytes())?.0, text))
+}
+
+/// A deep merge in which, unlike in a merge patch, a blank removes nothing.
+fn lay_over(base: &mut Value, own: &Value) {
+    match (base, own) {
+        (Value::Object(base), Value::Object(own)) => {
+            own.iter()
+                .for_each(|(key, value)| lay_over(base.entry(key).or_insert(Value::Null), value));
+        }
+        (_, Value::Null) => {}
+        (base, own) => *base = own.clone(),
+    }
+}

@@ -1,0 +1,13 @@
+//! What the operator's commands do, apart from their arguments and their printing.
+
+pub(crate) mod client;
+pub(crate) mod demo;
+pub(crate) mod doctor;
+pub(crate) mod explain;
+pub(crate) mod inject;
+pub(crate) mod input;
+pub(crate) mod report;
+pub(crate) mod suite;
+
+/// What ends a command. It is only ever printed, so nothing tells one kind from another.
+pub(crate) type Error = Box<dyn std::error::Error>;

@@ -1,0 +1,136 @@
+//! A report, laid out for people.
+
+use super::tally::{Counts, Object, Report};
+use crate::text;
+use crate::text::counted;
+
+const MOST_COUNTS: usize = 8;
+
+pub(crate) fn render(report: &Report) -> String {
+    let totals = &report.totals;
+    let mut parts = vec![match totals.admitted {
+        0 if report.records == 0 => format!(
+            "No record of failopen's is among these {}. Is this its container's log?",
+            counted(report.lines, "line")
+        ),
+        0 => format!("No fallback admitted anything in these {}.", counted(report.lines, "line")),
+        admitted => format!(
+            "Admitted without the webhook: {admitted}. Later denied: {}. Missed a mutation: {}. Never rechecked: {}. Later allowed: {}.",
+            totals.denied, totals.mutated, totals.never_rechecked, totals.later_allowed
+        ),
+    }];
+    if totals.lost_records > 0 {
+        let lost = counted(totals.lost_records, "record");
+        parts.push(format!("INCOMPLETE: {lost} dropped by the proxy, cut off, or not in JSON. More may have got in."));
+    }
+    if !report.outages.is_empty() {
+        let rows = report.outages.iter().map(|window| {
+            vec![
+                format!("{:.0}", window.start),
+                format!("{:.0}", window.end),
+                window.failures.to_string(),
+                window.admitted.to_string(),
+            ]
+        });
+        parts
+            .push(format!("Outages\n{}", table(&["FROM", "TO", "FAILED CALLS", "ADMITTED"], rows)));
+    }
+    let counts = [
+        ("action", &report.by_action),
+        ("rule", &report.by_rule),
+        ("cause", &report.by_cause),
+        ("namespace", &report.by_namespace),
+        ("user", &report.by_user),
+        ("shadow", &report.shadows),
+    ];
+    let counts: Vec<_> = counts
+        .iter()
+        .filter(|(_, counts)| !counts.0.is_empty())
+        .map(|(by, counts)| format!("  {by:10} {}", largest(counts)))
+        .collect();
+    if !counts.is_empty() {
+        let without = if totals.dry_runs > 0 {
+            format!(", without {}", counted(totals.dry_runs, "dry run"))
+        } else {
+            String::new()
+        };
+        parts.push(format!("Counts{without}\n{}", counts.join("\n")));
+    }
+    for (title, total, objects) in [
+        ("Later denied", totals.denied, &report.denied),
+        ("Missed a mutation", totals.mutated, &report.mutated),
+        ("Never rechecked", totals.never_rechecked, &report.never_rechecked),
+        (
+            "Left to failurePolicy, so admitted if it is Ignore",
+            totals.left_to_failure_policy,
+            &report.left_to_failure_policy,
+        ),
+        ("Denial waived", totals.waived, &report.waived),
+        ("Patch held back", totals.protected, &report.protected),
+    ] {
+        if total > 0 {
+            let header = ["TIME", "OPERATION", "RESOURCE", "NAMESPACE", "NAME", "USER", "MESSAGE"];
+            let more = total - objects.len() as u64;
+            let more =
+                if more > 0 { format!("\n  and {more} more (see --limit)") } else { String::new() };
+            parts.push(format!(
+                "{title} ({total})\n{}{more}",
+                table(&header, objects.iter().map(row))
+            ));
+        }
+    }
+    parts.join("\n\n")
+}
+
+fn row(object: &Object) -> Vec<String> {
+    let name = if object.name.is_empty() {
+        format!("{}*", object.generate_name)
+    } else {
+        object.name.clone()
+    };
+    let time = object.time.map(|time| format!("{time:.0}")).unwrap_or_default();
+    let Object { operation, resource, namespace, user, message, .. } = object;
+    vec![
+        time,
+        operation.clone(),
+        resource.clone(),
+        namespace.clone(),
+        name,
+        user.clone(),
+        message.clone().unwrap_or_default(),
+    ]
+}
+
+fn largest(counts: &Counts) -> String {
+    let mut all: Vec<_> = counts.0.iter().collect();
+    all.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    let mut shown: Vec<_> = all
+        .iter()
+        .take(MOST_COUNTS)
+        .map(|(key, count)| format!("{} {count}", text::inert(key)))
+        .collect();
+    shown
+        .extend((all.len() > MOST_COUNTS).then(|| format!("and {} more", all.len() - MOST_COUNTS)));
+    shown.join(", ")
+}
+
+fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let cells = |row: Vec<String>| row.iter().map(|cell| text::inert(cell).into_owned()).collect();
+    let rows: Vec<Vec<String>> =
+        std::iter::once(header.iter().map(|title| title.to_string()).collect())
+            .chain(rows.map(cells))
+            .collect();
+    // One long name must not widen every row.
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .filter(|width| *width <= 70)
+            .max()
+            .unwrap_or(0)
+    };
+    let widths: Vec<usize> = (0..header.len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}")).collect::<String>()
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n")
+}
