@@ -8,6 +8,7 @@ mod fallback;
 mod inject;
 mod overload;
 mod records;
+mod released;
 mod reload;
 mod replicas;
 mod soak;

@@ -1,0 +1,37 @@
+//! What users stored with commit a399683 still opens. The samples are in `tests/released`; that
+//! commit wrote or accepted each of them, so they are never edited.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+#[test]
+fn its_configuration_and_test_file_give_the_same_results() {
+    failopen(&["check", "tests/released/config.yaml"], "").ok();
+    let results = failopen(&["test", "tests/released/config.test.yaml"], "").ok();
+    assert!(results.ends_with("8 passed, 0 failed\n"), "{results}");
+}
+
+#[test]
+fn its_injections_can_be_checked_upgraded_and_removed() {
+    for shape in ["numbered", "named", "unmounted"] {
+        let injected = read(&format!("tests/released/{shape}.injected.yaml"));
+        let removed = documents(&read(&format!("tests/released/{shape}.removed.yaml")));
+        failopen(&["check", "-"], &injected).ok();
+        let upgraded = failopen(&["inject", "--image", "failopen:next"], &injected).ok();
+        assert!(upgraded.contains("failopen:next") && !upgraded.contains("failopen:0.1.0"));
+        for manifests in [injected, upgraded] {
+            assert_eq!(documents(&failopen(&["inject", "--remove"], &manifests).ok()), removed);
+        }
+    }
+}
+
+#[test]
+fn its_log_gives_the_same_report() {
+    let report = failopen(&["report", "-o", "json", "tests/released/log.jsonl"], "").json();
+    let released: Value = serde_json::from_str(&read("tests/released/report.json")).unwrap();
+    // A later release may add keys.
+    let mut with_released_values = report.clone();
+    json_patch::merge(&mut with_released_values, &released);
+    assert_eq!(with_released_values, report);
+}
