@@ -25,14 +25,11 @@ pub(crate) fn inert(text: &str) -> Cow<'_, str> {
     escaped.into()
 }
 
-/// The code units of `bytes`, if a byte order mark announces UTF-16.
-pub(crate) fn utf16_units(bytes: &[u8]) -> Option<Vec<u16>> {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return None,
-    };
-    Some(bytes.as_chunks().0.iter().copied().map(unit).collect())
+/// `bytes` as text, and whether any had to be replaced. They are UTF-8 unless a byte order mark
+/// says otherwise.
+pub(crate) fn decode(bytes: &[u8]) -> (Cow<'_, str>, bool) {
+    let (text, _, replaced) = encoding_rs::UTF_8.decode(bytes);
+    (text, replaced)
 }
 
 /// [`inert`] for text of several lines, such as indented JSON.

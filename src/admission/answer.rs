@@ -15,7 +15,7 @@ use serde_saphyr::DuplicateKeyPolicy;
 use super::fields::Fields;
 use super::review::Version;
 use super::{Review, Verdict, json, protobuf, usual};
-use crate::text::utf16_units;
+use crate::text;
 
 /// The most that is inflated, or parsed as YAML, to judge one answer.
 const DECODE_LIMIT: usize = 8 << 20;
@@ -63,12 +63,13 @@ pub(super) fn decoded(
     if body.len() > DECODE_LIMIT && (!intact || !is_json(body)) {
         return Answer::Opaque;
     }
-    let body = to_utf8(body);
-    let fields = decode(&body, review.version);
+    let fields = decode(body, review.version);
+    let text = text::decode(body).0;
+    let body = text.as_bytes();
     let mut may_deny = match &fields {
         Some(fields) => fields.explicit_denial,
         // Go's YAML and protobuf readers may manage what ours cannot.
-        None => accepted && !is_json(&body) && might_hold_a_response(&body),
+        None => accepted && !is_json(body) && might_hold_a_response(body),
     };
     let why = match fields.map(|fields| verify(fields, review)) {
         _ if !accepted => "its HTTP status is not 200 to 206",
@@ -81,12 +82,13 @@ pub(super) fn decoded(
             "its Content-Type cannot be parsed"
         }
     };
-    Answer::Failure { why, may_deny: may_deny || says_not_allowed(&body) }
+    Answer::Failure { why, may_deny: may_deny || says_not_allowed(body) }
 }
 
 /// Whether an answer, however broken or incomplete, says `allowed: false`.
 pub(crate) fn mentions_denial(headers: &HeaderMap, body: &[u8]) -> bool {
-    body.starts_with(protobuf::MAGIC) || says_not_allowed(&to_utf8(&inflate(headers, body).0))
+    body.starts_with(protobuf::MAGIC)
+        || says_not_allowed(text::decode(&inflate(headers, body).0).0.as_bytes())
 }
 
 fn says_not_allowed(body: &[u8]) -> bool {
@@ -127,12 +129,6 @@ fn inflate<'a>(headers: &HeaderMap, body: &'a [u8]) -> (Cow<'a, [u8]>, bool) {
     (if plain.is_empty() { body.into() } else { plain.into() }, intact)
 }
 
-/// Go's YAML reader takes UTF-16 when a byte order mark announces it.
-fn to_utf8(body: &[u8]) -> Cow<'_, [u8]> {
-    utf16_units(body)
-        .map_or(body.into(), |units| String::from_utf16_lossy(&units).into_bytes().into())
-}
-
 fn is_json(body: &[u8]) -> bool {
     body.trim_ascii_start().starts_with(b"{")
 }
@@ -142,7 +138,7 @@ fn decode(body: &[u8], version: Version) -> Option<Fields> {
     if let Some(message) = body.strip_prefix(protobuf::MAGIC) {
         return protobuf::decode(message, version);
     }
-    let text = str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Cow::from);
+    let text = text::decode(body).0;
     if is_json(body) {
         return Fields::from_json(&text);
     }

@@ -8,6 +8,7 @@ use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::StreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource, ResourceExt};
@@ -18,6 +19,14 @@ use tokio::task::AbortHandle;
 use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
 use crate::text;
+
+/// Between attempts at a failing watch. Jitter adds up to as much again.
+const LONGEST_DELAY: Duration = Duration::from_secs(3);
+const BACK_OFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(500))
+    .with_max_delay(LONGEST_DELAY)
+    .with_jitter()
+    .without_max_times();
 
 /// By name. `None` until the first list has come.
 type Objects<T> = ArcSwapOption<BTreeMap<String, Arc<T>>>;
@@ -90,7 +99,7 @@ async fn follow<K, T>(
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let up = || METRICS.api_watch_up.with_label_values(&[&plan.label]);
-    let mut failures = 0;
+    let (mut failures, mut delays) = (0, BACK_OFF.build());
     loop {
         // A watch that resumes is silent about it, so after an error this starts afresh and lists.
         let error = match Client::try_default().await {
@@ -121,7 +130,7 @@ async fn follow<K, T>(
                         Some(Err(error)) => break text::chain(&error),
                         None => break "the watch ended".into(),
                     }
-                    failures = 0;
+                    (failures, delays) = (0, BACK_OFF.build());
                     objects.store(Some(Arc::new(known.clone())));
                     let _ = plan.changed.try_send(());
                 }
@@ -135,7 +144,6 @@ async fn follow<K, T>(
             );
         }
         failures += 1;
-        tokio::time::sleep(Duration::from_millis(500 * failures.min(10) + fastrand::u64(..500)))
-            .await;
+        tokio::time::sleep(delays.next().unwrap_or(LONGEST_DELAY)).await;
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, Visitor};
 use serde_json::Value;
 use serde_saphyr::Spanned;
@@ -36,13 +37,10 @@ type Place = (usize, usize);
 impl Source {
     /// Takes UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
     pub(crate) fn new(name: &str, bytes: &[u8]) -> Result<Self, Problem> {
-        let text = match text::utf16_units(bytes) {
-            Some(units) => String::from_utf16(&units).ok(),
-            None => String::from_utf8(bytes.to_vec()).ok(),
-        };
-        let text =
-            text.ok_or_else(|| Problem::new(name, "this is not UTF-8 text; save it as UTF-8"))?;
-        Ok(Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into() })
+        match text::decode(bytes) {
+            (text, false) => Ok(Self { name: name.into(), text: text.into() }),
+            (_, true) => Err(Problem::new(name, "this is not UTF-8 text; save it as UTF-8")),
+        }
     }
 
     /// Every document that is not empty.
@@ -85,13 +83,16 @@ impl Source {
         };
         let mut problem = Problem::new(&format!("{}:{line}:{column}", self.name), message);
         if let Some(code) = self.text.lines().nth(line - 1) {
-            // JSON may be one long line.
-            let skipped = column.saturating_sub(80);
-            let code: String = code.chars().skip(skipped).take(140).collect();
-            let (code, number) = (code.replace('\t', " "), line.to_string());
-            let (gutter, indent) = (" ".repeat(number.len()), column - skipped);
+            let at = code.char_indices().nth(column.saturating_sub(1));
+            let span = at.map_or(code.len()..code.len(), |(at, c)| at..at + c.len_utf8());
+            let snippet = Snippet::source(code)
+                .line_start(line)
+                .annotation(AnnotationKind::Primary.span(span));
+            let shown =
+                Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]);
+            // Its first line is an empty gutter.
             problem.snippet =
-                format!("\n {number} | {}\n {gutter} | {:>indent$}", text::inert(&code), "^");
+                shown.lines().skip(1).map(|row| format!("\n {}", text::inert(row))).collect();
         }
         problem
     }

@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 
+use super::value::Span;
 use super::{Config, load_all};
 use crate::fixtures;
 
@@ -106,6 +107,17 @@ fn each_mistake_names_its_line_its_field_and_its_remedy() {
     ] {
         let error = parse(&CLEAN.replacen(from, to, 1)).unwrap_err();
         assert!(error.starts_with("c.yaml") && error.contains(expected), "{to}: {error}");
+    }
+}
+
+#[test]
+fn durations_are_read_as_go_reads_them_with_spaces_allowed() {
+    let millis = |text: &str| text.parse::<Span>().ok().map(|span| span.0.as_millis());
+    for text in ["90s", "1.5m", "30s1m", ".5m 1 m", " 1m 29s 1000 ms ", "90000000µs"] {
+        assert_eq!(millis(text), Some(90_000), "{text}");
+    }
+    for text in ["", "-", "s", "-1s", "1 5s", "1d", "1e3s", "9000h", "1s1", &"9".repeat(400)] {
+        assert_eq!(millis(text), None, "{text}");
     }
 }
 

@@ -5,8 +5,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::str::FromStr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use regex::Regex;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, Visitor};
@@ -117,35 +119,20 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let invalid = || format!("`{text}` is not a duration; write it like 500ms, 2s or 1m30s");
-        let mut rest = text.trim();
-        if rest == "0" {
-            return Ok(Self::default());
-        }
-        let mut total = Duration::ZERO;
-        loop {
-            let (number, tail) = split_number(rest).ok_or_else(invalid)?;
-            let (unit, tail) =
-                tail.split_at(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()));
-            let nanos = match unit {
-                "ns" => 1.0,
-                "us" | "µs" => 1e3,
-                "ms" => 1e6,
-                "s" => 1e9,
-                "m" => 60e9,
-                "h" => 3600e9,
-                "" if tail.is_empty() => {
-                    return Err(format!("`{text}` has no unit; write `{text}s` or `{text}ms`"));
-                }
-                _ => return Err(invalid()),
-            };
-            total = total.saturating_add(Duration::from_nanos((number * nanos).round() as u64));
-            rest = tail.trim_start();
-            if total > Self::LONGEST {
-                return Err(format!("`{text}` is more than a year; write a shorter duration"));
-            } else if rest.is_empty() {
-                return Ok(Self(total));
+        // Go allows no space around a unit.
+        static UNIT: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"\s*([a-zµ]+)\s*").expect("a constant pattern"));
+        match UNIT.replace_all(text.trim(), "$1").parse::<kube::core::Duration>() {
+            Ok(span) if Duration::from(span) > Self::LONGEST => {
+                Err(format!("`{text}` is more than a year; write a shorter duration"))
             }
+            Ok(span) if text.contains(char::is_numeric) && !span.is_negative() => {
+                Ok(Self(span.into()))
+            }
+            _ if text.trim().parse::<f64>().is_ok_and(|n| n.is_finite() && n >= 0.0) => {
+                Err(format!("`{text}` has no unit; write `{text}s` or `{text}ms`"))
+            }
+            _ => Err(format!("`{text}` is not a duration; write it like 500ms, 2s or 1m30s")),
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Keeps the webhook's recent verdicts, for `remember`.
 
-use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
+
+use lru::LruCache;
 
 use super::protect;
 use super::sibling::Identity;
@@ -10,12 +11,15 @@ use crate::admission::Verdict;
 /// For each rule that remembers. The oldest verdict goes first.
 const MOST_BYTES: usize = 4 << 20;
 
-#[derive(Default)]
 pub(super) struct Memory {
-    entries: HashMap<[u8; 32], Entry>,
-    by_age: BTreeMap<u64, [u8; 32]>,
-    next_serial: u64,
+    entries: LruCache<[u8; 32], Entry>,
     bytes: usize,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { entries: LruCache::unbounded(), bytes: 0 }
+    }
 }
 
 #[derive(Clone)]
@@ -23,7 +27,6 @@ pub(super) struct Entry {
     verdict: Verdict,
     token_volume: Option<String>,
     stored: Duration,
-    serial: u64,
 }
 
 impl Memory {
@@ -33,23 +36,17 @@ impl Memory {
         if identity.generated_name && !verdict.patch.is_empty() {
             return;
         }
-        self.next_serial += 1;
-        let entry = Entry {
-            verdict: verdict.clone(),
-            token_volume: identity.token_volume,
-            stored: now,
-            serial: self.next_serial,
-        };
+        let entry =
+            Entry { verdict: verdict.clone(), token_volume: identity.token_volume, stored: now };
         if entry.size() > MOST_BYTES / 4 {
             return;
         }
         self.bytes += entry.size();
-        self.by_age.insert(entry.serial, identity.key);
-        self.entries.insert(identity.key, entry);
+        self.entries.put(identity.key, entry);
         while self.bytes > MOST_BYTES
-            && let Some((_, oldest)) = self.by_age.pop_first()
+            && let Some((_, oldest)) = self.entries.pop_lru()
         {
-            self.forget(&oldest);
+            self.bytes -= oldest.size();
         }
     }
 
@@ -60,14 +57,13 @@ impl Memory {
         now: Duration,
     ) -> Option<Entry> {
         self.entries
-            .get(&identity.key)
+            .peek(&identity.key)
             .filter(|entry| now.saturating_sub(entry.stored) <= within)
             .cloned()
     }
 
     fn forget(&mut self, key: &[u8; 32]) {
-        if let Some(entry) = self.entries.remove(key) {
-            self.by_age.remove(&entry.serial);
+        if let Some(entry) = self.entries.pop(key) {
             self.bytes -= entry.size();
         }
     }

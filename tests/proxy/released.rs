@@ -14,11 +14,13 @@ fn its_configuration_and_test_file_give_the_same_results() {
 
 #[test]
 fn its_injections_can_be_checked_upgraded_and_removed() {
-    for shape in ["numbered", "named", "unmounted"] {
+    let service: &[&str] = &["--service", "admission"];
+    for (shape, flags) in [("numbered", &[][..]), ("named", &[]), ("unmounted", service)] {
         let injected = read(&format!("tests/released/{shape}.injected.yaml"));
         let removed = documents(&read(&format!("tests/released/{shape}.removed.yaml")));
         failopen(&["check", "-"], &injected).ok();
-        let upgraded = failopen(&["inject", "--image", "failopen:next"], &injected).ok();
+        let upgrade = [&["inject", "--image", "failopen:next"], flags].concat();
+        let upgraded = failopen(&upgrade, &injected).ok();
         assert!(upgraded.contains("failopen:next") && !upgraded.contains("failopen:0.1.0"));
         for manifests in [injected, upgraded] {
             assert_eq!(documents(&failopen(&["inject", "--remove"], &manifests).ok()), removed);

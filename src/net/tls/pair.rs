@@ -8,6 +8,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::CertifiedKey;
 
 use super::PROVIDER;
+use crate::text;
 
 /// A chain, and the key that belongs to its leaf.
 #[derive(Clone)]
@@ -29,13 +30,16 @@ impl Pair {
     /// Errors name the part at fault and never quote the key.
     pub(crate) fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, String> {
         let chain = Chain::from_pem(certificate)?;
-        let key = PrivateKeyDer::from_pem_slice(without_bom(key)).map_err(|error| match error {
-            _ if memchr::memmem::find(key, b"ENCRYPTED").is_some() => {
-                "the key is encrypted; store it without a passphrase"
-            }
-            pem::Error::NoItemsFound => "there is no private key in PEM; supply one",
-            _ => "the key's PEM is damaged or cut short; write it again",
-        })?;
+        let key =
+            PrivateKeyDer::from_pem_slice(text::decode(key).0.as_bytes()).map_err(|error| {
+                match error {
+                    _ if memchr::memmem::find(key, b"ENCRYPTED").is_some() => {
+                        "the key is encrypted; store it without a passphrase"
+                    }
+                    pem::Error::NoItemsFound => "there is no private key in PEM; supply one",
+                    _ => "the key's PEM is damaged or cut short; write it again",
+                }
+            })?;
         let key = CertifiedKey::from_der(chain.certificates.clone(), key, &PROVIDER).map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => "the key does not belong to the first certificate; update both together, leaf first",
             rustls::Error::InvalidCertificate(_) => "the certificate is not usable X.509 v3; issue one with a subjectAltName",
@@ -66,14 +70,12 @@ impl Chain {
 }
 
 /// At least one certificate.
-pub(super) fn certificates(text: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    match CertificateDer::pem_slice_iter(without_bom(text)).collect::<Result<Vec<_>, _>>() {
+pub(super) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+    match CertificateDer::pem_slice_iter(text::decode(pem).0.as_bytes())
+        .collect::<Result<Vec<_>, _>>()
+    {
         Ok(found) if found.is_empty() => Err("there is no certificate in PEM; supply one".into()),
         Ok(found) => Ok(found),
         Err(_) => Err("the certificate's PEM is damaged or cut short; write it again".into()),
     }
-}
-
-fn without_bom(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }

@@ -54,9 +54,8 @@ pub(super) struct Record<'a> {
 const EVENTS: [&str; 6] =
     ["fallback", "recheck", "recheck_dropped", "abandoned", "shadow", "log_dropped"];
 
-pub(super) fn parse(line: &[u8]) -> Line<'_> {
-    let Ok(line) = str::from_utf8(line) else { return Line::Other };
-    let line = without_prefixes(line.trim_start_matches('\u{feff}'));
+pub(super) fn parse(line: &str) -> Line<'_> {
+    let line = without_prefixes(line);
     if !line.starts_with('{') {
         let event = line.strip_prefix("WARN").and_then(|rest| rest.split_whitespace().next());
         return if event.is_some_and(|event| EVENTS.contains(&event)) {

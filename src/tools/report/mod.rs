@@ -7,9 +7,12 @@ mod tally;
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 
+use encoding_rs_io::DecodeReaderBytes;
+
 pub(crate) use self::table::render;
 use self::tally::{Report, Tally};
 use super::{Error, input};
+use crate::text;
 
 /// No record of ours comes near this.
 const LONGEST_LINE: u64 = 64 << 10;
@@ -19,23 +22,19 @@ pub(crate) fn of(files: &[PathBuf], limit: usize) -> Result<Report, Error> {
     let mut tally = Tally::new(limit);
     for file in files {
         let (name, reader) = input::open(file)?;
-        read(BufReader::new(reader), &mut tally).map_err(|error| format!("{name}: {error}"))?;
+        read(reader, &mut tally).map_err(|error| format!("{name}: {error}"))?;
     }
     Ok(tally.finish())
 }
 
-fn read(mut reader: impl BufRead, tally: &mut Tally) -> std::io::Result<()> {
-    if reader.fill_buf()?.starts_with(&[0xff, 0xfe]) {
-        return Err(std::io::Error::other(
-            "this is UTF-16; save it as UTF-8, or pipe `kubectl logs` in directly",
-        ));
-    }
+fn read(log: impl Read, tally: &mut Tally) -> std::io::Result<()> {
+    let mut reader = BufReader::new(DecodeReaderBytes::new(log));
     let mut buffer = Vec::new();
     while (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut buffer)? > 0 {
         if buffer.len() as u64 == LONGEST_LINE && !buffer.ends_with(b"\n") {
             reader.skip_until(b'\n')?;
         }
-        tally.add(line::parse(&buffer));
+        tally.add(line::parse(&text::decode(&buffer).0));
         buffer.clear();
     }
     Ok(())

@@ -1,5 +1,9 @@
 //! A report, laid out for people.
 
+use std::io::Write;
+
+use tabwriter::TabWriter;
+
 use super::tally::{Counts, Object, Report};
 use crate::text;
 use crate::text::counted;
@@ -115,22 +119,12 @@ fn largest(counts: &Counts) -> String {
 }
 
 fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
-    let cells = |row: Vec<String>| row.iter().map(|cell| text::inert(cell).into_owned()).collect();
-    let rows: Vec<Vec<String>> =
-        std::iter::once(header.iter().map(|title| title.to_string()).collect())
-            .chain(rows.map(cells))
-            .collect();
-    // One long name must not widen every row.
-    let width = |column: usize| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .filter(|width| *width <= 70)
-            .max()
-            .unwrap_or(0)
-    };
-    let widths: Vec<usize> = (0..header.len()).map(width).collect();
-    let line = |row: &Vec<String>| {
-        row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}")).collect::<String>()
-    };
-    rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n")
+    let mut table = TabWriter::new(Vec::new());
+    let header = header.iter().map(|title| title.to_string()).collect();
+    for row in std::iter::once(header).chain(rows) {
+        let cells: Vec<_> = row.iter().map(|cell| text::inert(cell)).collect();
+        let _ = writeln!(table, "  {}", cells.join("\t"));
+    }
+    let table = table.into_inner().unwrap_or_default();
+    text::decode(&table).0.lines().map(str::trim_end).collect::<Vec<_>>().join("\n")
 }
