@@ -20,5 +20,6 @@ mod telemetry;
 mod text;
 mod tools;
 mod upstream;
+mod words;
 
 pub use cli::main;

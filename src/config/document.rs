@@ -8,8 +8,8 @@ use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, Visitor};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use super::value::unknown;
 use crate::text;
+use crate::words::unknown;
 
 /// One YAML document, which remembers where each of its fields was written.
 pub(crate) struct Document<'a> {

@@ -13,7 +13,7 @@ pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
             found.push((format!("rules[{index}].{key}"), format!("rule `{}` {text}", rule.name)));
         };
         let hides = |earlier: &&Rule| {
-            !earlier.shadow.0 && earlier.except.is_empty() && earlier.matcher.covers(&rule.matcher)
+            !earlier.shadow && earlier.except.is_empty() && earlier.matcher.covers(&rule.matcher)
         };
         if let Some(earlier) = config.rules[..index].iter().find(hides) {
             warn(
@@ -26,7 +26,7 @@ pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
         } else if rule.except.iter().any(|except| except.covers(&rule.matcher)) {
             warn("except", "is unreachable: it excepts all that it matches");
         }
-        if !rule.shadow.0 {
+        if !rule.shadow {
             risks(rule, &mut warn);
         }
     }
@@ -39,7 +39,7 @@ pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
 
 fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
     let fallback = &rule.fallback;
-    if fallback.action == Action::Allow && fallback.budget.is_none() {
+    if fallback.action() == Action::Allow && fallback.budget().is_none() {
         let mut unbudgeted =
             |what: &str| warn("fallback", &format!("{what}; add a `budget` or narrow it"));
         if rule.matcher.is_universal() {
@@ -51,7 +51,7 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
             unbudgeted("has a breaker and no budget, so a few slow reviews let any number in");
         }
     }
-    if rule.breaker.is_some() && rule.timeout.is_none() && fallback.action == Action::Deny {
+    if rule.breaker.is_some() && rule.timeout().is_none() && fallback.action() == Action::Deny {
         warn(
             "breaker",
             "has a breaker and no `timeout`, so a caller's short deadline can open it; add one",
@@ -66,11 +66,11 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
             warn("fallback.causes", &format!("allows on `{cause}`, which {risk}"));
         }
     }
-    if let Some(timeout) = rule.timeout.filter(|_| fallback.can_allow())
-        && timeout.0 > deadline::usable(deadline::DEFAULT)
+    if let Some(timeout) = rule.timeout().filter(|_| fallback.can_allow())
+        && timeout > deadline::usable(deadline::DEFAULT)
     {
-        let needed = deadline::seconds_needed(timeout.0);
-        let advice = if timeout.0 > deadline::usable(Duration::from_secs(30)) {
+        let needed = deadline::seconds_needed(timeout);
+        let advice = if timeout > deadline::usable(Duration::from_secs(30)) {
             "has a timeout that no apiserver waits for, so a hang is never `timeout`; lower it"
                 .into()
         } else {

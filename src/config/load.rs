@@ -90,8 +90,8 @@ fn bare(source: &Source) -> Result<Loaded, Problem> {
         document.problem(&field, "this is empty; give it a value or remove the key")
     })?;
     document.value = value;
-    let config: Config = document.read()?;
-    validate::check(&config).map_err(|(field, message)| document.problem(&field, &message))?;
+    let config = validate::compile(document.read()?)
+        .map_err(|invalid| document.problem(&invalid.field, &invalid.remedy))?;
     let warnings = lint::warnings(&config);
     let warnings =
         warnings.iter().map(|(field, message)| document.problem(field, message)).collect();

@@ -2,8 +2,12 @@
 
 pub(crate) mod address;
 pub(crate) mod document;
+mod fallback;
+mod invalid;
 mod lint;
 mod load;
+mod matcher;
+mod rule;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -17,13 +21,16 @@ use serde::Deserialize;
 
 use self::address::{HostName, Listen, Url, WebhookRef};
 pub(crate) use self::load::{KEY, load_all};
-use self::value::{Count, List, Size, Span, words};
+pub(crate) use self::matcher::selector;
+use self::value::{Count, List, Size, Span, scalar};
 use crate::policy::Rule;
+use crate::words::words;
 
 /// The configuration of failopen.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Config {
+#[serde(deny_unknown_fields, bound = "R: Deserialize<'de>")]
+#[schemars(rename = "Config", bound = "R: JsonSchema")]
+pub(crate) struct Config<R = Rule> {
     /// The format of this file.
     #[schemars(extend("enum" = [1, "1"]))]
     version: Version,
@@ -42,11 +49,15 @@ pub(crate) struct Config {
     pub(crate) shutdown: Shutdown,
     /// The first rule that matches a review decides what happens if the webhook fails.
     #[serde(default)]
-    #[schemars(with = "Option<Vec<Rule>>")]
-    pub(crate) rules: Vec<Rule>,
+    #[schemars(with = "Option<Vec<R>>")]
+    pub(crate) rules: Vec<R>,
 }
 
+/// A configuration that has been parsed but not checked.
+type File = Config<rule::Rule>;
+
 words!(Version { One = "1" });
+scalar!(Version);
 
 /// The certificate that the apiserver sees.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
@@ -145,7 +156,7 @@ impl Config {
     pub(crate) fn schema() -> schemars::Schema {
         schemars::generate::SchemaSettings::draft07()
             .into_generator()
-            .into_root_schema_for::<Self>()
+            .into_root_schema_for::<File>()
     }
 
     /// The files that it names besides the serving pair, each with its key.

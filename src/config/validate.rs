@@ -1,23 +1,21 @@
-//! The checks that span several fields of a configuration.
+//! Checks a parsed file, and compiles its rules.
+
+use std::collections::HashSet;
 
 use super::address::is_object_name;
-use super::value::Span;
-use super::{Config, Replicas, Upstream};
-use crate::policy::{Action, Matcher, Rule};
+use super::invalid::{Checked, each, positive, require, within};
+use super::{Config, File, Replicas, Upstream};
 
-/// The field at fault, and what to do about it.
-type Checked = Result<(), (String, String)>;
-
-fn require(holds: bool, field: &str, remedy: &str) -> Checked {
-    if holds { Ok(()) } else { Err((field.into(), remedy.into())) }
-}
-
-fn within(parent: &str, checked: Checked) -> Checked {
-    checked.map_err(|(field, remedy)| (format!("{parent}.{field}"), remedy))
-}
-
-fn positive(span: Option<Span>, field: &str) -> Checked {
-    require(span.is_none_or(|span| !span.0.is_zero()), field, "must be more than zero")
+pub(super) fn compile(file: File) -> Checked<Config> {
+    check_settings(&file)?;
+    let File { version, listen, admin, tls, upstream, limits, shutdown, rules } = file;
+    let mut names = HashSet::new();
+    let rules = each("rules", rules, |rule| {
+        let rule = rule.compile()?;
+        let duplicate = format!("an earlier rule is also named `{}`; rename one", rule.name);
+        require(names.insert(rule.name.clone()), "name", &duplicate).map(|()| rule)
+    })?;
+    Ok(Config { version, listen, admin, tls, upstream, limits, shutdown, rules })
 }
 
 fn object_name(name: Option<&String>, field: &str) -> Checked {
@@ -25,8 +23,8 @@ fn object_name(name: Option<&String>, field: &str) -> Checked {
     require(name.is_none_or(|name| is_object_name(name)), field, remedy)
 }
 
-pub(super) fn check(config: &Config) -> Checked {
-    let Config { listen, admin, upstream, limits, shutdown, .. } = config;
+fn check_settings(config: &File) -> Checked {
+    let File { listen, admin, upstream, limits, shutdown, .. } = config;
     require(
         listen.port == 0 || listen.port != admin.port,
         "admin",
@@ -50,16 +48,7 @@ pub(super) fn check(config: &Config) -> Checked {
             shutdown.min_delay
         ),
     )?;
-    require(limits.buffer_bytes.0 >= 64 << 10, "limits.bufferBytes", "must be at least 64Ki")?;
-    for (index, rule) in config.rules.iter().enumerate() {
-        let unique = config.rules[..index].iter().all(|earlier| earlier.name != rule.name);
-        let duplicate = format!("an earlier rule is also named `{}`; rename one", rule.name);
-        within(
-            &format!("rules[{index}]"),
-            require(unique, "name", &duplicate).and(check_rule(rule)),
-        )?;
-    }
-    Ok(())
+    require(limits.buffer_bytes.0 >= 64 << 10, "limits.bufferBytes", "must be at least 64Ki")
 }
 
 fn check_upstream(upstream: &Upstream, listen_port: u16) -> Checked {
@@ -109,94 +98,5 @@ fn check_replicas(replicas: &Replicas) -> Checked {
     require(replicas.port.is_none_or(|port| port.0 < 65536), "port", "must be at most 65535")?;
     object_name(replicas.service.as_ref(), "service")?;
     object_name(replicas.namespace.as_ref(), "namespace")?;
-    positive(replicas.hedge_after, "hedgeAfter")
-}
-
-fn check_rule(rule: &Rule) -> Checked {
-    let fallback = &rule.fallback;
-    require(
-        (1..=63).contains(&rule.name.chars().count()) && !rule.name.contains(char::is_control),
-        "name",
-        "write 1 to 63 characters on one line",
-    )?;
-    within("match", check_matcher(&rule.matcher))?;
-    for (index, matcher) in rule.except.iter().enumerate() {
-        let field = format!("except[{index}]");
-        require(
-            *matcher != Matcher::default(),
-            &field,
-            "is empty, so it would except everything; give it a key",
-        )?;
-        within(&field, check_matcher(matcher))?;
-    }
-    positive(rule.timeout, "timeout")?;
-    require(
-        rule.timeout.is_some() || !fallback.can_allow(),
-        "timeout",
-        "is required when the fallback can allow, or a caller could choose it; add one, such as `timeout: 2s`",
-    )?;
-    positive(rule.breaker.map(|breaker| breaker.retry_every), "breaker.retryEvery")?;
-    positive(fallback.remember, "fallback.remember")?;
-    for (index, pointer) in rule.protect.iter().enumerate() {
-        require(
-            !pointer.has_wildcard(),
-            &format!("protect[{index}]"),
-            "`*` only works in `changed`; name the field or its parent",
-        )?;
-    }
-    for (key, set) in [("budget", fallback.budget.is_some()), ("recheck", fallback.recheck.0)] {
-        require(
-            !set || fallback.can_allow(),
-            &format!("fallback.{key}"),
-            "this fallback never allows; set `action: allow` or remove the key",
-        )?;
-    }
-    if let Some(budget) = &fallback.budget {
-        positive(Some(budget.per), "fallback.budget.per")?;
-        positive(budget.outage, "fallback.budget.outage")?;
-        require(
-            budget.then != Action::Allow,
-            "fallback.budget.then",
-            "a spent budget cannot allow; write defer or deny",
-        )?;
-    }
-    if let Some(mutate) = &fallback.mutate {
-        require(
-            fallback.action == Action::Allow,
-            "fallback.mutate",
-            "only an allow carries a patch; set `action: allow`",
-        )?;
-        require(
-            !rule.matcher.paths.is_empty(),
-            "fallback.mutate",
-            "needs `match.paths` to name the mutating webhook's path, since a patch fails a validating call",
-        )?;
-        within("fallback.mutate", mutate.check())?;
-    }
-    Ok(())
-}
-
-fn check_matcher(matcher: &Matcher) -> Checked {
-    for (index, path) in matcher.paths.iter().enumerate() {
-        let usable = path.as_str().starts_with(['/', '*']) && !path.as_str().contains('?');
-        require(
-            usable,
-            &format!("paths[{index}]"),
-            "start the path with `/` and leave out any query",
-        )?;
-    }
-    for (index, namespace) in matcher.namespaces.iter().enumerate() {
-        require(
-            is_object_name(&namespace.as_str().replace('*', "a")),
-            &format!("namespaces[{index}]"),
-            "no namespace can have this name; use lower-case letters, digits, `-` and `*`, one namespace per list entry",
-        )?;
-    }
-    for (key, selector) in [
-        ("objectSelector", &matcher.object_selector),
-        ("namespaceSelector", &matcher.namespace_selector),
-    ] {
-        within(key, selector.as_ref().map_or(Ok(()), |selector| selector.check()))?;
-    }
-    Ok(())
+    replicas.hedge_after.map_or(Ok(()), |after| positive(after, "hedgeAfter").map(drop))
 }

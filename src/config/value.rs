@@ -15,8 +15,12 @@ use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, Visitor};
 
 /// Reads a type from a scalar through its `FromStr`, and gives it a JSON Schema.
 ///
-/// `text` types refuse bare numbers and booleans, whose spelling YAML has already lost.
+/// `text` types refuse bare numbers and booleans, whose spelling YAML has already lost. An enum
+/// made by `words!` needs only its name.
 macro_rules! scalar {
+    ($name:ty) => {
+        scalar!($name, any, {"enum": <$name>::ALL.iter().map(|word| word.as_str()).collect::<Vec<_>>()});
+    };
     ($name:ty, $mode:ident, $schema:tt) => {
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(d: D) -> Result<Self, D::Error> {
@@ -40,51 +44,7 @@ macro_rules! scalar {
     };
 }
 
-/// An enum of fixed words, read without regard to case.
-macro_rules! words {
-    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-        pub(crate) enum $name { $($(#[$doc])* $variant),+ }
-
-        impl $name {
-            pub(crate) const ALL: &[Self] = &[$(Self::$variant),+];
-
-            pub(crate) fn as_str(self) -> &'static str {
-                match self { $(Self::$variant => $word),+ }
-            }
-        }
-
-        impl std::str::FromStr for $name {
-            type Err = String;
-
-            fn from_str(text: &str) -> Result<Self, String> {
-                let found = Self::ALL.iter().find(|word| word.as_str().eq_ignore_ascii_case(text));
-                found.copied().ok_or_else(|| $crate::config::value::unknown("value", text, &[$($word),+]))
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                f.pad(self.as_str())
-            }
-        }
-
-        $crate::config::value::scalar!($name, any, {"enum": [$($word),+]});
-    };
-}
-
-pub(crate) use {scalar, words};
-
-/// Says that `found` is none of `known`, and which one was probably meant.
-pub(crate) fn unknown(what: &str, found: &str, known: &[&str]) -> String {
-    let likeness = |word: &str| strsim::jaro_winkler(&word.to_lowercase(), &found.to_lowercase());
-    let best = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    match best.filter(|word| likeness(word) > 0.8) {
-        Some(word) => format!("unknown {what} `{found}`; did you mean `{word}`?"),
-        None => format!("unknown {what} `{found}`; use one of: {}", known.join(", ")),
-    }
-}
+pub(crate) use scalar;
 
 /// Any scalar, as text.
 pub(crate) fn any<'de, D: Deserializer<'de>>(d: D) -> Result<String, D::Error> {

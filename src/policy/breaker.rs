@@ -3,30 +3,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
 use super::Cause;
-use crate::config::value::{Count, Span};
+use super::rule::Breaker;
 
 /// Paths come from requests. Beyond these bounds a path simply has no breaker.
 const MOST_PATHS: usize = 1024;
 const LONGEST_PATH: usize = 1024;
-
-#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub(crate) struct Breaker {
-    /// Open after this many failures in a row. Default 5.
-    pub(crate) after: Count,
-    /// While open, try one review this often. Default 1s.
-    pub(crate) retry_every: Span,
-}
-
-impl Default for Breaker {
-    fn default() -> Self {
-        Self { after: Count(5), retry_every: Span::seconds(1) }
-    }
-}
 
 /// The breakers that have seen a failure, by path and then by rule.
 #[derive(Default)]
@@ -60,7 +42,7 @@ impl Breakers {
             Some(State::Open { cause, next_trial }) if now < *next_trial => Passage::Open(*cause),
             Some(State::Open { next_trial, .. }) => {
                 if fair_trial() {
-                    *next_trial = now + breaker.retry_every.0;
+                    *next_trial = now + breaker.retry_every;
                 }
                 Passage::Trial
             }
@@ -86,9 +68,9 @@ impl Breakers {
             self.0.entry(path.into()).or_default().entry(rule.into()).or_insert(State::Counting(0));
         let State::Counting(failures) = state else { return false };
         *failures += 1;
-        let opens = *failures >= breaker.after.0;
+        let opens = *failures >= breaker.after;
         if opens {
-            *state = State::Open { cause, next_trial: now + breaker.retry_every.0 };
+            *state = State::Open { cause, next_trial: now + breaker.retry_every };
         }
         opens
     }
@@ -121,7 +103,7 @@ impl Breakers {
 mod tests {
     use super::*;
 
-    const BREAKER: Breaker = Breaker { after: Count(2), retry_every: Span::seconds(1) };
+    const BREAKER: Breaker = Breaker { after: 2, retry_every: Duration::from_secs(1) };
 
     fn at(ms: u64) -> Duration {
         Duration::from_millis(ms)

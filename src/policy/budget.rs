@@ -3,30 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
-use super::Action;
-use crate::config::value::{Count, Span};
-
-#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Budget {
-    /// At most this many allows in any `per`, in each replica. Absent: any number.
-    pub(crate) allows: Option<Count>,
-    /// The sliding window. Default 1m.
-    #[serde(default = "one_minute")]
-    pub(crate) per: Span,
-    /// No allows once the outage has lasted this long.
-    pub(crate) outage: Option<Span>,
-    /// Past either bound: defer (the default) or deny.
-    #[serde(default)]
-    pub(crate) then: Action,
-}
-
-fn one_minute() -> Span {
-    Span::seconds(60)
-}
+use super::rule::Budget;
 
 /// What one rule has spent. Times count from any fixed moment.
 #[derive(Default)]
@@ -50,12 +27,12 @@ impl Ledger {
     ) -> Result<(), &'static str> {
         if budget
             .outage
-            .is_some_and(|limit| now.saturating_sub(self.outage_start(budget, now)) >= limit.0)
+            .is_some_and(|limit| now.saturating_sub(self.outage_start(budget, now)) >= limit)
         {
             return Err("the outage has outlasted budget.outage");
         }
-        let Some(Count(allows)) = budget.allows else { return Ok(()) };
-        while self.allows.front().is_some_and(|at| now.saturating_sub(*at) >= budget.per.0) {
+        let Some(allows) = budget.allows else { return Ok(()) };
+        while self.allows.front().is_some_and(|at| now.saturating_sub(*at) >= budget.per) {
             self.allows.pop_front();
         }
         if self.allows.len() >= allows {
@@ -68,7 +45,7 @@ impl Ledger {
     }
 
     fn outage_start(&self, budget: &Budget, now: Duration) -> Duration {
-        let current = self.outage.filter(|(_, latest)| now.saturating_sub(*latest) < budget.per.0);
+        let current = self.outage.filter(|(_, latest)| now.saturating_sub(*latest) < budget.per);
         current.map_or(now, |(start, _)| start)
     }
 }
@@ -80,7 +57,10 @@ mod tests {
     use super::*;
 
     fn admitted(budget: &str, seconds: impl IntoIterator<Item = u64>) -> Vec<u64> {
-        let budget: Budget = serde_json::from_str(budget).unwrap();
+        let rule = crate::fixtures::rule(&format!(
+            "timeout: 1s, fallback: {{action: allow, budget: {budget}}}"
+        ));
+        let budget = *rule.fallback.budget().unwrap();
         let mut ledger = Ledger::default();
         let admit = |at: &u64| {
             ledger.note_failure(&budget, Duration::from_secs(*at));

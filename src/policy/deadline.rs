@@ -13,8 +13,9 @@ const LONGEST: Duration = Duration::from_secs(3600);
 /// The caller's `?timeout=`.
 pub(crate) fn of_caller(query: Option<&str>) -> Duration {
     let value = query.unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("timeout="));
-    let span = value.and_then(|value| value.parse::<crate::config::value::Span>().ok());
-    span.map_or(DEFAULT, |span| span.0.min(LONGEST))
+    let value = value.filter(|value| !value.is_empty());
+    let span = value.and_then(|value| value.parse::<kube::core::Duration>().ok());
+    span.filter(|span| !span.is_negative()).map_or(DEFAULT, |span| LONGEST.min(span.into()))
 }
 
 /// What is left of the caller's time after a margin for the answer's way back. The margin is
@@ -35,10 +36,10 @@ impl Rule {
     /// The time from a request's arrival to its fallback, and the cause if it comes to that.
     pub(crate) fn deadline(&self, caller: Duration) -> Option<(Duration, Cause)> {
         let usable = usable(caller);
-        match self.timeout {
-            Some(timeout) if timeout.0 <= usable => Some((timeout.0, Cause::Timeout)),
+        match self.timeout() {
+            Some(timeout) if timeout <= usable => Some((timeout, Cause::Timeout)),
             Some(_) => Some((usable, Cause::CallerDeadline)),
-            None if self.fallback.action == Action::Defer => None,
+            None if self.fallback.action() == Action::Defer => None,
             // With no timeout of its own, a denying rule has no earlier time to fall short of.
             None => Some((usable, Cause::Timeout)),
         }

@@ -12,8 +12,8 @@ use super::memory::Memory;
 use super::sibling::Identity;
 use super::{Action, Cause, Rule, Subject, protect};
 use crate::admission::Verdict;
-use crate::config::value::words;
 use crate::text;
+use crate::words::words;
 
 /// One review before one rule.
 #[derive(Clone, Copy)]
@@ -80,29 +80,28 @@ impl Case<'_> {
     pub(crate) fn on_failure(&self, cause: Cause) -> Decision {
         let fallback = &self.rule.fallback;
         if !fallback.covers(cause) {
-            let matters = fallback.action != Action::Defer;
+            let matters = fallback.action() != Action::Defer;
             return Decision::defer(
                 cause.as_str(),
                 matters.then_some("the cause is not one of the rule's causes"),
             );
         }
         let dry_run = self.subject.review.is_dry_run();
-        if let Some(budget) = fallback.budget.as_ref().filter(|_| !dry_run) {
+        if let Some(budget) = fallback.budget().filter(|_| !dry_run) {
             self.state.ledger.lock().note_failure(budget, self.uptime);
         }
         let (may_allow, cause) = (fallback.covers_for(Action::Allow, cause), cause.as_str());
         if let Some(doubt) = self.doubt() {
-            return self.refuse(fallback.action, cause, Some(doubt));
+            return self.refuse(fallback.action(), cause, Some(doubt));
         }
         let (action, verdict) = match (
             self.recall().filter(|verdict| may_allow || !verdict.allowed),
-            fallback.action,
+            fallback.action(),
         ) {
             (Some(verdict), _) => (Taken::Remembered, verdict),
             (None, Action::Allow) => {
                 let patch = fallback
-                    .mutate
-                    .as_ref()
+                    .mutate()
                     .map_or(Some(Vec::new()), |m| m.patch_for(self.subject.review));
                 let Some(patch) = patch else {
                     return Decision::defer(
@@ -114,10 +113,14 @@ impl Case<'_> {
             }
             (None, action) => return self.refuse(action, cause, None),
         };
-        if let Some(budget) = fallback.budget.as_ref().filter(|_| verdict.allowed)
+        if let Some(budget) = fallback.budget().filter(|_| verdict.allowed)
             && let Err(reason) = self.state.ledger.lock().spend(budget, self.uptime, dry_run)
         {
-            let then = if fallback.action == Action::Deny { Action::Deny } else { budget.then };
+            let then = if fallback.action() == Action::Deny {
+                Action::Deny
+            } else {
+                if budget.then == super::Refusal::Deny { Action::Deny } else { Action::Defer }
+            };
             return Decision { budget_spent: true, ..self.refuse(then, cause, Some(reason)) };
         }
         let what = match action {
@@ -135,7 +138,7 @@ impl Case<'_> {
         if is_failure && amended.is_none() {
             return Some(self.on_failure(Cause::InternalError));
         }
-        if self.rule.fallback.remember.is_some()
+        if self.rule.fallback.remember().is_some()
             && let Some(identity) = Identity::of(&self.subject)
         {
             self.state.memory.lock().store(identity, verdict, self.uptime);
@@ -147,7 +150,7 @@ impl Case<'_> {
     pub(crate) fn on_opaque(&self) -> Option<Decision> {
         let reason = Some("the answer is too large to decode, so `protect` cannot hold");
         (!self.rule.protect.is_empty())
-            .then(|| self.refuse(self.rule.fallback.action, "patch", reason))
+            .then(|| self.refuse(self.rule.fallback.action(), "patch", reason))
     }
 
     fn doubt(&self) -> Option<&'static str> {
@@ -158,7 +161,7 @@ impl Case<'_> {
 
     /// A remembered verdict passes through `waive` and `protect` as they stand today.
     fn recall(&self) -> Option<Verdict> {
-        let within = self.rule.fallback.remember?.0;
+        let within = self.rule.fallback.remember()?;
         let identity = Identity::of(&self.subject)?;
         let entry = self.state.memory.lock().find(&identity, within, self.uptime)?;
         let verdict = entry.fit_to(identity)?;
@@ -183,7 +186,7 @@ impl Case<'_> {
         if rule.protect.is_empty() || verdict.patch.is_empty() {
             return None;
         }
-        let refuse = |reason| Some(self.refuse(rule.fallback.action, "patch", Some(reason)));
+        let refuse = |reason| Some(self.refuse(rule.fallback.action(), "patch", Some(reason)));
         match protect::trim(&rule.protect, &self.subject, &verdict.patch) {
             Ok(None) => None,
             Err(reason) => refuse(reason),

@@ -2,9 +2,6 @@
 //!
 //! The keys shared with webhook configurations follow `webhook/predicates` in the apiserver.
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
 use super::Rule;
 use super::pattern::{
     ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star,
@@ -12,30 +9,24 @@ use super::pattern::{
 use super::pointer::{Pointer, TooDeep};
 use super::selector::{Labels, Selector};
 use crate::admission::{Objects, Request, Resource, Review};
-use crate::config::value::{Flag, List};
 
-/// Every key given must hold. A list holds if any entry does.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+/// Every key given must hold. A list holds if any entry does, or if it is empty.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Matcher {
-    /// The URL path that the apiserver calls.
-    pub(crate) paths: List<Glob>,
-    operations: List<Operation>,
-    api_groups: List<ApiGroup>,
-    api_versions: List<ApiVersion>,
-    resources: List<ResourcePattern>,
-    scope: Scope,
-    pub(crate) namespaces: List<Glob>,
-    names: List<Glob>,
-    users: List<Glob>,
-    groups: List<Glob>,
-    dry_run: Option<Flag>,
-    /// The labels of the old or the new object.
+    pub(crate) paths: Vec<Glob>,
+    pub(crate) operations: Vec<Operation>,
+    pub(crate) api_groups: Vec<ApiGroup>,
+    pub(crate) api_versions: Vec<ApiVersion>,
+    pub(crate) resources: Vec<ResourcePattern>,
+    pub(crate) scope: Scope,
+    pub(crate) namespaces: Vec<Glob>,
+    pub(crate) names: Vec<Glob>,
+    pub(crate) users: Vec<Glob>,
+    pub(crate) groups: Vec<Glob>,
+    pub(crate) dry_run: Option<bool>,
     pub(crate) object_selector: Option<Selector>,
-    /// The labels of the namespace. Needs access to the API.
     pub(crate) namespace_selector: Option<Selector>,
-    /// JSON pointers, one of which differs between the old and the new object.
-    changed: List<Pointer>,
+    pub(crate) changed: Vec<Pointer>,
 }
 
 /// A review and what is known around it.
@@ -76,7 +67,7 @@ impl Selected {
 }
 
 fn protector(rules: &[Rule], from: usize, subject: &Subject) -> Option<usize> {
-    for (index, rule) in rules.iter().enumerate().skip(from).filter(|(_, rule)| !rule.shadow.0) {
+    for (index, rule) in rules.iter().enumerate().skip(from).filter(|(_, rule)| !rule.shadow) {
         match rule.fit(subject) {
             Fit::Misses(_) => {}
             _ if !rule.protect.is_empty() => return Some(index),
@@ -103,7 +94,7 @@ pub(crate) fn select(rules: &[Rule], subject: &Subject) -> (Option<Selected>, Ve
             Fit::Holds => None,
             Fit::Unknown(why) => Some(why),
         };
-        if !rule.shadow.0 {
+        if !rule.shadow {
             let protector = doubt.and_then(|_| protector(rules, index, subject));
             return (Some(Selected { index, doubt, protector }), shadows);
         }
@@ -219,7 +210,7 @@ impl Matcher {
             })
             .and(|| {
                 self.dry_run.map_or(Fit::Holds, |wanted| {
-                    on_objects("dryRun", &|objects| objects.dry_run == wanted.0)
+                    on_objects("dryRun", &|objects| objects.dry_run == wanted)
                 })
             })
             .and(|| {
@@ -272,71 +263,6 @@ impl Matcher {
             }
         }
         outcome
-    }
-
-    /// Whether this surely holds wherever `other` does.
-    pub(crate) fn covers(&self, other: &Self) -> bool {
-        fn list<T>(mine: &[T], theirs: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
-            mine.is_empty()
-                || (!theirs.is_empty() && theirs.iter().all(|t| mine.iter().any(|m| covers(m, t))))
-        }
-        let glob = |mine: &Glob, theirs: &Glob| mine.matches(theirs.as_str());
-        let (me, other) = (self.without_stars(), other);
-        list(&me.paths, &other.paths, glob)
-            && list(&me.operations, &other.operations, PartialEq::eq)
-            && list(&me.api_groups, &other.api_groups, PartialEq::eq)
-            && list(&me.api_versions, &other.api_versions, PartialEq::eq)
-            && list(&me.resources, &other.resources, |m, t| m.matches(&t.resource, &t.sub_resource))
-            && list(&me.namespaces, &other.namespaces, glob)
-            && list(&me.names, &other.names, glob)
-            && list(&me.users, &other.users, glob)
-            && list(&me.groups, &other.groups, glob)
-            && list(&me.changed, &other.changed, PartialEq::eq)
-            && (me.scope == Scope::Any || me.scope == other.scope)
-            && (me.dry_run.is_none() || me.dry_run == other.dry_run)
-            && (me.object_selector.is_none() || me.object_selector == other.object_selector)
-            && (me.namespace_selector.is_none()
-                || me.namespace_selector == other.namespace_selector)
-    }
-
-    /// Whether it holds for every write that matters: subresources and a `*` namespace aside.
-    pub(crate) fn is_universal(&self) -> bool {
-        let mut me = self.without_stars();
-        clear_if(&mut me.resources, |r| r.resource == "*" && r.sub_resource.is_empty());
-        clear_if(&mut me.namespaces, |glob| glob.as_str() == "*");
-        me == Self::default()
-    }
-
-    /// Whether anyone who may write an object can make it hold, by how they write it.
-    pub(crate) fn rests_on_tenant_input(&self) -> bool {
-        let me = self.without_stars();
-        let chosen = !me.names.is_empty() || !me.changed.is_empty() || me.object_selector.is_some();
-        let anchored = me.namespaces.iter().any(|glob| glob.as_str() != "*")
-            || !me.users.is_empty()
-            || !me.groups.is_empty()
-            || me.namespace_selector.is_some();
-        chosen && !anchored
-    }
-
-    /// The same matcher without the keys that always hold.
-    fn without_stars(&self) -> Self {
-        let mut me = self.clone();
-        clear_if(&mut me.paths, |glob| matches!(glob.as_str(), "*" | "/*"));
-        clear_if(&mut me.users, |glob| glob.as_str() == "*");
-        clear_if(&mut me.groups, |glob| matches!(glob.as_str(), "*" | "system:authenticated"));
-        clear_if(&mut me.operations, |operation| *operation == Operation::Any);
-        clear_if(&mut me.api_groups, |group| group.0 == "*");
-        clear_if(&mut me.api_versions, |version| version.0 == "*");
-        clear_if(&mut me.resources, |r| r.resource == "*" && r.sub_resource == "*");
-        me.object_selector.take_if(|selector| selector.is_empty());
-        me.namespace_selector.take_if(|selector| selector.is_empty());
-        me
-    }
-}
-
-fn clear_if<T>(list: &mut List<T>, always_holds: impl FnMut(&T) -> bool) {
-    if list.iter().any(always_holds) {
-        list.0.clear();
     }
 }
 

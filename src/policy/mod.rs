@@ -2,12 +2,13 @@
 
 mod breaker;
 mod budget;
+mod coverage;
 pub(crate) mod deadline;
 mod decision;
 mod matcher;
 mod memory;
 mod mutate;
-mod pattern;
+pub(crate) mod pattern;
 mod pointer;
 mod protect;
 mod rule;
@@ -18,5 +19,10 @@ mod waiver;
 pub(crate) use breaker::{Breakers, Passage};
 pub(crate) use decision::{Case, Decision, RuleState, Taken};
 pub(crate) use matcher::{Fit, Matcher, Selected, Subject, select};
-pub(crate) use rule::{Action, Cause, Rule};
-pub(crate) use selector::{Labels, Selector};
+pub(crate) use mutate::Mutate;
+pub(crate) use pointer::Pointer;
+pub(crate) use rule::{
+    Action, Breaker, Budget, Cause, Fallback, Mode, Open, OpenAction, Refusal, Rule,
+};
+pub(crate) use selector::{LabelTest, Labels, Selector};
+pub(crate) use waiver::{Until, Waiver, WholeMessage};

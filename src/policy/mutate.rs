@@ -5,22 +5,18 @@
 
 use json_patch::jsonptr::{Pointer, PointerBuf};
 use json_patch::{AddOperation, PatchOperation, ReplaceOperation};
-use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::pointer::same;
-use super::selector::{Labels, check_label};
+use super::selector::Labels;
 use crate::admission::Review;
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Mutate {
-    labels: Labels,
-    annotations: Labels,
-    /// RFC 6902 operations.
-    #[schemars(with = "Vec<serde_json::Map<String, Value>>")]
-    patch: Vec<PatchOperation>,
+    pub(crate) labels: Labels,
+    pub(crate) annotations: Labels,
+    pub(crate) patch: Vec<PatchOperation>,
 }
 
 impl Mutate {
@@ -58,32 +54,7 @@ impl Mutate {
             serde_json::to_vec(&draft.operations).ok()
         }
     }
-
-    /// The field at fault, and what to do about it.
-    pub(crate) fn check(&self) -> Result<(), (String, String)> {
-        for (key, value) in &self.labels {
-            check_label(key, value).map_err(|why| (format!("labels.{key}"), why))?;
-        }
-        for key in self.annotations.keys() {
-            check_label(&key.to_lowercase(), "")
-                .map_err(|why| (format!("annotations.{key}"), why))?;
-        }
-        for (index, operation) in self.patch.iter().enumerate() {
-            let by_index =
-                |pointer: &Pointer| pointer.last().is_some_and(|last| last.to_index().is_ok());
-            let why = match operation {
-                _ if operation.path().is_root() => "give a `path` inside the object",
-                PatchOperation::Remove(op) if by_index(&op.path) => REPEATED,
-                PatchOperation::Move(op) if by_index(&op.from) => REPEATED,
-                _ => continue,
-            };
-            return Err((format!("patch[{index}]"), why.into()));
-        }
-        Ok(())
-    }
 }
-
-const REPEATED: &str = "taking an element out by index would take another on reinvocation; replace the whole list instead";
 
 /// As much of an object as labels and annotations need, whatever the depth of the rest.
 fn marks_of(object: &str) -> Option<Value> {
@@ -182,10 +153,16 @@ mod tests {
     use super::*;
     use crate::fixtures;
 
+    fn compiled(mutate: &Value) -> Mutate {
+        let labels = |key| Labels::deserialize(&mutate[key]).unwrap_or_default();
+        let patch = Option::deserialize(&mutate["patch"]).unwrap().unwrap_or_default();
+        Mutate { labels: labels("labels"), annotations: labels("annotations"), patch }
+    }
+
     /// The object after the patch, or `None` if there is no patch that applies.
     fn mutated(mutate: &Value, object: &Value) -> Option<Value> {
         let review = fixtures::edited("pod-create", |request| request["object"] = object.clone());
-        let patch = Mutate::deserialize(mutate).unwrap().patch_for(&review)?;
+        let patch = compiled(mutate).patch_for(&review)?;
         let mut object = object.clone();
         if !patch.is_empty() {
             let patch: Vec<PatchOperation> = serde_json::from_slice(&patch).unwrap();
@@ -217,7 +194,7 @@ mod tests {
 
     #[test]
     fn it_is_left_out_where_there_is_nothing_to_patch() {
-        let mutate = Mutate::deserialize(json!({"labels": {"a": "b"}})).unwrap();
+        let mutate = compiled(&json!({"labels": {"a": "b"}}));
         for name in
             ["pod-delete", "pod-exec-connect", "pod-eviction-create", "deployment-scale-update"]
         {

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::config::value::{scalar, words};
+use crate::words::words;
 
 words!(Operation { Create = "CREATE", Update = "UPDATE", Delete = "DELETE", Connect = "CONNECT", Any = "*" });
 
@@ -15,8 +15,6 @@ pub(crate) struct Glob {
     /// Where the first and the last `*` are.
     stars: Option<(usize, usize)>,
 }
-
-scalar!(Glob, text, {"type": "string", "minLength": 1});
 
 impl Glob {
     pub(crate) fn as_str(&self) -> &str {
@@ -57,8 +55,6 @@ impl FromStr for Glob {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ApiGroup(pub(super) String);
 
-scalar!(ApiGroup, text, {"type": "string"});
-
 impl FromStr for ApiGroup {
     type Err = String;
 
@@ -82,8 +78,6 @@ impl FromStr for ApiGroup {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ApiVersion(pub(super) String);
 
-scalar!(ApiVersion, text, {"type": "string"});
-
 impl FromStr for ApiVersion {
     type Err = String;
 
@@ -100,8 +94,6 @@ pub(crate) struct ResourcePattern {
     pub(super) resource: String,
     pub(super) sub_resource: String,
 }
-
-scalar!(ResourcePattern, text, {"type": "string"});
 
 impl ResourcePattern {
     pub(super) fn matches(&self, resource: &str, sub_resource: &str) -> bool {

@@ -7,13 +7,10 @@ use std::str::FromStr;
 use serde_json::Value;
 
 use crate::admission::json;
-use crate::config::value::scalar;
 
 /// An RFC 6901 pointer, unescaped. In `changed`, a `*` segment stands for every key or index.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Pointer(pub(super) Vec<String>);
-
-scalar!(Pointer, text, {"type": "string", "pattern": "^/"});
 
 /// Values too deep to compare.
 pub(super) struct TooDeep;

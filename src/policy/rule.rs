@@ -1,70 +1,80 @@
-//! A rule, as the configuration spells it.
+//! A rule. The types leave no room for one that makes no sense, such as an allow with no timeout.
 
-use std::fmt;
+use std::time::Duration;
 
-use schemars::JsonSchema;
-use serde::de::value::MapAccessDeserializer;
-use serde::de::{self, Visitor};
-use serde::{Deserialize, Deserializer};
+use super::{Matcher, Mutate, Pointer, Waiver};
+use crate::words::words;
 
-use super::breaker::Breaker;
-use super::budget::Budget;
-use super::matcher::Matcher;
-use super::mutate::Mutate;
-use super::pointer::Pointer;
-use super::waiver::Waiver;
-use crate::config::value::{Flag, List, Span, words};
-
-#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rule {
-    /// Unique. Appears in warnings, audit annotations, logs and metrics.
     pub(crate) name: String,
-    /// The reviews that this rule is for. Absent: all.
-    #[serde(default, rename = "match")]
     pub(crate) matcher: Matcher,
-    /// Reviews to leave to later rules.
-    #[serde(default)]
-    pub(crate) except: List<Matcher>,
-    /// How long the webhook gets. Required if the fallback can allow.
-    pub(crate) timeout: Option<Span>,
-    /// Stop waiting for a webhook that keeps failing.
+    pub(crate) except: Vec<Matcher>,
     pub(crate) breaker: Option<Breaker>,
-    /// What to answer when the webhook cannot.
-    #[serde(default, deserialize_with = "action_or_fallback")]
-    #[schemars(with = "ActionOrFallback")]
     pub(crate) fallback: Fallback,
-    /// Only record what this rule would have done.
-    #[serde(default)]
-    pub(crate) shadow: Flag,
-    /// Denials to turn into warnings.
-    #[serde(default)]
-    pub(crate) waive: List<Waiver>,
-    /// JSON pointers that the webhook's patch may not change.
-    #[serde(default)]
-    pub(crate) protect: List<Pointer>,
+    pub(crate) shadow: bool,
+    pub(crate) waive: Vec<Waiver>,
+    pub(crate) protect: Vec<Pointer>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Breaker {
+    pub(crate) after: usize,
+    pub(crate) retry_every: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Fallback {
-    /// Default: defer, which leaves the call to the webhook's failurePolicy.
-    pub(crate) action: Action,
-    /// The failures that the action applies to; others defer.
-    pub(crate) causes: List<Cause>,
-    /// Added to what the caller is told.
+    /// Empty for the action's defaults.
+    pub(crate) causes: Vec<Cause>,
     pub(crate) message: Option<String>,
-    /// A bound on allows.
+    pub(crate) mode: Mode,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Mode {
+    /// No failure ends in an allow.
+    Closed {
+        timeout: Option<Duration>,
+        refusal: Refusal,
+    },
+    Open(Open),
+}
+
+/// A fallback that can allow: by its action, or by repeating a remembered verdict.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Open {
+    /// Required, or a caller could choose how long the webhook gets.
+    pub(crate) timeout: Duration,
+    pub(crate) action: OpenAction,
+    pub(crate) remember: Option<Duration>,
     pub(crate) budget: Option<Budget>,
-    /// A patch to add to an allow.
-    pub(crate) mutate: Option<Mutate>,
-    /// Answer as the webhook answered an equivalent review within this time.
-    pub(crate) remember: Option<Span>,
-    /// Put admitted reviews to the webhook again, as dry runs, once it is back.
-    pub(crate) recheck: Flag,
+    pub(crate) recheck: bool,
+}
+
+/// What happens when there is no remembered verdict.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum OpenAction {
+    Allow(Option<Mutate>),
+    Refuse(Refusal),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Budget {
+    /// The most allows in any `per`.
+    pub(crate) allows: Option<usize>,
+    pub(crate) per: Duration,
+    /// No allows once an outage has lasted this long.
+    pub(crate) outage: Option<Duration>,
+    pub(crate) then: Refusal,
 }
 
 words!(#[derive(Default)] Action { Allow = "allow", Deny = "deny", #[default] Defer = "defer" });
+
+words!(
+    /// The actions that admit nothing.
+    Refusal { Deny = "deny", Defer = "defer" }
+);
 
 words!(
     /// Why a review has no verdict from the webhook.
@@ -86,22 +96,73 @@ words!(
 
 impl Rule {
     pub(crate) fn matchers(&self) -> impl Iterator<Item = &Matcher> {
-        std::iter::once(&self.matcher).chain(self.except.iter())
+        std::iter::once(&self.matcher).chain(&self.except)
+    }
+
+    /// How long the webhook gets.
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        match &self.fallback.mode {
+            Mode::Closed { timeout, .. } => *timeout,
+            Mode::Open(open) => Some(open.timeout),
+        }
     }
 
     /// Whether the rule acts on an answer of the webhook's own, or keeps it.
     pub(crate) fn reads_verdicts(&self) -> bool {
-        !self.waive.is_empty() || !self.protect.is_empty() || self.fallback.remember.is_some()
+        !self.waive.is_empty() || !self.protect.is_empty() || self.fallback.remember().is_some()
     }
 }
 
 impl Fallback {
+    pub(crate) fn open(&self) -> Option<&Open> {
+        match &self.mode {
+            Mode::Closed { .. } => None,
+            Mode::Open(open) => Some(open),
+        }
+    }
+
     pub(crate) fn can_allow(&self) -> bool {
-        self.action == Action::Allow || self.remember.is_some()
+        self.open().is_some()
+    }
+
+    pub(crate) fn budget(&self) -> Option<&Budget> {
+        self.open()?.budget.as_ref()
+    }
+
+    pub(crate) fn remember(&self) -> Option<Duration> {
+        self.open()?.remember
+    }
+
+    pub(crate) fn rechecks(&self) -> bool {
+        self.open().is_some_and(|open| open.recheck)
+    }
+
+    pub(crate) fn mutate(&self) -> Option<&Mutate> {
+        match &self.open()?.action {
+            OpenAction::Allow(mutate) => mutate.as_ref(),
+            OpenAction::Refuse(_) => None,
+        }
+    }
+
+    pub(crate) fn action(&self) -> Action {
+        match self.mode {
+            Mode::Open(Open { action: OpenAction::Allow(_), .. }) => Action::Allow,
+            _ if self.refusal() == Refusal::Deny => Action::Deny,
+            _ => Action::Defer,
+        }
+    }
+
+    /// What it does where it may not allow.
+    pub(super) fn refusal(&self) -> Refusal {
+        match self.mode {
+            Mode::Closed { refusal, .. }
+            | Mode::Open(Open { action: OpenAction::Refuse(refusal), .. }) => refusal,
+            Mode::Open(_) => Refusal::Defer,
+        }
     }
 
     pub(crate) fn covers(&self, cause: Cause) -> bool {
-        self.covers_for(self.action, cause)
+        self.covers_for(self.action(), cause)
     }
 
     /// Whether `cause` may end in `action`. An allow has its own defaults under any rule.
@@ -114,35 +175,4 @@ impl Fallback {
             }
         }
     }
-}
-
-#[derive(JsonSchema)]
-#[serde(untagged)]
-#[expect(dead_code, reason = "only describes the two spellings to the schema")]
-enum ActionOrFallback {
-    Action(Action),
-    Fallback(Fallback),
-}
-
-/// An untagged enum would do, but it hides the field at fault from error messages.
-fn action_or_fallback<'de, D: Deserializer<'de>>(d: D) -> Result<Fallback, D::Error> {
-    struct Either;
-
-    impl<'de> Visitor<'de> for Either {
-        type Value = Fallback;
-
-        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-            f.write_str("allow, deny, defer or a map with `action`")
-        }
-
-        fn visit_str<E: de::Error>(self, word: &str) -> Result<Fallback, E> {
-            Ok(Fallback { action: word.parse().map_err(E::custom)?, ..Fallback::default() })
-        }
-
-        fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Fallback, A::Error> {
-            Fallback::deserialize(MapAccessDeserializer::new(map))
-        }
-    }
-
-    d.deserialize_any(Either)
 }

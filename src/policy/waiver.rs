@@ -6,18 +6,11 @@ use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::Offset;
 use regex::Regex;
-use schemars::JsonSchema;
-use serde::Deserialize;
 
-use crate::config::value::scalar;
-
-#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Waiver {
-    /// A regular expression for the denial's whole message.
     pub(crate) message: WholeMessage,
-    /// The last day (UTC), or an RFC 3339 time, on which it holds.
-    until: Option<Until>,
+    pub(crate) until: Option<Until>,
 }
 
 impl Waiver {
@@ -28,8 +21,6 @@ impl Waiver {
 
 #[derive(Clone, Debug)]
 pub(crate) struct WholeMessage(Regex);
-
-scalar!(WholeMessage, text, {"type": "string", "minLength": 1});
 
 impl WholeMessage {
     pub(crate) fn is_open_ended(&self) -> bool {
@@ -59,9 +50,7 @@ impl FromStr for WholeMessage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Until(Timestamp);
-
-scalar!(Until, any, {"type": "string", "pattern": "^[0-9]{4}-[0-9]{2}-[0-9]{2}"});
+pub(crate) struct Until(Timestamp);
 
 impl FromStr for Until {
     type Err = String;
@@ -84,8 +73,7 @@ mod tests {
 
     #[test]
     fn it_takes_the_whole_message_and_holds_through_its_last_day() {
-        let waiver: Waiver =
-            serde_json::from_str(r#"{"message": "a|b c", "until": "2027-03-31"}"#).unwrap();
+        let waiver = Waiver { message: "a|b c".parse().unwrap(), until: "2027-03-31".parse().ok() };
         let applies = |message, at: &str| waiver.applies(message, at.parse().unwrap());
         assert!(applies("b c", "2027-03-31T23:59:59Z"));
         assert!(!applies("b c", "2027-04-01T00:00:00Z"));

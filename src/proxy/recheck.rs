@@ -76,7 +76,7 @@ impl Pending {
         copy.headers = headers
             .filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)))
             .collect();
-        let timeout = rule.timeout.map_or(patience, |timeout| timeout.0);
+        let timeout = rule.timeout().unwrap_or(patience);
         Self {
             record,
             rule: rule.name.clone(),

@@ -101,7 +101,7 @@ pub(super) fn fallback(call: &Call, decision: &Decision, failure: Option<&Failur
     let record = Record::of(call);
     let unchecked =
         decision.admits() && matches!(decision.action, Taken::Allow | Taken::Remembered);
-    let to_recheck = rule.filter(|rule| unchecked && rule.fallback.recheck.0 && !record.dry_run);
+    let to_recheck = rule.filter(|rule| unchecked && rule.fallback.rechecks() && !record.dry_run);
     let last = json!({
         "allowed": decision.verdict.as_ref().map(|verdict| verdict.allowed),
         "recheck": to_recheck.map(|_| true),
@@ -151,14 +151,15 @@ fn headline(rule: Option<&Rule>, decision: &Decision) -> Value {
 fn hint(call: &Call, rule: &Rule, decision: &Decision) -> Option<String> {
     let usable = deadline::usable(call.patience);
     let timeout = rule
-        .timeout
-        .filter(|timeout| timeout.0 > usable && decision.cause == Cause::CallerDeadline.as_str())?;
+        .timeout()
+        .filter(|timeout| *timeout > usable && decision.cause == Cause::CallerDeadline.as_str())?;
     Some(format!(
-        "the caller's timeout of {} leaves {}, less than the rule's timeout of {timeout}; if every call says so, \
+        "the caller's timeout of {} leaves {}, less than the rule's timeout of {}; if every call says so, \
          lower the rule's timeout to that or raise the webhook's timeoutSeconds to {}",
         Span(call.patience),
         Span(usable),
-        deadline::seconds_needed(timeout.0),
+        Span(timeout),
+        deadline::seconds_needed(timeout),
     ))
 }
 

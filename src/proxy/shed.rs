@@ -15,7 +15,7 @@ pub(super) async fn shed<T>(
     mut next: impl Next<Arc<Call>, T, Failure>,
 ) -> Result<T, Failure> {
     let config = &call.snapshot.config;
-    let shared = config.rules.iter().any(|rule| !rule.shadow.0);
+    let shared = config.rules.iter().any(|rule| !rule.shadow);
     let capacity = Capacity::new(config.upstream.max_in_flight.0, shared);
     let overloaded =
         |why| Failure::new(Cause::Overloaded, format!("the queue for upstream.maxInFlight {why}"));

@@ -179,21 +179,21 @@ impl Metrics {
         let zero = |family: &IntCounterVec, labels: &[&str]| {
             family.with_label_values(&[&[name], labels].concat())
         };
-        if let Some(Rule { fallback, .. }) = rule.filter(|rule| !rule.shadow.0) {
+        if let Some(Rule { fallback, .. }) = rule.filter(|rule| !rule.shadow) {
             for cause in Cause::ALL.iter().filter(|cause| fallback.covers(**cause)) {
-                if fallback.action != Action::Defer {
-                    zero(&self.fallbacks, &[fallback.action.as_str(), cause.as_str()]);
+                if fallback.action() != Action::Defer {
+                    zero(&self.fallbacks, &[fallback.action().as_str(), cause.as_str()]);
                 }
-                if fallback.remember.is_some() {
+                if fallback.remember().is_some() {
                     zero(&self.fallbacks, &["remembered", cause.as_str()]);
                 }
             }
-            if fallback.budget.is_some() {
+            if fallback.budget().is_some() {
                 zero(&self.budget_refusals, &[]);
             }
             for verdict in ["allowed", "denied", "mutated", "dropped"]
                 .into_iter()
-                .filter(|_| fallback.recheck.0)
+                .filter(|_| fallback.rechecks())
             {
                 zero(&self.rechecks, &[verdict]);
             }

@@ -217,23 +217,24 @@ impl Explanation<'_> {
         }
         if let Some(timeout) = self
             .rule
-            .and_then(|rule| rule.timeout)
-            .filter(|timeout| Some(timeout.0) > self.deadline(scenario))
+            .and_then(|rule| rule.timeout())
+            .filter(|timeout| Some(*timeout) > self.deadline(scenario))
         {
             rows.push((
                 "note",
                 format!(
-                    "`timeout: {timeout}` needs `timeoutSeconds: {}`",
-                    policy::deadline::seconds_needed(timeout.0)
+                    "`timeout: {}` needs `timeoutSeconds: {}`",
+                    Span(timeout),
+                    policy::deadline::seconds_needed(timeout)
                 ),
             ));
         }
         if let Some(Rule { fallback, .. }) = self.rule.filter(|_| scenario.webhook.is_err()) {
-            let remember = fallback.remember.filter(|_| scenario.earlier.is_none());
+            let remember = fallback.remember().map(Span).filter(|_| scenario.earlier.is_none());
             rows.extend(remember.map(|within| ("note", format!("an answer to an equivalent review within {within} would come first (try --remembered)"))));
             rows.extend(
                 fallback
-                    .budget
+                    .budget()
                     .map(|budget| ("note", format!("once the budget is spent: {}", budget.then))),
             );
         }

@@ -12,8 +12,9 @@ use super::{Error, input};
 use crate::admission::Review;
 use crate::config::Config;
 use crate::config::document::{Problem, Source};
-use crate::config::value::{Count, Flag, List, words};
+use crate::config::value::{Count, Flag, List, scalar};
 use crate::policy::{Cause, Labels};
+use crate::words::words;
 
 /// Paths are relative to the file.
 #[derive(Deserialize)]
@@ -50,6 +51,9 @@ struct TestCase {
 words!(Operation { Create = "CREATE", Update = "UPDATE", Delete = "DELETE", Connect = "CONNECT" });
 
 words!(Expected { Allow = "allow", Deny = "deny", Defer = "defer", Remembered = "remembered", Waive = "waive", Protect = "protect", Pass = "pass" });
+
+scalar!(Operation);
+scalar!(Expected);
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]

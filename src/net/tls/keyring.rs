@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use rustls::pki_types::ServerName;
 
 use super::{Pair, Trust};
-use crate::config::value::words;
+use crate::words::words;
 
 const MOST_PAIRS: usize = 4;
 

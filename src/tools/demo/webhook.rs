@@ -26,10 +26,11 @@ use tokio_rustls::TlsAcceptor;
 use super::{Print, verdicts};
 use crate::admission::{Review, Verdict};
 use crate::config::address::Listen;
-use crate::config::value::{Span, words};
+use crate::config::value::Span;
 use crate::net::tls::{self, Pair};
 use crate::net::{ConnectionGuard, Listener};
 use crate::tools::Error;
+use crate::words::{unknown, words};
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
 
@@ -110,11 +111,7 @@ impl Behaviour {
                         n.parse().ok().filter(|n| *n <= 100).ok_or("percent is 0 to 100")?
                 }
                 (key, _) => {
-                    return Err(crate::config::value::unknown(
-                        "key",
-                        key,
-                        &["fault", "latency", "percent"],
-                    ));
+                    return Err(unknown("key", key, &["fault", "latency", "percent"]));
                 }
             }
         }

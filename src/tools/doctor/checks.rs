@@ -7,16 +7,15 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 use k8s_openapi::api::core::v1::LifecycleHandler;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use serde::Deserialize;
 use serde_json::json;
 
 use super::backend::{Backend, Member, Proxy, containers};
 use super::pod::Container;
 use super::{Examination, Finding};
 use crate::cluster::caller;
-use crate::config::Config;
 use crate::config::value::Span;
-use crate::policy::{Labels, Selector, deadline};
+use crate::config::{self, Config};
+use crate::policy::{Labels, deadline};
 
 const EXPIRES_SOON: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -279,25 +278,25 @@ impl Examination {
         let path = Some(path.trim_end_matches('/')).filter(|path| !path.is_empty()).unwrap_or("/");
         let seconds = webhook.timeout_seconds.unwrap_or(10).unsigned_abs();
         let usable = deadline::usable(Duration::from_secs(seconds.into()));
-        for rule in
-            config.rules.iter().filter(|rule| !rule.shadow.0 && rule.matcher.takes_path(path))
+        for rule in config.rules.iter().filter(|rule| !rule.shadow && rule.matcher.takes_path(path))
         {
             let name = &rule.name;
             if let Some(timeout) =
-                rule.timeout.filter(|timeout| timeout.0 > usable && rule.fallback.can_allow())
+                rule.timeout().filter(|timeout| *timeout > usable && rule.fallback.can_allow())
             {
                 let problem = format!(
-                    "rule {name} waits {timeout}, but timeoutSeconds: {seconds} leaves {}, so a hang is `callerDeadline` and not `timeout`",
+                    "rule {name} waits {}, but timeoutSeconds: {seconds} leaves {}, so a hang is `callerDeadline` and not `timeout`",
+                    Span(timeout),
                     Span(usable)
                 );
                 let fix = format!(
                     "lower the rule's timeout to {}, or raise timeoutSeconds to {}",
                     Span(usable),
-                    deadline::seconds_needed(timeout.0)
+                    deadline::seconds_needed(timeout)
                 );
                 self.find("rule-timeout", problem, fix);
             }
-            if rule.fallback.mutate.is_some() && !mutating {
+            if rule.fallback.mutate().is_some() && !mutating {
                 let problem = format!(
                     "rule {name} adds a patch on {path}, which fails the call of a validating webhook"
                 );
@@ -312,8 +311,5 @@ impl Examination {
 }
 
 fn selects(selector: &Option<LabelSelector>, labels: &Labels) -> bool {
-    Option::<Selector>::deserialize(json!(selector))
-        .ok()
-        .flatten()
-        .is_none_or(|selector| selector.matches(Some(labels)))
+    config::selector(&json!(selector)).is_none_or(|selector| selector.matches(Some(labels)))
 }

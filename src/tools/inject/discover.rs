@@ -7,7 +7,8 @@ use serde_json::Value;
 use super::Args;
 use super::stream::Stream;
 use super::tree::{WORKLOADS, list, name, namespace, pod, same_namespace, text, title};
-use crate::policy::{Labels, Selector};
+use crate::config;
+use crate::policy::Labels;
 
 /// The webhook's way in. Numbers are indexes, but for `port`.
 pub(super) struct Target {
@@ -236,12 +237,9 @@ pub(super) fn network_policies(stream: &Stream, workload: &Value) -> Vec<usize> 
     let mut policies = stream.of_kind(&["NetworkPolicy"]);
     policies.retain(|index| {
         let policy = &stream.objects[*index];
-        let selector = Option::<Selector>::deserialize(&policy["spec"]["podSelector"]);
+        let selector = config::selector(&policy["spec"]["podSelector"]);
         same_namespace(namespace(policy), namespace(workload))
-            && selector
-                .ok()
-                .flatten()
-                .is_none_or(|selector| selector.matches(Some(&pod_labels(workload))))
+            && selector.is_none_or(|selector| selector.matches(Some(&pod_labels(workload))))
     });
     policies
 }

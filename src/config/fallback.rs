@@ -1,0 +1,194 @@
+//! A rule's `fallback`, as the file spells it.
+
+use std::fmt;
+use std::time::Duration;
+
+use json_patch::PatchOperation;
+use json_patch::jsonptr::Pointer;
+use schemars::JsonSchema;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::invalid::{Checked, Invalid, each, positive, require, within};
+use super::matcher::check_label;
+use super::value::{Count, Flag, List, Span, scalar};
+use crate::policy::{self, Action, Cause, Labels, Mode, Open, OpenAction, Refusal};
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Fallback {
+    /// Default: defer, which leaves the call to the webhook's failurePolicy.
+    action: Action,
+    /// The failures that the action applies to; others defer.
+    causes: List<Cause>,
+    /// Added to what the caller is told.
+    message: Option<String>,
+    /// A bound on allows.
+    budget: Option<Budget>,
+    /// A patch to add to an allow.
+    mutate: Option<Mutate>,
+    /// Answer as the webhook answered an equivalent review within this time.
+    remember: Option<Span>,
+    /// Put admitted reviews to the webhook again, as dry runs, once it is back.
+    recheck: Flag,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields)]
+struct Budget {
+    /// At most this many allows in any `per`, in each replica. Absent: any number.
+    allows: Option<Count>,
+    /// The sliding window. Default 1m.
+    #[serde(default = "one_minute")]
+    per: Span,
+    /// No allows once the outage has lasted this long.
+    outage: Option<Span>,
+    /// Past either bound: defer (the default) or deny.
+    #[serde(default)]
+    then: Action,
+}
+
+fn one_minute() -> Span {
+    Span::seconds(60)
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+struct Mutate {
+    labels: Labels,
+    annotations: Labels,
+    /// RFC 6902 operations.
+    #[schemars(with = "Vec<serde_json::Map<String, Value>>")]
+    patch: Vec<PatchOperation>,
+}
+
+scalar!(Action);
+scalar!(Cause);
+
+impl Fallback {
+    /// `timeout` and `matcher` are the rule's, and so are the paths in errors.
+    pub(super) fn compile(
+        self,
+        timeout: Option<Duration>,
+        matcher: &policy::Matcher,
+    ) -> Checked<policy::Fallback> {
+        require(
+            self.mutate.is_none() || self.action == Action::Allow,
+            "fallback.mutate",
+            "only an allow carries a patch; set `action: allow`",
+        )?;
+        let mode = match (refusal(self.action), self.remember) {
+            (Some(refusal), None) => {
+                let remedy = "this fallback never allows; set `action: allow` or remove the key";
+                require(self.budget.is_none(), "fallback.budget", remedy)?;
+                require(!self.recheck.0, "fallback.recheck", remedy)?;
+                Mode::Closed { timeout, refusal }
+            }
+            (refusal, remember) => {
+                let timeout = timeout.ok_or_else(|| Invalid::new(
+                    "timeout",
+                    "is required when the fallback can allow, or a caller could choose it; add one, such as `timeout: 2s`",
+                ))?;
+                let mutate = self.mutate.map(|mutate| mutate.compile(matcher)).transpose();
+                let mutate = within("fallback.mutate", mutate)?;
+                Mode::Open(Open {
+                    timeout,
+                    action: refusal.map_or(OpenAction::Allow(mutate), OpenAction::Refuse),
+                    remember: remember
+                        .map(|span| positive(span, "fallback.remember"))
+                        .transpose()?,
+                    budget: within(
+                        "fallback.budget",
+                        self.budget.map(Budget::compile).transpose(),
+                    )?,
+                    recheck: self.recheck.0,
+                })
+            }
+        };
+        Ok(policy::Fallback { causes: self.causes.0, message: self.message, mode })
+    }
+}
+
+fn refusal(action: Action) -> Option<Refusal> {
+    match action {
+        Action::Allow => None,
+        Action::Deny => Some(Refusal::Deny),
+        Action::Defer => Some(Refusal::Defer),
+    }
+}
+
+impl Budget {
+    fn compile(self) -> Checked<policy::Budget> {
+        let allows = || Invalid::new("then", "a spent budget cannot allow; write defer or deny");
+        Ok(policy::Budget {
+            allows: self.allows.map(|count| count.0),
+            per: positive(self.per, "per")?,
+            outage: self.outage.map(|span| positive(span, "outage")).transpose()?,
+            then: refusal(self.then).ok_or_else(allows)?,
+        })
+    }
+}
+
+impl Mutate {
+    fn compile(self, matcher: &policy::Matcher) -> Checked<policy::Mutate> {
+        let Self { labels, annotations, patch } = self;
+        require(
+            !matcher.paths.is_empty(),
+            "",
+            "needs `match.paths` to name the mutating webhook's path, since a patch fails a validating call",
+        )?;
+        for (key, value) in &labels {
+            within(&format!("labels.{key}"), check_label(key, value))?;
+        }
+        for key in annotations.keys() {
+            within(&format!("annotations.{key}"), check_label(&key.to_lowercase(), ""))?;
+        }
+        each("patch", &patch, |operation| {
+            require(!operation.path().is_root(), "", "give a `path` inside the object")?;
+            let taken_from = match operation {
+                PatchOperation::Remove(op) => Some(&*op.path),
+                PatchOperation::Move(op) => Some(&*op.from),
+                _ => None,
+            };
+            require(
+                taken_from.and_then(Pointer::last).is_none_or(|last| last.to_index().is_err()),
+                "",
+                "taking an element out by index would take another on reinvocation; replace the whole list instead",
+            )
+        })?;
+        Ok(policy::Mutate { labels, annotations, patch })
+    }
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "only describes the two spellings to the schema")]
+pub(super) enum ActionOrFallback {
+    Action(Action),
+    Fallback(Fallback),
+}
+
+/// An untagged enum would do, but it hides the field at fault from error messages.
+pub(super) fn action_or_fallback<'de, D: Deserializer<'de>>(d: D) -> Result<Fallback, D::Error> {
+    struct Either;
+
+    impl<'de> Visitor<'de> for Either {
+        type Value = Fallback;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("allow, deny, defer or a map with `action`")
+        }
+
+        fn visit_str<E: de::Error>(self, word: &str) -> Result<Fallback, E> {
+            Ok(Fallback { action: word.parse().map_err(E::custom)?, ..Fallback::default() })
+        }
+
+        fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Fallback, A::Error> {
+            Fallback::deserialize(MapAccessDeserializer::new(map))
+        }
+    }
+
+    d.deserialize_any(Either)
+}

@@ -1,0 +1,110 @@
+//! A rule as the file spells it, and its compilation into one that cannot be invalid.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::fallback::{ActionOrFallback, Fallback, action_or_fallback};
+use super::invalid::{Checked, each, positive, require, within};
+use super::matcher::Matcher;
+use super::value::{Count, Flag, List, Span, scalar};
+use crate::policy::{self, Pointer, Until, WholeMessage};
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Rule {
+    /// Unique. Appears in warnings, audit annotations, logs and metrics.
+    name: String,
+    /// The reviews that this rule is for. Absent: all.
+    #[serde(default, rename = "match")]
+    matcher: Matcher,
+    /// Reviews to leave to later rules.
+    #[serde(default)]
+    except: List<Matcher>,
+    /// How long the webhook gets. Required if the fallback can allow.
+    timeout: Option<Span>,
+    /// Stop waiting for a webhook that keeps failing.
+    breaker: Option<Breaker>,
+    /// What to answer when the webhook cannot.
+    #[serde(default, deserialize_with = "action_or_fallback")]
+    #[schemars(with = "ActionOrFallback")]
+    fallback: Fallback,
+    /// Only record what this rule would have done.
+    #[serde(default)]
+    shadow: Flag,
+    /// Denials to turn into warnings.
+    #[serde(default)]
+    waive: List<Waiver>,
+    /// JSON pointers that the webhook's patch may not change.
+    #[serde(default)]
+    protect: List<Pointer>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct Breaker {
+    /// Open after this many failures in a row. Default 5.
+    after: Count,
+    /// While open, try one review this often. Default 1s.
+    retry_every: Span,
+}
+
+impl Default for Breaker {
+    fn default() -> Self {
+        Self { after: Count(5), retry_every: Span::seconds(1) }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields)]
+struct Waiver {
+    /// A regular expression for the denial's whole message.
+    message: WholeMessage,
+    /// The last day (UTC), or an RFC 3339 time, on which it holds.
+    until: Option<Until>,
+}
+
+scalar!(WholeMessage, text, {"type": "string", "minLength": 1});
+scalar!(Until, any, {"type": "string", "pattern": "^[0-9]{4}-[0-9]{2}-[0-9]{2}"});
+
+impl Rule {
+    pub(super) fn compile(self) -> Checked<policy::Rule> {
+        require(
+            (1..=63).contains(&self.name.chars().count()) && !self.name.contains(char::is_control),
+            "name",
+            "write 1 to 63 characters on one line",
+        )?;
+        let matcher = within("match", self.matcher.compile())?;
+        let except = each("except", self.except.0, |matcher| {
+            let remedy = "is empty, so it would except everything; give it a key";
+            require(matcher != Matcher::default(), "", remedy)?;
+            matcher.compile()
+        })?;
+        let timeout = self.timeout.map(|timeout| positive(timeout, "timeout")).transpose()?;
+        let fallback = self.fallback.compile(timeout, &matcher)?;
+        let breaker = within("breaker", self.breaker.map(Breaker::compile).transpose())?;
+        each("protect", &*self.protect, |pointer| {
+            let remedy = "`*` only works in `changed`; name the field or its parent";
+            require(!pointer.has_wildcard(), "", remedy)
+        })?;
+        let waive = self.waive.0.into_iter();
+        Ok(policy::Rule {
+            name: self.name,
+            matcher,
+            except,
+            breaker,
+            fallback,
+            shadow: self.shadow.0,
+            waive: waive
+                .map(|Waiver { message, until }| policy::Waiver { message, until })
+                .collect(),
+            protect: self.protect.0,
+        })
+    }
+}
+
+impl Breaker {
+    fn compile(self) -> Checked<policy::Breaker> {
+        let retry_every = positive(self.retry_every, "retryEvery")?;
+        Ok(policy::Breaker { after: self.after.0, retry_every })
+    }
+}
