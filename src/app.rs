@@ -1,8 +1,8 @@
-//! Wires the proxy together and runs it until it has drained and been told to stop.
+//! Wires the proxy together, and runs it until it has drained and been told to stop.
 
-use std::error::Error;
-use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
@@ -11,47 +11,40 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::address::Listen;
-use crate::control::admin;
+use crate::config::document::Problem;
+use crate::control::admin::Admin;
 use crate::control::reload::Reloader;
-use crate::net::drain;
+use crate::control::supervisor::Supervisor;
+use crate::net::drain::{self, Drain};
 use crate::net::{Listener, server};
-use crate::proxy::recheck;
-use crate::runtime::Runtime;
+use crate::proxy::Proxy;
 use crate::telemetry::log;
 
-pub(crate) async fn run(config: &Path) -> Result<(), Box<dyn Error>> {
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Config(#[from] Problem),
+    #[error("{}: {field}: cannot listen on {address}: {error}; choose another address", config.display())]
+    Listen { config: PathBuf, field: &'static str, address: Listen, error: io::Error },
+    #[error("cannot start: {0}")]
+    Start(#[from] io::Error),
+    #[error("the `{0}` task has failed, so the proxy has shut down; please report this")]
+    TaskFailed(&'static str),
+}
+
+/// `log_writer` is run on a thread, and supervised like the rest.
+pub(crate) async fn run(
+    config: &Path,
+    log_writer: impl FnOnce() + Send + 'static,
+) -> Result<(), Error> {
     // First of all: PID 1 has no default action for a signal, so an early one would be lost.
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let descriptors =
-        rlimit::increase_nofile_limit(1 << 20).map_or(1024, |limit| limit.min(1 << 20) as usize);
+    let mut supervisor = Supervisor::default();
+    supervisor.thread("log", log_writer)?;
+    let admin = start(config, &mut supervisor)?;
 
-    let (reloader, snapshot) = Reloader::open(config)?;
-    let bind = |field: &str, address: Listen| {
-        Listener::bind(address).map_err(|error| {
-            format!(
-                "{}: {field}: cannot listen on {address}: {error}; choose another address",
-                config.display()
-            )
-        })
-    };
-    let (callers, probes) =
-        (bind("listen", snapshot.config.listen)?, bind("admin", snapshot.config.admin)?);
-    log::info(
-        "listening",
-        json!({"listen": callers.address, "admin": probes.address, "version": env!("CARGO_PKG_VERSION")}),
-    );
-
-    let runtime = Runtime::leak(snapshot);
-    let (open_callers, open_probes) = (callers.connections.clone(), probes.connections.clone());
-    std::thread::Builder::new().name("reload".into()).spawn(move || reloader.run(runtime))?;
-    tokio::spawn(server::run(runtime, callers, descriptors));
-    tokio::spawn(admin::run(runtime, probes, open_callers.clone(), descriptors));
-    tokio::spawn(await_webhook(runtime));
-    tokio::spawn(tidy(runtime));
-    let rechecks = tokio::spawn(recheck::run(runtime));
-
-    let (drain, told_to_stop) = (&runtime.drain, CancellationToken::new());
+    let (drain, told_to_stop) = (&admin.drain, CancellationToken::new());
     let signals = async {
         loop {
             tokio::select! {
@@ -65,48 +58,130 @@ pub(crate) async fn run(config: &Path) -> Result<(), Box<dyn Error>> {
             drain.started.cancel();
         }
     };
+    // Without its reloader, say, the proxy would serve until its certificate expired. It drains
+    // and exits instead, and the kubelet starts a whole one.
+    let failures = async {
+        loop {
+            let task = supervisor.failure().await;
+            log::warn("task_failed", json!({"task": task}));
+            admin.failed_task.get_or_init(|| task);
+            told_to_stop.cancel();
+            drain.started.cancel();
+        }
+    };
     let shutdown = async {
         drain.started.cancelled().await;
-        let settings = runtime.snapshot.load().config.shutdown;
-        drain.run(settings, || open_callers.open()).await;
-        rechecks.abort();
-        runtime.rechecks.abandon();
+        let settings = admin.proxy.snapshot().config.shutdown;
+        drain.run(settings, || admin.callers.open()).await;
+        admin.proxy.abandon_rechecks();
         drain.finished.cancel();
         // A native sidecar that left before its SIGTERM would be restarted.
         told_to_stop.cancelled().await;
         // The webhook's preStop hook must get its answer.
-        let _ = timeout(Duration::from_millis(250), drain::until(|| open_probes.open() == 0)).await;
+        let _ =
+            timeout(Duration::from_millis(250), drain::until(|| admin.probes.open() == 0)).await;
     };
     tokio::select! {
         () = signals => {}
+        () = failures => {}
         () = shutdown => {}
     }
-    Ok(())
+    admin.failed_task.get().map_or(Ok(()), |task| Err(Error::TaskFailed(task)))
 }
 
-/// Holds back readiness until a sidecar's webhook has started.
-async fn await_webhook(runtime: &'static Runtime) {
+/// Opens the configuration and the ports, and starts every task.
+fn start(config: &Path, supervisor: &mut Supervisor) -> Result<Arc<Admin>, Error> {
+    let descriptors =
+        rlimit::increase_nofile_limit(1 << 20).map_or(1024, |limit| limit.min(1 << 20) as usize);
+    let (reloader, snapshot) = Reloader::open(std::path::absolute(config)?)?;
+    let bind = |field, address| {
+        Listener::bind(address).map_err(|error| Error::Listen {
+            config: config.into(),
+            field,
+            address,
+            error,
+        })
+    };
+    let (callers, probes) =
+        (bind("listen", snapshot.config.listen)?, bind("admin", snapshot.config.admin)?);
+    log::info(
+        "listening",
+        json!({"listen": callers.address, "admin": probes.address, "version": env!("CARGO_PKG_VERSION")}),
+    );
+
+    let (proxy, drain) = (Arc::new(Proxy::new(snapshot)), Arc::<Drain>::default());
+    let admin = Arc::new(Admin {
+        proxy: proxy.clone(),
+        drain: drain.clone(),
+        callers: callers.connections.clone(),
+        probes: probes.connections.clone(),
+        webhook_seen: Default::default(),
+        failed_task: Default::default(),
+    });
+    let reloaded = proxy.clone();
+    supervisor.thread("reload", move || reloader.run(&reloaded))?;
+    supervisor.job("server", serve(proxy.clone(), drain.clone(), callers, descriptors));
+    supervisor.task("admin", admin.clone().run(probes, descriptors));
+    supervisor.job("readiness", admin.clone().await_webhook());
+    supervisor.task("tidy", tidy(proxy.clone()));
+    supervisor.job("recheck", async move {
+        drain.finished.run_until_cancelled(proxy.run_rechecks()).await
+    });
+    Ok(admin)
+}
+
+/// `descriptors` is the process's limit.
+async fn serve(proxy: Arc<Proxy>, drain: Arc<Drain>, listener: Listener, descriptors: usize) {
+    let limit = || {
+        let config = &proxy.snapshot().config;
+        // Callers must never take the descriptors that the webhook's connections and the probes need.
+        let kept =
+            (2 * config.upstream.max_in_flight.0 + descriptors / 8 + 32).min(descriptors * 5 / 8);
+        config.limits.connections.0.min(descriptors - kept)
+    };
+    let stack = proxy.stack(&drain);
+    server::run(listener, limit, || proxy.snapshot().server_tls.clone(), drain, stack).await;
+}
+
+async fn tidy(proxy: Arc<Proxy>) {
     loop {
-        let snapshot = runtime.snapshot.load_full();
-        if !snapshot.config.upstream.url.is_loopback() {
-            return runtime.webhook_seen.store(true, Relaxed);
-        }
-        if let Ok(handshake) = snapshot.upstream.probe().await {
-            runtime.webhook_seen.store(true, Relaxed);
-            if let Err(failure) = handshake.await {
-                log::warn("webhook_unusable", json!({"error": failure.detail}));
-            }
-            return;
-        }
-        sleep(Duration::from_millis(100)).await;
+        sleep(Duration::from_secs(1)).await;
+        proxy.tidy();
     }
 }
 
-/// Gives back what a burst has left behind.
-async fn tidy(runtime: &'static Runtime) {
-    loop {
-        sleep(Duration::from_secs(1)).await;
-        runtime.buffers.trim();
-        runtime.snapshot.load().upstream.tidy();
+#[cfg(test)]
+mod tests {
+    use http::Method;
+    use tokio::net::TcpSocket;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_task_that_dies_makes_the_proxy_unhealthy_and_then_ends_it() {
+        // Bound but not listening, which keeps the port for the proxy.
+        let reserved = TcpSocket::new_v4().unwrap();
+        reserved.set_reuseaddr(true).and(reserved.bind(([127, 0, 0, 1], 0).into())).unwrap();
+        let admin = reserved.local_addr().unwrap().to_string();
+        let config = tempfile::NamedTempFile::new().unwrap();
+        let text = "version: 1\nlisten: 127.0.0.1:0\nupstream: {url: 'http://127.0.0.1:1'}\nshutdown: {minDelay: 3s}";
+        std::fs::write(&config, format!("{text}\nadmin: {admin}")).unwrap();
+
+        let (kill, killed) = std::sync::mpsc::channel::<()>();
+        let health = async || {
+            let response = crate::tools::client::ask(Method::GET, &admin, "/healthz").await;
+            response.unwrap().status().as_u16()
+        };
+        let probes = async {
+            assert_eq!(health().await, 200);
+            drop(kill);
+            while health().await != 503 {
+                sleep(Duration::from_millis(10)).await;
+            }
+        };
+        let proxy = run(config.path(), move || killed.recv().unwrap());
+        let both = async { tokio::join!(biased; proxy, probes).0 };
+        let ended = timeout(Duration::from_secs(60), both).await.unwrap();
+        assert!(matches!(ended, Err(Error::TaskFailed("log"))), "{ended:?}");
     }
 }

@@ -35,6 +35,17 @@ pub(crate) fn edited(name: &str, edit: impl FnOnce(&mut Value)) -> Review {
     Review::read(&document.to_string().into()).unwrap()
 }
 
+/// A real review whose uid is `u`.
+pub(crate) fn review_u() -> Review {
+    edited("secret-create", |request| request["uid"] = "u".into())
+}
+
+/// An answer to [`review_u`] with these further members in its `response`.
+pub(crate) fn answer_v1(members: &str) -> String {
+    let head = r#""kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1""#;
+    format!(r#"{{{head},"response":{{"uid":"u",{members}}}}}"#)
+}
+
 /// A configuration with these rules, given as a YAML flow sequence.
 pub(crate) fn config(rules: &str) -> Config {
     let text = format!("version: 1\nupstream: {{url: 'http://127.0.0.1:1'}}\nrules: {rules}");

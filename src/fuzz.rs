@@ -1,14 +1,15 @@
 //! Entry points for `tests/fuzz`. They exist only in a fuzzing build.
 
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 
-use crate::admission::{Answer, Review, Verdict, check_allow, check_envelope};
+use crate::admission::{
+    Answer, Ending, Evidence, Received, Review, Verdict, check_allow, check_envelope,
+};
 use crate::config::{self, Config};
-use crate::policy::{Case, Cause, RuleState, Subject};
+use crate::policy::{self, Cause, Outcome, Selected, StateView, Subject};
 
 static POD: LazyLock<Review> = LazyLock::new(|| {
     Review::read(&Bytes::from_static(include_bytes!(
@@ -22,31 +23,29 @@ static CONFIG: LazyLock<Config> = LazyLock::new(|| {
     let text = "{version: 1, upstream: {url: 'http://127.0.0.1:1'}, rules: [{name: r, timeout: 1s, \
         match: {paths: '*', names: '*', changed: [/spec/*/a, /data], objectSelector: {matchExpressions: [{key: a, operator: DoesNotExist}]}}, \
         protect: [/spec/containers/0/image, /metadata/labels], waive: [{message: 'a.c'}], \
-        fallback: {action: allow, remember: 1h, mutate: {labels: {a: b}, patch: [{op: add, path: /spec/a/-, value: 1}]}}}]}";
+        fallback: {action: allow, causes: [timeout, badPatch], remember: 1h, mutate: {labels: {a: b}, patch: [{op: add, path: /spec/a/-, value: 1}]}}}]}";
     Config::parse("fuzz", text.as_bytes()).expect("a configuration").0
 });
 
 /// Whatever we answer for a review, we would accept from a webhook.
 fn decide(review: &Review, verdict: Option<&Verdict>) {
     let subject = Subject { review, path: "/", namespace_labels: None, oversized: false };
-    let (rule, state) = (&CONFIG.rules[0], &RuleState::default());
+    let rule = &CONFIG.rules[0];
     rule.fit(&subject);
-    let case = Case {
-        rule,
-        state,
-        subject,
-        doubt: None,
-        uptime: Duration::ZERO,
-        date: jiff::Timestamp::UNIX_EPOCH,
+    let decide = |outcome, state| {
+        policy::decide(Some(Selected { rule, doubt: None }), &subject, outcome, state)
     };
-    let amended = verdict.and_then(|verdict| case.on_verdict(verdict));
-    for ours in [amended, Some(case.on_failure(Cause::Timeout))]
-        .into_iter()
-        .flatten()
-        .filter_map(|decision| decision.verdict)
+    let fresh = StateView { spent: None, recall: &|_| None, date: jiff::Timestamp::UNIX_EPOCH };
+    let answered =
+        verdict.map(|verdict| decide(Outcome::Verdict(verdict), fresh)).unwrap_or_default();
+    let remembered = answered.remember.and_then(|(_, verdict)| verdict);
+    let recall = |_: &_| remembered.clone();
+    let failed = decide(Outcome::NoVerdict(Cause::Timeout), StateView { recall: &recall, ..fresh });
+    for ours in
+        [answered.decision, failed.decision].into_iter().filter_map(|decision| decision?.verdict)
     {
         let answer = Answer::judge(review, StatusCode::OK, &HeaderMap::new(), &ours.encode(review));
-        assert!(matches!(answer, Answer::Verdict(read) if read.allowed == ours.allowed));
+        assert!(matches!(answer, Ok(Answer::Verdict(read)) if read.allowed == ours.allowed));
     }
 }
 
@@ -72,16 +71,29 @@ pub fn answer(data: &[u8]) {
     )]);
     for headers in [HeaderMap::new(), gzip] {
         match Answer::judge(&POD, StatusCode::OK, &headers, data) {
-            Answer::Verdict(verdict) => decide(&POD, Some(&verdict)),
-            Answer::Failure { may_deny, .. } if data.starts_with(b"{") => {
-                assert!(may_deny || memchr::memmem::find(data, br#""allowed":false,"#).is_none());
+            Ok(Answer::Verdict(verdict)) => decide(&POD, Some(&verdict)),
+            Ok(_) => {}
+            Err(_) => {
+                let (head, ending) = (Some((StatusCode::OK, &headers)), Ending::Complete);
+                let received =
+                    Received { wire: &[], wire_is_whole: true, head, body: data, ending };
+                let says_denied = memchr::memmem::find(data, br#""allowed":false,"#).is_some();
+                assert!(
+                    Evidence::of(&received, &POD).doubt().is_some()
+                        || !says_denied
+                        || !data.starts_with(b"{")
+                );
             }
-            _ => {}
         }
     }
-    if serde_json::from_slice::<Vec<json_patch::PatchOperation>>(data).is_ok() {
+    if serde_json::from_slice::<Vec<serde_json::Map<_, _>>>(data).is_ok() {
         decide(&POD, Some(&Verdict { patch: data.into(), ..Verdict::allow() }));
     }
+}
+
+/// The input chooses a denial, and damage to its HTTP framing and encoding.
+pub fn framing(data: &[u8]) {
+    crate::upstream::damage::check(data);
 }
 
 pub fn config(data: &[u8]) {

@@ -4,6 +4,7 @@
 
 mod admission;
 mod app;
+mod audit;
 mod cli;
 mod cluster;
 mod config;
@@ -15,7 +16,6 @@ pub mod fuzz;
 mod net;
 mod policy;
 mod proxy;
-mod runtime;
 mod telemetry;
 mod text;
 mod tools;

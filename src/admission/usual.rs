@@ -153,8 +153,7 @@ pub(crate) fn check_envelope(body: &[u8]) -> bool {
 #[cfg(any(test, fuzzing))]
 pub(crate) fn check_allow(body: &[u8], review: &Review) -> bool {
     let Some(verdict) = allow(body, review) else { return false };
-    let general = super::answer::decoded(review, true, &http::HeaderMap::new(), body, true);
-    assert_eq!(super::Answer::Verdict(verdict), general);
+    assert_eq!(Ok(verdict), super::answer::verdict(review, body));
     true
 }
 

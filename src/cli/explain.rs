@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Outcome, Output, output};
 use crate::admission::Verdict;
 use crate::policy::Cause;
-use crate::tools::explain::{Scenario, read_review, verdict};
+use crate::tools::explain::{Scenario, Webhook, read_review, verdict};
 use crate::tools::input;
 
 #[derive(clap::Args)]
@@ -20,10 +20,10 @@ pub(super) struct Args {
     /// The path that the apiserver calls
     #[arg(long, default_value = "/")]
     path: String,
-    /// How the webhook fails: timeout, unavailable, badResponse, callerDeadline, overloaded or internalError
-    #[arg(long, conflicts_with_all = ["denial", "patch"])]
+    /// How the webhook fails: timeout, unavailable, badResponse, callerDeadline, overloaded, internalError, shutdown or badPatch
+    #[arg(long, conflicts_with = "patch")]
     cause: Option<Cause>,
-    /// Instead of failing, the webhook denies with this message (for `waive`)
+    /// The webhook denies with this message (for `waive`); with --cause internalError, under code 500
     #[arg(long, value_name = "MESSAGE", conflicts_with = "patch")]
     denial: Option<String>,
     /// Instead of failing, the webhook allows with this JSON Patch (for `protect`)
@@ -57,10 +57,14 @@ pub(super) fn run(args: &Args) -> Outcome {
     let patch = args.patch.as_deref().map(serde_json::from_str::<Vec<Value>>).transpose();
     let patch =
         patch.map_err(|error| format!("--patch: {error}; give a JSON array of operations"))?;
+    let Some(webhook) = Webhook::new(args.cause, verdict(args.denial.clone(), patch)) else {
+        let message = "--denial goes with no --cause but internalError\n";
+        clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, message).exit()
+    };
     let scenario = Scenario {
         review: read_review(&args.review)?,
         path: args.path.split('?').next().unwrap_or_default().into(),
-        webhook: verdict(args.denial.clone(), patch).ok_or(args.cause.unwrap_or(Cause::Timeout)),
+        webhook,
         earlier: args.remembered.then(Verdict::allow),
         namespace_labels: args.namespace_labels.as_ref().map(labels),
         caller_timeout: Duration::from_secs(args.timeout_seconds),

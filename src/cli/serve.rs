@@ -20,8 +20,8 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args) -> Outcome {
-    log::start(args.log_level, args.log_format)?;
-    let outcome = block_on(async { app::run(&args.config).await.map(|()| true) });
+    let log_writer = log::start(args.log_level, args.log_format);
+    let outcome = block_on(async { Ok(app::run(&args.config, log_writer).await.map(|()| true)?) });
     log::flush();
     outcome
 }

@@ -34,7 +34,7 @@ type Objects<T> = ArcSwapOption<BTreeMap<String, Arc<T>>>;
 /// What is kept of each watched object. The watch ends with the last clone.
 pub(crate) struct Mirror<T> {
     objects: Arc<Objects<T>>,
-    _task: Arc<Task>,
+    task: Arc<Task>,
 }
 
 struct Task {
@@ -56,6 +56,10 @@ impl<T> Mirror<T> {
         self.objects.load().as_ref()?.get(name).cloned()
     }
 
+    pub(super) fn is_running(&self) -> bool {
+        !self.task.handle.is_finished()
+    }
+
     pub(super) fn all(&self) -> Option<Vec<Arc<T>>> {
         Some(self.objects.load().as_ref()?.values().cloned().collect())
     }
@@ -73,13 +77,13 @@ impl<T: Send + Sync + 'static> Mirror<T> {
         let objects = Arc::new(Objects::empty());
         let (label, runtime) = (plan.label.clone(), plan.runtime.clone());
         let handle = runtime.spawn(follow(plan, api, keep, objects.clone())).abort_handle();
-        Self { objects, _task: Arc::new(Task { label, handle }) }
+        Self { objects, task: Arc::new(Task { label, handle }) }
     }
 }
 
 impl<T> Clone for Mirror<T> {
     fn clone(&self) -> Self {
-        Self { objects: self.objects.clone(), _task: self._task.clone() }
+        Self { objects: self.objects.clone(), task: self.task.clone() }
     }
 }
 

@@ -83,6 +83,14 @@ impl Watches {
             .then(|| reuse(&self.namespaces, (), |()| self.watch_namespaces()));
     }
 
+    /// A watch outlasts every error of the API's, so only a fault of ours ends one.
+    pub(crate) fn are_running(&self) -> bool {
+        self.secret.iter().all(|(_, mirror)| mirror.is_running())
+            && self.bundles.iter().all(|(_, mirror)| mirror.is_running())
+            && self.endpoints.iter().all(|(_, mirror)| mirror.is_running())
+            && self.namespaces.iter().all(|(_, mirror)| mirror.is_running())
+    }
+
     pub(crate) fn secret(&self) -> Option<Arc<SecretPair>> {
         let (secret, mirror) = self.secret.as_ref()?;
         mirror.get(&secret.name)

@@ -1,4 +1,5 @@
-//! What steers a running proxy from outside: reloads, and the admin port.
+//! What steers a running proxy: reloads, the admin port, and supervision.
 
 pub(crate) mod admin;
 pub(crate) mod reload;
+pub(crate) mod supervisor;

@@ -1,5 +1,6 @@
 //! Holds bodies in memory, all of them together within `limits.bufferBytes`.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
@@ -25,7 +26,7 @@ pub(crate) struct Buffers {
 /// A body as it arrives. It is charged for what has come and not for what was announced, so a
 /// stalled sender holds only what it sent.
 pub(crate) struct Collector {
-    buffers: &'static Buffers,
+    buffers: Arc<Buffers>,
     limits: Limits,
     expected: usize,
     charged: usize,
@@ -45,10 +46,16 @@ pub(crate) struct Full;
 
 impl Buffers {
     /// `expected` is the announced length, or 0.
-    pub(crate) fn collector(&'static self, limits: Limits, expected: u64) -> Collector {
+    pub(crate) fn collector(self: &Arc<Self>, limits: Limits, expected: u64) -> Collector {
         let expected =
             usize::try_from(expected).ok().filter(|n| *n <= limits.buffer_bytes.0).unwrap_or(0);
-        Collector { buffers: self, limits, expected, charged: 0, store: Store::Small(Vec::new()) }
+        Collector {
+            buffers: self.clone(),
+            limits,
+            expected,
+            charged: 0,
+            store: Store::Small(Vec::new()),
+        }
     }
 
     pub(crate) fn used(&self) -> usize {
@@ -148,7 +155,7 @@ mod tests {
     use super::*;
     use crate::config::value::Size;
 
-    fn hold(buffers: &'static Buffers, size: usize, fill: u8) -> Result<Bytes, Full> {
+    fn hold(buffers: &Arc<Buffers>, size: usize, fill: u8) -> Result<Bytes, Full> {
         let limits =
             Limits { buffer_bytes: Size(8 << 20), body_bytes: Size(1 << 20), ..Limits::default() };
         let mut collector = buffers.collector(limits, size as u64);
@@ -160,7 +167,7 @@ mod tests {
 
     #[test]
     fn large_bodies_leave_room_for_small_ones_and_give_all_back() {
-        let buffers = Box::leak(Box::default());
+        let buffers = &Arc::default();
         let large: Vec<Bytes> = (0..100).map_while(|_| hold(buffers, 200_000, 1).ok()).collect();
         assert!((30..=41).contains(&large.len()), "{}", large.len());
         assert_eq!(hold(buffers, 7000, 2).unwrap(), vec![2; 7000]);
@@ -170,7 +177,7 @@ mod tests {
 
     #[test]
     fn a_reused_mapping_shows_nothing_of_its_last_body() {
-        let buffers = Box::leak(Box::default());
+        let buffers = &Arc::default();
         drop(hold(buffers, 500_000, 1));
         assert_eq!(hold(buffers, 490_000, 2).unwrap(), vec![2; 490_000]);
         assert_eq!(buffers.spare.lock().len(), 1);

@@ -6,14 +6,16 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use http::Request;
+use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::AlertDescription;
+use rustls::{AlertDescription, ServerConfig};
 use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
@@ -22,51 +24,77 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::activity::Watched;
+use super::drain::Drain;
 use super::{Activity, ConnectionGuard, Listener, READ_BUFFER};
 use crate::net::socket::Socket;
 use crate::net::wake::WakeFilter;
-use crate::proxy::{self, Arrival, Next, Response};
-use crate::runtime::Runtime;
 use crate::telemetry::log::{self, Level};
 use crate::telemetry::metrics::METRICS;
+use crate::words::words;
 
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(10);
 
 /// A connection this young has its first request on the way, so a drain does not close it yet.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
-/// Accepts callers until the drain says to stop. `descriptors` is the process's limit.
-pub(crate) async fn run(runtime: &'static Runtime, listener: Listener, descriptors: usize) {
-    for reason in
-        ["rejected", "clientCertificate", "noCertificate", "timeout", "closed", "protocol"]
-    {
-        METRICS.handshake_failures.with_label_values(&[reason]);
+pub(crate) type Response = http::Response<Full<Bytes>>;
+
+/// What answers the requests.
+pub(crate) trait Handler:
+    tower::Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send>
+    + Clone
+    + Send
+    + Sync
+    + 'static
+{
+}
+
+impl<S> Handler for S where
+    S: tower::Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static
+{
+}
+
+words!(
+    /// Why a caller's handshake failed.
+    HandshakeFailure {
+        Rejected = "rejected", ClientCertificate = "clientCertificate", NoCertificate = "noCertificate",
+        Timeout = "timeout", Closed = "closed", Protocol = "protocol",
     }
-    let limit = || {
-        let config = &runtime.snapshot.load().config;
-        // Callers must never take the descriptors that the webhook's connections and the probes need.
-        let kept =
-            (2 * config.upstream.max_in_flight.0 + descriptors / 8 + 32).min(descriptors * 5 / 8);
-        config.limits.connections.0.min(descriptors - kept)
-    };
-    let stack = proxy::stack();
+);
+
+/// Accepts callers until the drain says to stop. `limit` and `tls` are asked anew for each.
+pub(crate) async fn run(
+    listener: Listener,
+    limit: impl Fn() -> usize,
+    tls: impl Fn() -> Option<Arc<ServerConfig>>,
+    drain: Arc<Drain>,
+    handler: impl Handler,
+) {
+    for reason in HandshakeFailure::ALL {
+        METRICS.handshake_failures.with_label_values(&[reason.as_str()]);
+    }
     let accepting =
-        listener.run(limit, move |tcp, guard| serve(runtime, stack.clone(), tcp, guard));
-    runtime.drain.stop_accepting.run_until_cancelled(accepting).await;
+        listener.run(limit, |tcp, guard| serve(tcp, guard, tls(), drain.clone(), handler.clone()));
+    drain.stop_accepting.run_until_cancelled(accepting).await;
 }
 
 async fn serve(
-    runtime: &'static Runtime,
-    stack: impl Next<Arrival, Response, Infallible>,
     tcp: TcpStream,
     guard: ConnectionGuard,
+    tls: Option<Arc<ServerConfig>>,
+    drain: Arc<Drain>,
+    handler: impl Handler,
 ) {
-    let (born, drain) = (Instant::now(), &runtime.drain);
-    let Some(tls) = Box::pin(handshake(runtime, tcp)).await else { return };
+    let born = Instant::now();
+    let Some(tls) = Box::pin(handshake(tls, tcp)).await else { return };
     let is_h2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
     let (activity, leave) = (guard.activity.clone(), Arc::new(Notify::new()));
     let io = TokioIo::new(Watched::new(tls, activity.clone(), !is_h2));
-    let service = session(runtime, stack, activity.clone(), is_h2.then(|| leave.clone()));
+    let service = session(handler, activity.clone(), is_h2.then(|| (leave.clone(), drain.clone())));
     let closing = async {
         tokio::select! {
             () = leave.notified() => {}
@@ -90,21 +118,20 @@ async fn serve(
     }
 }
 
-/// Hands one connection's requests to the stack. `leave` is for HTTP/2, where GOAWAY stands in for
+/// Hands one connection's requests to the handler. `leave` is for HTTP/2, where GOAWAY stands in for
 /// `Connection: close` and like it comes with a response.
 fn session(
-    runtime: &'static Runtime,
-    stack: impl Next<Arrival, Response, Infallible>,
+    handler: impl Handler,
     activity: Arc<Activity>,
-    leave: Option<Arc<Notify>>,
+    leave: Option<(Arc<Notify>, Arc<Drain>)>,
 ) -> impl Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send> + Send {
     service_fn(move |mut request: Request<Incoming>| {
         if !activity.is_proven() {
             request.extensions_mut().insert(activity.clone());
         }
         let (busy, leave) = (activity.begin(), leave.clone());
-        stack.clone().call(Arrival { runtime, request }).inspect(move |_| {
-            if let Some(leave) = leave.filter(|_| runtime.drain.started.is_cancelled()) {
+        handler.clone().call(request).inspect(move |_| {
+            if let Some((leave, _)) = leave.filter(|(_, drain)| drain.started.is_cancelled()) {
                 leave.notify_one();
             }
             drop(busy);
@@ -139,30 +166,31 @@ async fn drive<C: Future>(
     }
 }
 
-async fn handshake(runtime: &Runtime, tcp: TcpStream) -> Option<TlsStream<Socket>> {
+async fn handshake(config: Option<Arc<ServerConfig>>, tcp: TcpStream) -> Option<TlsStream<Socket>> {
     let peer = tcp.peer_addr().ok();
-    let config = runtime.snapshot.load().server_tls.clone();
     let (reason, error) = match config {
-        None => ("noCertificate", None),
+        None => (HandshakeFailure::NoCertificate, None),
         Some(config) => {
             match timeout(LONGEST_HANDSHAKE, TlsAcceptor::from(config).accept(tcp.into())).await {
                 Ok(Ok(tls)) => return Some(tls),
                 Ok(Err(error)) => (classify(&error), Some(error.to_string())),
-                Err(_) => ("timeout", None),
+                Err(_) => (HandshakeFailure::Timeout, None),
             }
         }
     };
-    let failures = METRICS.handshake_failures.with_label_values(&[reason]);
+    let failures = METRICS.handshake_failures.with_label_values(&[reason.as_str()]);
     failures.inc();
     // Anyone who can connect can cause these, so they must not crowd the log.
     let notable =
-        matches!(reason, "rejected" | "clientCertificate") && failures.get().is_power_of_two();
-    let fields = json!({"reason": reason, "peer": peer, "error": error, "count": failures.get()});
+        matches!(reason, HandshakeFailure::Rejected | HandshakeFailure::ClientCertificate)
+            && failures.get().is_power_of_two();
+    let fields =
+        json!({"reason": reason.as_str(), "peer": peer, "error": error, "count": failures.get()});
     log::emit(if notable { Level::Warn } else { Level::Debug }, "handshake_failed", fields);
     None
 }
 
-fn classify(error: &std::io::Error) -> &'static str {
+fn classify(error: &std::io::Error) -> HandshakeFailure {
     use AlertDescription as Alert;
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(rustls::Error::AlertReceived(
@@ -171,11 +199,11 @@ fn classify(error: &std::io::Error) -> &'static str {
             | Alert::CertificateExpired
             | Alert::CertificateUnknown
             | Alert::DecryptError,
-        )) => "rejected",
+        )) => HandshakeFailure::Rejected,
         Some(rustls::Error::InvalidCertificate(_) | rustls::Error::NoCertificatesPresented) => {
-            "clientCertificate"
+            HandshakeFailure::ClientCertificate
         }
-        Some(_) => "protocol",
-        None => "closed",
+        Some(_) => HandshakeFailure::Protocol,
+        None => HandshakeFailure::Closed,
     }
 }

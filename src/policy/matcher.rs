@@ -1,13 +1,13 @@
-//! Finds the rule that a review meets.
+//! Whether a review meets a rule.
 //!
 //! The keys shared with webhook configurations follow `webhook/predicates` in the apiserver.
 
-use super::Rule;
 use super::pattern::{
     ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star,
 };
 use super::pointer::{Pointer, TooDeep};
 use super::selector::{Labels, Selector};
+use super::{Reason, Rule};
 use crate::admission::{Objects, Request, Resource, Review};
 
 /// Every key given must hold. A list holds if any entry does, or if it is empty.
@@ -46,61 +46,7 @@ pub(crate) enum Fit {
     /// This key does not hold.
     Misses(&'static str),
     /// It cannot be told, for this reason.
-    Unknown(&'static str),
-}
-
-/// A rule that a review meets, or may meet.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Selected {
-    pub(crate) index: usize,
-    /// Why it is not certain. A rule in doubt never allows.
-    pub(crate) doubt: Option<&'static str>,
-    /// In doubt: a later rule that may be the right one, and that has `protect`.
-    protector: Option<usize>,
-}
-
-impl Selected {
-    /// The rule that judges the webhook's own answer. A doubt must not switch off `protect`.
-    pub(crate) fn for_answer(self) -> Self {
-        Self { index: self.protector.unwrap_or(self.index), ..self }
-    }
-}
-
-fn protector(rules: &[Rule], from: usize, subject: &Subject) -> Option<usize> {
-    for (index, rule) in rules.iter().enumerate().skip(from).filter(|(_, rule)| !rule.shadow) {
-        match rule.fit(subject) {
-            Fit::Misses(_) => {}
-            _ if !rule.protect.is_empty() => return Some(index),
-            Fit::Holds => break,
-            Fit::Unknown(_) => {}
-        }
-    }
-    None
-}
-
-pub(super) const UNREADABLE: &str = "the review cannot be read to its end";
-pub(super) const OVERSIZED: &str = "the review is larger than limits.fallbackBytes";
-
-/// The rule for `subject`, and the shadow rules that it meets on the way there.
-pub(crate) fn select(rules: &[Rule], subject: &Subject) -> (Option<Selected>, Vec<Selected>) {
-    let mut shadows = Vec::new();
-    for (index, rule) in rules.iter().enumerate() {
-        // Most rules miss here, at a few instructions each.
-        if rule.matcher.missed_in_envelope(subject).is_some() {
-            continue;
-        }
-        let doubt = match rule.fit(subject) {
-            Fit::Misses(_) => continue,
-            Fit::Holds => None,
-            Fit::Unknown(why) => Some(why),
-        };
-        if !rule.shadow {
-            let protector = doubt.and_then(|_| protector(rules, index, subject));
-            return (Some(Selected { index, doubt, protector }), shadows);
-        }
-        shadows.push(Selected { index, doubt, protector: None });
-    }
-    (None, shadows)
+    Unknown(Reason),
 }
 
 impl Rule {
@@ -158,7 +104,7 @@ impl Matcher {
 
     /// The first key that misses, of those that are never in doubt.
     #[inline(always)]
-    fn missed_in_envelope(&self, subject: &Subject) -> Option<&'static str> {
+    pub(super) fn missed_in_envelope(&self, subject: &Subject) -> Option<&'static str> {
         let request = &subject.review.request;
         let user = &request.user_info;
         if !self.takes_path(subject.path) {
@@ -193,13 +139,13 @@ impl Matcher {
     fn fit_rest(&self, subject: &Subject) -> Fit {
         let review = subject.review;
         let on_objects = |key, holds: &dyn Fn(&Objects) -> bool| {
-            review
-                .objects()
-                .map_or(Fit::Unknown(UNREADABLE), |objects| Fit::of(key, holds(objects)))
+            review.objects().map_or(Fit::Unknown(Reason::ReviewUnreadable), |objects| {
+                Fit::of(key, holds(objects))
+            })
         };
         let by_name = match self.names.is_empty() {
             true => Fit::Holds,
-            false => review.name().map_or(Fit::Unknown(UNREADABLE), |name| {
+            false => review.name().map_or(Fit::Unknown(Reason::ReviewUnreadable), |name| {
                 Fit::of("names", globs(&self.names, name))
             }),
         };
@@ -245,11 +191,11 @@ impl Matcher {
     }
 
     /// The first field of `changed` that differs, or why that cannot be told.
-    pub(super) fn changed_field(&self, subject: &Subject) -> Result<Option<Pointer>, &'static str> {
+    pub(super) fn changed_field(&self, subject: &Subject) -> Result<Option<Pointer>, Reason> {
         if subject.oversized {
-            return Err(OVERSIZED);
+            return Err(Reason::ReviewOversized);
         }
-        let objects = subject.review.objects().ok_or(UNREADABLE)?;
+        let objects = subject.review.objects().ok_or(Reason::ReviewUnreadable)?;
         let [old, new] =
             [&objects.old, &objects.new].map(|object| object.as_ref().map(|o| o.json()));
         let mut outcome = Ok(None);
@@ -257,9 +203,7 @@ impl Matcher {
             match pointer.difference(old, new) {
                 Ok(None) => {}
                 Ok(found) => return Ok(found),
-                Err(TooDeep) => {
-                    outcome = Err("a field under `changed` is nested too deeply to compare")
-                }
+                Err(TooDeep) => outcome = Err(Reason::TooDeepToCompare),
             }
         }
         outcome
@@ -281,9 +225,9 @@ fn fit_namespace(selector: &Selector, subject: &Subject) -> Fit {
         && matches!(request.operation.as_str(), "CREATE" | "UPDATE");
     let labels = if is_namespace && written {
         let metadata = subject.review.objects().and_then(|objects| objects.metadata().next());
-        metadata.map(|metadata| metadata.labels.as_ref()).ok_or(UNREADABLE)
+        metadata.map(|metadata| metadata.labels.as_ref()).ok_or(Reason::ReviewUnreadable)
     } else if is_namespace || !request.namespace.is_empty() {
-        subject.namespace_labels.map(Some).ok_or("the labels of its namespace are not known")
+        subject.namespace_labels.map(Some).ok_or(Reason::NamespaceUnknown)
     } else {
         return Fit::Holds;
     };

@@ -1,28 +1,31 @@
-//! From rules to decisions. Pure: no I/O and no clock; the time is always an argument.
+//! Rules, and the one function that decides under them. Pure: no I/O, clock, lock or shared state.
 
-mod breaker;
-mod budget;
 mod coverage;
 pub(crate) mod deadline;
+mod decide;
 mod decision;
 mod matcher;
-mod memory;
 mod mutate;
+mod outcome;
 pub(crate) mod pattern;
 mod pointer;
 mod protect;
 mod rule;
+mod selection;
 mod selector;
 mod sibling;
+#[cfg(test)]
+mod tests;
 mod waiver;
 
-pub(crate) use breaker::{Breakers, Passage};
-pub(crate) use decision::{Case, Decision, RuleState, Taken};
-pub(crate) use matcher::{Fit, Matcher, Selected, Subject, select};
+pub(crate) use decide::{Health, Plan, StateView, decide};
+pub(crate) use decision::{Decision, Taken, Trigger};
+pub(crate) use matcher::{Fit, Matcher, Subject};
 pub(crate) use mutate::Mutate;
+pub(crate) use outcome::{Cause, Outcome, Reason};
 pub(crate) use pointer::Pointer;
-pub(crate) use rule::{
-    Action, Breaker, Budget, Cause, Fallback, Mode, Open, OpenAction, Refusal, Rule,
-};
+pub(crate) use rule::{Action, Breaker, Budget, Fallback, Mode, Open, OpenAction, Refusal, Rule};
+pub(crate) use selection::{Selected, Selection};
 pub(crate) use selector::{LabelTest, Labels, Selector};
+pub(crate) use sibling::{Key, Remembered};
 pub(crate) use waiver::{Until, Waiver, WholeMessage};

@@ -10,7 +10,10 @@ use serde_json::{Value, json};
 
 use super::pointer::same;
 use super::selector::Labels;
-use crate::admission::Review;
+use crate::admission::{Request, Review};
+
+/// The apiserver refuses an object whose annotations, keys and values together, are larger.
+const MOST_ANNOTATION_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Mutate {
@@ -22,11 +25,7 @@ pub(crate) struct Mutate {
 impl Mutate {
     /// The patch as text, empty if there is nothing to do, or `None` if it cannot apply.
     pub(super) fn patch_for(&self, review: &Review) -> Option<Vec<u8>> {
-        let request = &review.request;
-        // These carry no object, or one that is not the one stored.
-        if !matches!(request.operation.as_str(), "CREATE" | "UPDATE")
-            || matches!(request.sub_resource.as_str(), "eviction" | "scale" | "binding" | "token")
-        {
+        if !is_stored(&review.request) {
             return Some(Vec::new());
         }
         let object = review.objects()?.new.as_ref()?.json();
@@ -48,12 +47,32 @@ impl Mutate {
                 )?;
             }
         }
+        let annotations =
+            draft.document["metadata"]["annotations"].as_object().into_iter().flatten();
+        let size = |(key, value): (&String, &Value)| key.len() + value.as_str().map_or(0, str::len);
         if draft.operations.is_empty() {
             Some(Vec::new())
+        } else if annotations.map(size).sum::<usize>() > MOST_ANNOTATION_BYTES {
+            None
         } else {
             serde_json::to_vec(&draft.operations).ok()
         }
     }
+}
+
+/// Whether the review's `object` is what the apiserver will store. Any other, such as a Scale, an
+/// Eviction or an access review, either loses a mark or is refused for having one.
+fn is_stored(request: &Request) -> bool {
+    let writes_the_object = matches!(
+        request.sub_resource.as_str(),
+        "" | "status" | "ephemeralcontainers" | "resize" | "finalize" | "approval"
+    );
+    let is_question =
+        matches!(request.resource.group.as_str(), "authorization.k8s.io" | "authentication.k8s.io");
+    matches!(request.operation.as_str(), "CREATE" | "UPDATE")
+        && writes_the_object
+        && !is_question
+        && !request.is_for_core("bindings")
 }
 
 /// As much of an object as labels and annotations need, whatever the depth of the rest.
@@ -200,6 +219,25 @@ mod tests {
         {
             assert_eq!(mutate.patch_for(&fixtures::review(name)), Some(Vec::new()), "{name}");
         }
+        for (group, resource) in [
+            ("authorization.k8s.io", "selfsubjectaccessreviews"),
+            ("authentication.k8s.io", "tokenreviews"),
+            ("", "bindings"),
+        ] {
+            let review = fixtures::edited("secret-create", |request| {
+                request["resource"] =
+                    json!({"group": group, "version": "v1", "resource": resource});
+            });
+            assert_eq!(mutate.patch_for(&review), Some(Vec::new()), "{resource}");
+        }
+    }
+
+    #[test]
+    fn it_does_not_push_annotations_past_the_apiservers_limit() {
+        let mutate = json!({"annotations": {"b": "c"}});
+        let with = |size| json!({"metadata": {"annotations": {"a": "x".repeat(size)}}});
+        assert!(mutated(&mutate, &with(MOST_ANNOTATION_BYTES - 3)).is_some());
+        assert!(mutated(&mutate, &with(MOST_ANNOTATION_BYTES - 2)).is_none());
     }
 
     proptest! {

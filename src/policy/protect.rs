@@ -3,12 +3,11 @@
 //! The patch is applied, the protected values are put back, and the difference from the user's
 //! object becomes the new patch. So it does not matter how an operation reached them.
 
-use json_patch::{AddOperation, PatchOperation};
 use serde_json::Value;
 
-use super::Subject;
-use super::matcher::OVERSIZED;
 use super::pointer::{Pointer, same};
+use super::{Reason, Subject};
+use crate::admission::{Patch, PatchError};
 
 /// A patch without its changes to protected fields.
 pub(super) struct Trimmed {
@@ -22,24 +21,28 @@ pub(super) fn trim(
     protected: &[Pointer],
     subject: &Subject,
     patch: &[u8],
-) -> Result<Option<Trimmed>, &'static str> {
-    const UNKNOWN: &str =
-        "the webhook's patch cannot be tried against the object, so `protect` cannot hold";
-    let operations: Vec<PatchOperation> = serde_json::from_slice(patch).map_err(|_| UNKNOWN)?;
-    if !operations
-        .iter()
-        .any(|operation| protected.iter().any(|pointer| may_reach(operation, pointer)))
-    {
+) -> Result<Option<Trimmed>, Reason> {
+    const UNKNOWN: Reason = Reason::PatchUntriable;
+    // The apiserver fails the request over a patch that does not apply, so that changes no field.
+    let untried = |error| if error == PatchError::DoesNotApply { Ok(None) } else { Err(UNKNOWN) };
+    let patch = match Patch::parse(patch) {
+        Ok(patch) => patch,
+        Err(error) => return untried(error),
+    };
+    if !patch.targets().any(|path| protected.iter().any(|pointer| may_reach(path, pointer))) {
         return Ok(None);
     }
     if subject.oversized {
-        return Err(OVERSIZED);
+        return Err(Reason::ReviewOversized);
     }
-    // The apiserver refuses a patch where there is no object.
-    let Some(object) = &subject.review.objects().ok_or(UNKNOWN)?.new else { return Ok(None) };
+    let Some(object) = &subject.review.objects().ok_or(UNKNOWN)?.new else {
+        return untried(PatchError::DoesNotApply);
+    };
     let original: Value = serde_json::from_str(object.json()).map_err(|_| UNKNOWN)?;
-    let mut patched = original.clone();
-    apply(&mut patched, operations).ok_or(UNKNOWN)?;
+    let mut patched = match patch.apply(original.clone()) {
+        Ok(patched) => patched,
+        Err(error) => return untried(error),
+    };
 
     let changed = |document: &Value| -> Vec<String> {
         let differs = |at: &String| match (original.pointer(at), document.pointer(at)) {
@@ -70,57 +73,10 @@ pub(super) fn trim(
     Ok(Some(Trimmed { patch, held_back }))
 }
 
-/// Applies a webhook's patch as the apiserver does, where `replace` may name an absent key.
-pub(super) fn apply(document: &mut Value, operations: Vec<PatchOperation>) -> Option<()> {
-    // Each `copy` can double the object. The apiserver bounds them as well.
-    let mut copy_budget: usize = 3 << 20;
-    for operation in operations {
-        let operation = match operation {
-            PatchOperation::Replace(op)
-                if document.pointer(op.path.parent()?.as_str())?.is_object() =>
-            {
-                PatchOperation::Add(AddOperation { path: op.path, value: op.value })
-            }
-            PatchOperation::Copy(op) => {
-                copy_budget = copy_budget
-                    .checked_sub(document.pointer(op.from.as_str())?.to_string().len())?;
-                PatchOperation::Copy(op)
-            }
-            other => other,
-        };
-        let nests = matches!(operation, PatchOperation::Copy(_) | PatchOperation::Move(_));
-        let path = operation.path().to_buf();
-        json_patch::patch(document, &[operation]).ok()?;
-        // Values are walked recursively, so a patch must not build one deeper than a parse would.
-        let moved =
-            if nests { document.pointer(path.parent()?.as_str()).map_or(0, depth) } else { 0 };
-        (path.count() + moved <= 128).then_some(())?;
-    }
-    Some(())
-}
-
-fn depth(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
-        _ => 0,
-    }
-}
-
-/// False only if the operation's paths leave the pointer's at a key that is no list index.
-fn may_reach(operation: &PatchOperation, protected: &Pointer) -> bool {
-    let reaches = |path: &json_patch::jsonptr::Pointer| {
-        let fork = path
-            .tokens()
-            .zip(&protected.0)
-            .find(|(token, segment)| token.decoded() != segment.as_str());
-        fork.is_none_or(|(_, segment)| segment.parse::<usize>().is_ok())
-    };
-    match operation {
-        PatchOperation::Test(_) => false,
-        PatchOperation::Move(op) => reaches(&op.path) || reaches(&op.from),
-        other => reaches(other.path()),
-    }
+/// False only if `path` leaves the pointer's at a key that is no list index.
+fn may_reach(path: &[String], protected: &Pointer) -> bool {
+    let fork = path.iter().zip(&protected.0).find(|(token, segment)| token != segment);
+    fork.is_none_or(|(_, segment)| segment.parse::<usize>().is_ok())
 }
 
 /// Makes `path` under `current` lead to what it leads to under `original`, or to nothing.
@@ -199,7 +155,7 @@ mod tests {
     use crate::fixtures;
 
     /// The object after the patch that we let through.
-    fn outcome(protected: &[String], object: &Value, patch: &Value) -> Result<Value, &'static str> {
+    fn outcome(protected: &[String], object: &Value, patch: &Value) -> Result<Value, Reason> {
         let review = fixtures::edited("pod-create", |request| request["object"] = object.clone());
         let pointers: Vec<Pointer> =
             protected.iter().map(|pointer| pointer.parse().unwrap()).collect();
@@ -208,11 +164,11 @@ mod tests {
         let subject =
             Subject { review: &review, path: "/", namespace_labels: None, oversized: false };
         match trim(&pointers, &subject, &patch)? {
-            None => apply(&mut object, serde_json::from_slice(&patch).unwrap())
-                .ok_or("does not apply")?,
+            None => object = Patch::parse(&patch).unwrap().apply(object).unwrap(),
             Some(trimmed) if trimmed.patch.is_empty() => {}
             Some(trimmed) => {
-                let patch: Vec<PatchOperation> = serde_json::from_slice(&trimmed.patch).unwrap();
+                let patch: Vec<json_patch::PatchOperation> =
+                    serde_json::from_slice(&trimmed.patch).unwrap();
                 json_patch::patch(&mut object, &patch).unwrap();
             }
         }
@@ -256,6 +212,24 @@ mod tests {
                 json!([app, sidecar]),
             ),
             ("/c/0/image", json!([{"op": "remove", "path": "/c/0"}]), "c", json!([app])),
+            (
+                "/c/0/image",
+                json!([{"op": "replace", "path": "/c/-1/image", "value": "x"}]),
+                "c",
+                json!([app]),
+            ),
+            (
+                "/c/0/image",
+                json!([{"op": "add", "path": "/c/-1", "value": sidecar}]),
+                "c",
+                json!([app, sidecar]),
+            ),
+            (
+                "/s/a",
+                json!([{"op": "add", "path": "/s/a"}, {"op": "add", "path": "/s/b"}]),
+                "s",
+                json!({"a": 1, "b": null}),
+            ),
         ] {
             assert_eq!(
                 outcome(&[pointer.into()], &object, &patch).unwrap()[key],
@@ -263,13 +237,6 @@ mod tests {
                 "{patch}"
             );
         }
-    }
-
-    #[test]
-    fn a_patch_cannot_build_an_endless_object() {
-        let copy = json!({"op": "copy", "from": "/a", "path": "/a/b"});
-        let operations = serde_json::from_value(json!(vec![copy; 500])).unwrap();
-        assert_eq!(apply(&mut json!({"a": {}}), operations), None);
     }
 
     proptest! {

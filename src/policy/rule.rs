@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Matcher, Mutate, Pointer, Waiver};
+use super::{Cause, Matcher, Mutate, Pointer, Waiver};
 use crate::words::words;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -76,24 +76,6 @@ words!(
     Refusal { Deny = "deny", Defer = "defer" }
 );
 
-words!(
-    /// Why a review has no verdict from the webhook.
-    Cause {
-        /// The rule's `timeout` passed.
-        Timeout = "timeout",
-        /// Refused, reset, or a failed TLS handshake.
-        Unavailable = "unavailable",
-        /// What the apiserver would count as a call failure.
-        BadResponse = "badResponse",
-        /// The caller's time ran out before the rule's `timeout`.
-        CallerDeadline = "callerDeadline",
-        /// Our own queue or buffers, or the webhook's 429.
-        Overloaded = "overloaded",
-        /// `allowed: false` with a code of 500 or more.
-        InternalError = "internalError",
-    }
-);
-
 impl Rule {
     pub(crate) fn matchers(&self) -> impl Iterator<Item = &Matcher> {
         std::iter::once(&self.matcher).chain(&self.except)
@@ -105,11 +87,6 @@ impl Rule {
             Mode::Closed { timeout, .. } => *timeout,
             Mode::Open(open) => Some(open.timeout),
         }
-    }
-
-    /// Whether the rule acts on an answer of the webhook's own, or keeps it.
-    pub(crate) fn reads_verdicts(&self) -> bool {
-        !self.waive.is_empty() || !self.protect.is_empty() || self.fallback.remember().is_some()
     }
 }
 
@@ -167,9 +144,12 @@ impl Fallback {
 
     /// Whether `cause` may end in `action`. An allow has its own defaults under any rule.
     pub(super) fn covers_for(&self, action: Action, cause: Cause) -> bool {
+        let names = |cause| self.causes.contains(&cause);
         match action {
-            _ if !self.causes.is_empty() => self.causes.contains(&cause),
-            Action::Deny => cause != Cause::InternalError,
+            // To a rule that denies, a shutdown is one more way for time to run out.
+            Action::Deny if cause == Cause::Shutdown && names(Cause::Timeout) => true,
+            _ if !self.causes.is_empty() => names(cause),
+            Action::Deny => !matches!(cause, Cause::InternalError | Cause::BadPatch),
             Action::Allow | Action::Defer => {
                 matches!(cause, Cause::Timeout | Cause::Unavailable | Cause::BadResponse)
             }

@@ -6,16 +6,27 @@ use aws_lc_rs::digest;
 use serde_json::{Value, json};
 
 use super::Subject;
+use crate::admission::{Patch, Verdict};
 
 const TOKEN_VOLUME: &str = "kube-api-access-";
 
+/// The same for equivalent reviews, and for no others.
+pub(crate) type Key = [u8; 32];
+
+/// A verdict as `remember` keeps it.
+#[derive(Clone, Debug)]
+pub(crate) struct Remembered {
+    verdict: Verdict,
+    token_volume: Option<String>,
+}
+
 pub(super) struct Identity {
-    pub(super) key: [u8; 32],
+    pub(super) key: Key,
     /// The random name of the service account token's volume, which a patch may repeat.
-    pub(super) token_volume: Option<String>,
+    token_volume: Option<String>,
     /// Whether a generated name was set aside.
-    pub(super) generated_name: bool,
-    pub(super) object: Value,
+    generated_name: bool,
+    object: Value,
 }
 
 impl Identity {
@@ -65,6 +76,43 @@ impl Identity {
         let text = json!([subject.path, varying, document]).to_string();
         let key = digest::digest(&digest::SHA256, text.as_bytes()).as_ref().try_into().ok()?;
         Some(Self { key, token_volume, generated_name, object })
+    }
+
+    /// `None` if the verdict is of no use to a sibling.
+    pub(super) fn remember(self, verdict: &Verdict) -> Option<Remembered> {
+        // A patch may have worked the name into anything, such as a hash.
+        (!self.generated_name || verdict.patch.is_empty())
+            .then(|| Remembered { verdict: verdict.clone(), token_volume: self.token_volume })
+    }
+}
+
+impl Remembered {
+    /// The verdict as it fits a sibling; `None` if its patch does not apply there.
+    pub(super) fn fit_to(self, sibling: Identity) -> Option<Verdict> {
+        let mut verdict = self.verdict;
+        if verdict.patch.is_empty() {
+            return Some(verdict);
+        }
+        if let (Some(theirs), Some(ours)) = (&self.token_volume, &sibling.token_volume) {
+            verdict.patch = str::from_utf8(&verdict.patch).ok()?.replace(theirs, ours).into_bytes();
+        }
+        Patch::parse(&verdict.patch).ok()?.apply(sibling.object).ok()?;
+        Some(verdict)
+    }
+
+    /// About how much memory it takes.
+    pub(crate) fn size(&self) -> usize {
+        let Verdict { reason, message, patch, warnings, annotations, .. } = &self.verdict;
+        let texts = warnings.iter().chain(annotations.keys()).chain(annotations.values());
+        512 + patch.len()
+            + texts.chain([reason, message]).map(|text| 48 + text.len()).sum::<usize>()
+    }
+}
+
+#[cfg(test)]
+impl From<Verdict> for Remembered {
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict, token_volume: None }
     }
 }
 
@@ -141,6 +189,25 @@ mod tests {
         };
         assert_eq!(key("/a", sibling).unwrap(), key("/a", |_| {}).unwrap());
         assert_ne!(key("/b", |_| {}), key("/a", |_| {}));
+    }
+
+    #[test]
+    fn a_patch_is_refitted_and_must_still_apply() {
+        let identity = |volume: &str| Identity {
+            key: [0; 32],
+            token_volume: Some(volume.into()),
+            generated_name: false,
+            object: json!({"mounts": []}),
+        };
+        let patched = |path: &str, value: &str| Verdict {
+            patch: json!([{"op": "add", "path": path, "value": value}]).to_string().into(),
+            ..Verdict::allow()
+        };
+        let refitted = |path| {
+            identity("volume-a").remember(&patched(path, "volume-a"))?.fit_to(identity("volume-b"))
+        };
+        assert_eq!(refitted("/mounts/-"), Some(patched("/mounts/-", "volume-b")));
+        assert_eq!(refitted("/absent/-"), None);
     }
 
     proptest! {

@@ -2,53 +2,76 @@
 
 use std::sync::Arc;
 
-use serde_json::json;
-
-use super::verify::Judged;
+use super::state::{Breakers, Position};
 use super::{Call, Next};
 use crate::admission::Answer;
-use crate::policy::{Cause, Passage};
-use crate::telemetry::log;
-use crate::upstream::Failure;
+use crate::policy::Cause;
+use crate::upstream::{Answered, Called, Failed, Failure};
 
 pub(super) async fn breaker(
+    breakers: &Breakers,
     call: Arc<Call>,
-    mut next: impl Next<Arc<Call>, Judged, Failure>,
-) -> Result<Judged, Failure> {
-    let (runtime, path) = (call.runtime, call.path());
+    mut next: impl Next<Arc<Call>, Answered, Failed>,
+) -> Called {
+    let path = call.path();
     let guarded = call.rule().and_then(|rule| Some((rule.name.as_str(), rule.breaker?)));
-    let passage = guarded.map_or(Passage::Closed, |(rule, breaker)| {
-        runtime.breakers.lock().pass(path, rule, &breaker, runtime.uptime(), || counts(&call))
+    let position = guarded.map_or(Position::Closed, |(rule, breaker)| {
+        breakers.position(path, rule, breaker, || counts(&call))
     });
-    if let Passage::Open(cause) = passage {
-        return Err(Failure::new(cause, "the rule's breaker is open"));
+    if let Position::Open(cause) = position {
+        return Err(Failure::BreakerOpen(cause).unsent());
     }
-    let outcome = next.call(call.clone()).await;
-    match (&outcome, guarded) {
-        (Ok(Judged { answer: Some(Answer::Verdict(_)), .. }), _) => runtime.note_verdict(path),
-        // A trial that fails after a later one has succeeded says nothing of the present.
-        (Err(failure), Some((rule, breaker)))
-            if passage == Passage::Closed && failure.doubt.is_none() && counts(&call) =>
+    let called = next.call(call.clone()).await;
+    match (&called, guarded) {
+        (Ok(Answered { answer: Some(Answer::Verdict(_)), .. }), _) => breakers.close(path),
+        // A half-open call that fails after a later one has succeeded says nothing of the present.
+        (Err(failed), Some((rule, breaker)))
+            if position == Position::Closed
+                && failed.evidence.doubt().is_none()
+                && counts(&call) =>
         {
-            let opened =
-                runtime.breakers.lock().fail(path, rule, &breaker, failure.cause, runtime.uptime());
-            if opened {
-                log::warn(
-                    "breaker_opened",
-                    json!({"rule": rule, "path": path, "cause": failure.cause.as_str()}),
-                );
-            }
+            breakers.fail(path, rule, breaker, failed.failure.cause());
         }
         _ => {}
     }
-    outcome
+    called
 }
 
 /// Dry runs, huge reviews and short deadlines cost a tenant nothing, so they must neither open
-/// the way for others nor use up the trials that would close it.
+/// the breaker for others nor use up the half-open calls that would close it.
 fn counts(call: &Call) -> bool {
-    let deadline = call.rule().and_then(|rule| rule.deadline(call.patience));
-    deadline.is_none_or(|(_, cause)| cause == Cause::Timeout)
-        && !call.is_oversized()
-        && call.review.as_ref().is_some_and(|review| !review.is_dry_run())
+    call.deadline().is_none_or(|(_, cause)| cause == Cause::Timeout)
+        && call.subject().is_some_and(|subject| !subject.oversized && !subject.review.is_dry_run())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tower::service_fn;
+
+    use super::*;
+    use crate::admission::{Doubt, Verdict};
+    use crate::upstream::Stage;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_real_failures_open_it_and_a_verdict_closes_it() {
+        let breakers = Breakers::default();
+        let reaches_the_webhook = async |review, called: fn() -> Called| {
+            let call = Call::for_test_of(review, "timeout: 1s, breaker: {after: 1}");
+            let called =
+                breaker(&breakers, call, service_fn(move |_| async move { called() })).await;
+            !matches!(called, Err(Failed { failure: Failure::BreakerOpen(_), .. }))
+        };
+        let hang = || Err(Failure::Stopped(Stage::Answer).unsent());
+        let doubt = || Err(Failure::Stopped(Stage::Answer).in_doubt(Doubt::Denial));
+        let allow = || Ok(Answered::for_test(Verdict::allow()));
+        assert!(reaches_the_webhook("configmap-create-dry-run", hang).await);
+        assert!(reaches_the_webhook("pod-create", doubt).await);
+        assert!(reaches_the_webhook("pod-create", hang).await);
+        assert!(!reaches_the_webhook("pod-create", allow).await);
+        tokio::time::advance(Duration::from_secs(1)).await;
+        assert!(reaches_the_webhook("pod-create", allow).await);
+        assert!(reaches_the_webhook("pod-create", allow).await);
+    }
 }

@@ -1,42 +1,33 @@
-//! One request on its way through the stack.
+//! One request on its way through the stack. No layer changes it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
+use super::Snapshot;
 use crate::admission::Review;
-use crate::policy::{self, Case, Labels, Rule, Selected, Subject};
-use crate::runtime::{Lane, Runtime, Snapshot};
-use crate::upstream::Outgoing;
+use crate::policy::{Cause, Labels, Rule, Selection, Subject, deadline};
 
 pub(super) struct Call {
-    pub(super) runtime: &'static Runtime,
     pub(super) snapshot: Arc<Snapshot>,
     pub(super) arrived: Instant,
     /// The caller's `?timeout=`.
-    pub(super) patience: Duration,
+    pub(super) caller_timeout: Duration,
     pub(super) head: http::request::Parts,
     pub(super) body: Bytes,
     /// `None` for anything but an admission review.
     pub(super) review: Option<Review>,
-    pub(super) selected: Option<Selected>,
-    pub(super) shadows: Vec<Selected>,
+    pub(super) selection: Selection,
     namespace_labels: Option<Arc<Labels>>,
-    /// An answer said `allowed: false` without being a verdict.
-    pub(super) denial_seen: AtomicBool,
-    /// Our own queue has taken a real share of this call's time.
-    pub(super) held_up: AtomicBool,
 }
 
 impl Call {
     /// Reads the review, if this is one, and finds its rule.
     pub(super) fn new(
-        runtime: &'static Runtime,
         snapshot: Arc<Snapshot>,
-        (arrived, patience): (Instant, Duration),
+        (arrived, caller_timeout): (Instant, Duration),
         head: http::request::Parts,
         body: Bytes,
     ) -> Self {
@@ -44,22 +35,19 @@ impl Call {
         let namespaces = snapshot.namespaces.as_ref().zip(review.as_ref());
         let namespace_labels =
             namespaces.and_then(|(known, review)| known.get(&review.request.namespace));
+        let selection = Selection::default();
         let mut call = Self {
-            runtime,
             snapshot,
             arrived,
-            patience,
+            caller_timeout,
             head,
             body,
             review,
-            selected: None,
-            shadows: Vec::new(),
+            selection,
             namespace_labels,
-            denial_seen: AtomicBool::new(false),
-            held_up: AtomicBool::new(false),
         };
         if let Some(subject) = call.subject() {
-            (call.selected, call.shadows) = policy::select(&call.snapshot.config.rules, &subject);
+            call.selection = Selection::of(&call.snapshot.config.rules, &subject);
         }
         call
     }
@@ -69,65 +57,44 @@ impl Call {
     }
 
     pub(super) fn rule(&self) -> Option<&Rule> {
-        self.selected.map(|selected| &self.snapshot.config.rules[selected.index])
+        self.selection.first.map(|selected| &self.snapshot.config.rules[selected.rule])
     }
 
-    pub(super) fn lane(&self) -> &Lane {
-        self.selected
-            .map_or(&self.snapshot.unmatched, |selected| &self.snapshot.lanes[selected.index])
+    /// The time from its arrival to its rule's fallback, and the cause if it comes to that.
+    pub(super) fn deadline(&self) -> Option<(Duration, Cause)> {
+        self.rule()?.deadline(self.caller_timeout)
     }
 
-    pub(super) fn is_oversized(&self) -> bool {
-        self.body.len() > self.snapshot.config.limits.fallback_bytes.0
+    /// After this, no answer is sure to reach the caller in time.
+    pub(super) fn last_moment(&self) -> Instant {
+        self.arrived + deadline::usable(self.caller_timeout)
     }
 
-    /// This review before one of the rules that it met.
-    pub(super) fn case(&self, selected: Selected, doubt: Option<&'static str>) -> Option<Case<'_>> {
-        Some(Case {
-            rule: &self.snapshot.config.rules[selected.index],
-            state: &self.snapshot.lanes[selected.index].state,
-            subject: self.subject()?,
-            doubt: doubt.or(selected.doubt),
-            uptime: self.runtime.uptime(),
-            date: jiff::Timestamp::now(),
-        })
+    pub(super) fn internal_error_is_failure(&self) -> bool {
+        self.rule().is_some_and(|rule| rule.fallback.covers(Cause::InternalError))
     }
 
-    pub(super) fn outgoing(&self) -> Outgoing<'_> {
-        Outgoing {
-            head: &self.head,
-            body: &self.body,
-            buffers: &self.runtime.buffers,
-            limits: self.snapshot.config.limits,
-            denial_seen: &self.denial_seen,
-        }
-    }
-
-    fn subject(&self) -> Option<Subject<'_>> {
+    pub(super) fn subject(&self) -> Option<Subject<'_>> {
         Some(Subject {
             review: self.review.as_ref()?,
             path: self.path(),
             namespace_labels: self.namespace_labels.as_deref(),
-            oversized: self.is_oversized(),
+            oversized: self.body.len() > self.snapshot.config.limits.fallback_bytes.0,
         })
     }
 }
 
 #[cfg(test)]
 impl Call {
-    /// A real Pod review that has just arrived at a proxy with these rules.
-    pub(super) fn for_test(rules: &str) -> Arc<Self> {
-        let config = crate::fixtures::config(rules);
-        let upstream = Arc::new(crate::upstream::Upstream::new(&config.upstream, None, ""));
-        let runtime = Runtime::leak(Snapshot::new(config, upstream, None));
+    /// A real Pod review that has just arrived at a proxy with the rule `r` and these keys.
+    pub(super) fn for_test(keys: &str) -> Arc<Self> {
+        Self::for_test_of("pod-create", keys)
+    }
+
+    pub(super) fn for_test_of(review: &str, keys: &str) -> Arc<Self> {
+        let snapshot = Arc::new(Snapshot::for_test(&format!("[{{name: r, {keys}}}]")));
         let head = http::Request::post("/").body(()).unwrap().into_parts().0;
-        let times = (Instant::now(), policy::deadline::DEFAULT);
-        Arc::new(Self::new(
-            runtime,
-            runtime.snapshot.load_full(),
-            times,
-            head,
-            crate::fixtures::body("pod-create"),
-        ))
+        let times = (Instant::now(), deadline::DEFAULT);
+        Arc::new(Self::new(snapshot, times, head, crate::fixtures::body(review)))
     }
 }

@@ -1,151 +1,258 @@
-//! Turns what became of a call into its response, and leaves the record.
+//! Asks `decide` what to make of a call, and carries out its plan.
 
 use std::convert::Infallible;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
-use http::header::CONTENT_TYPE;
-use http::{HeaderValue, StatusCode, Version};
-use http_body_util::Full;
+use jiff::Timestamp;
 
 use super::intake::Taken;
-use super::verify::Judged;
-use super::{Call, Next, Response, record};
-use crate::admission::{Answer, Review, status_body};
-use crate::policy::{Cause, Decision, Selected};
-use crate::telemetry::metrics::METRICS;
-use crate::upstream::{Failure, Reply, headers};
-
-type Outcome = Result<Judged, Failure>;
+use super::recheck::Rechecks;
+use super::state::Budgets;
+use super::{Call, Next, respond};
+use crate::admission::{Answer, Doubt};
+use crate::audit::{self, Context, Ending, Event, Own};
+use crate::net::server::Response;
+use crate::policy::{Outcome, Plan, Selected, StateView, Subject, decide};
+use crate::upstream::{Answered, Called, Failed, Failure};
 
 pub(super) async fn fallback(
-    (call, refusal): Taken,
-    mut next: impl Next<Arc<Call>, Judged, Failure>,
+    (budgets, rechecks): &(Arc<Budgets>, Arc<Rechecks>),
+    (call, refused): Taken,
+    mut next: impl Next<Arc<Call>, Answered, Failed>,
 ) -> Result<Response, Infallible> {
-    let mut waiting = Waiting(Some(&call));
-    let outcome = match refusal {
-        Some(refusal) => Err(refusal),
+    let mut waiting = Waiting { budgets, call: Some(&call) };
+    let called = match refused {
+        Some(failure) => Err(failure.in_doubt(Doubt::ReviewUnread)),
         None => {
-            AssertUnwindSafe(next.call(call.clone())).catch_unwind().await.unwrap_or_else(|_| {
-                Err(Failure::new(Cause::Unavailable, "a fault in the proxy; please report it")
-                    .in_doubt("the proxy failed"))
-            })
+            let called = AssertUnwindSafe(next.call(call.clone())).catch_unwind().await;
+            called.unwrap_or_else(|_| Err(fault()))
         }
     };
-    waiting.0 = None;
-    let Some(review) = &call.review else {
-        METRICS.forwarded.inc();
-        return Ok(undecided(outcome));
+    waiting.call = None;
+    let Some(subject) = call.subject() else {
+        audit::record(Event::Forwarded);
+        return Ok(respond::undecided(called));
     };
-    shadow(&call, Some(&outcome));
-    let decision = match (call.selected, &outcome) {
-        (Some(selected), _) => decide(&call, selected, &outcome),
-        (None, Err(failure)) => Some(Decision::unmatched(failure.cause)),
-        (None, Ok(_)) => None,
-    };
-    Ok(match decision {
-        Some(decision) => decided(&call, review, decision, outcome),
-        None => {
-            record::own_answer(
-                &call,
-                outcome.as_ref().ok().and_then(|judged| judged.answer.as_ref()),
-            );
-            undecided(outcome)
-        }
+    let case = Case { budgets, call: &call, subject };
+    case.shadow(Some(outcome(&called)));
+    let (called, (selected, plan)) = contained(called, |outcome| {
+        let selected = call.selection.deciding(outcome);
+        (selected, case.settle(selected, outcome))
     })
-}
-
-/// What a rule makes of an outcome. `None` leaves the webhook's answer as it is.
-fn decide(call: &Call, selected: Selected, outcome: &Outcome) -> Option<Decision> {
-    let selected = if outcome.is_ok() { selected.for_answer() } else { selected };
-    let rule = &call.snapshot.config.rules[selected.index];
-    match outcome.as_ref().map(|judged| judged.answer.as_ref()) {
-        Err(failure) => {
-            let denied =
-                call.denial_seen.load(Relaxed).then_some("the webhook's answer may be a denial");
-            Some(call.case(selected, failure.doubt.or(denied))?.on_failure(failure.cause))
-        }
-        Ok(Some(Answer::Verdict(verdict)))
-            if rule.reads_verdicts() || verdict.is_internal_error() =>
-        {
-            call.case(selected, None)?.on_verdict(verdict)
-        }
-        Ok(Some(Answer::Opaque)) => call.case(selected, None)?.on_opaque(),
-        Ok(_) => None,
+    .unwrap_or_else(|denial| (Ok(*denial), (call.selection.first, Plan::default())));
+    if let Outcome::Verdict(verdict) = outcome(&called)
+        && !verdict.is_internal_error()
+    {
+        budgets.note_verdict(call.path());
     }
-}
 
-/// Records what each shadow rule would have done. Without an outcome, the caller has left.
-fn shadow(call: &Call, outcome: Option<&Outcome>) {
-    for selected in &call.shadows {
-        let rule = &call.snapshot.config.rules[selected.index];
-        let expired =
-            rule.deadline(call.patience).filter(|(after, _)| call.arrived.elapsed() >= *after);
-        let decision = match expired {
-            Some((_, cause)) => call.case(*selected, None).map(|case| case.on_failure(cause)),
-            None => outcome.and_then(|outcome| decide(call, *selected, outcome)),
-        };
-        if let Some(decision) = decision {
-            record::shadow(call, rule, &decision);
-        }
-    }
-}
-
-fn decided(call: &Call, review: &Review, decision: Decision, outcome: Outcome) -> Response {
-    record::fallback(call, &decision, outcome.as_ref().err());
-    match (&decision.verdict, outcome) {
-        (Some(verdict), _) => json(StatusCode::OK, verdict.encode(review)),
-        // To pass this answer on would let its patch through.
-        (None, Ok(_)) if decision.cause == "patch" => {
-            status(StatusCode::BAD_GATEWAY, decision.reason.unwrap_or_default())
-        }
-        (None, Err(Failure { reply: None, status: code, cause, detail, .. })) => {
-            let reason = decision.reason.map(|reason| format!("; {reason}")).unwrap_or_default();
-            status(code, &format!("no verdict from the webhook ({cause}): {detail}{reason}"))
-        }
-        (None, outcome) => undecided(outcome),
-    }
-}
-
-/// What the caller would have got without a proxy, as near as can be.
-fn undecided(outcome: Outcome) -> Response {
-    let forward = |Reply { mut head, body }: Reply| {
-        headers::keep_end_to_end(&mut head.headers);
-        head.version = Version::HTTP_11;
-        Response::from_parts(head, Full::new(body))
+    let context = case.context(selected);
+    let Some(decision) = &plan.decision else {
+        audit::record(Event::Review(context, Ending::Own(own(&called))));
+        return Ok(respond::undecided(called));
     };
-    match outcome {
-        Ok(judged) => forward(judged.reply),
-        Err(Failure { reply: Some(reply), .. }) => forward(*reply),
-        Err(failure) => status(
-            failure.status,
-            &format!("no answer from the webhook ({}): {}", failure.cause, failure.detail),
-        ),
+    let detail = called.as_ref().err().map(|failed| failed.failure.to_string());
+    audit::record(Event::Review(
+        context,
+        Ending::Fallback { decision, detail, recheck: plan.recheck },
+    ));
+    if let Some(verdict) = decision.verdict.as_ref().filter(|_| plan.recheck) {
+        rechecks.add(context, verdict, call.snapshot.config.limits);
+    }
+    Ok(respond::decided(subject.review, decision, called))
+}
+
+fn outcome(called: &Called) -> Outcome<'_> {
+    match called {
+        Ok(answered) => answered.answer.as_ref().map_or(Outcome::Again, Outcome::answered),
+        Err(failed) => Outcome::failed(failed.failure.cause(), failed.evidence),
     }
 }
 
-fn status(code: StatusCode, message: &str) -> Response {
-    json(code, status_body(code, &format!("failopen: {message}")))
+fn own(called: &Called) -> Own {
+    match outcome(called) {
+        Outcome::Verdict(verdict) if verdict.allowed => Own::Allowed,
+        Outcome::Verdict(_) => Own::Denied,
+        _ => Own::Passed,
+    }
 }
 
-fn json(status: StatusCode, body: Bytes) -> Response {
-    let mut response = Response::new(Full::new(body));
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response
+fn fault() -> Failed {
+    Failure::ProxyFault.in_doubt(Doubt::ProxyFault)
 }
 
-/// Notices a caller that leaves first. Under `failurePolicy: Ignore` its object may have got in.
-struct Waiting<'a>(Option<&'a Call>);
+/// If `decide` panics, a denial stands and comes back as the error. Anything else is decided again
+/// as a failure in doubt.
+fn contained<T>(
+    called: Called,
+    decide: impl Fn(Outcome) -> T,
+) -> Result<(Called, T), Box<Answered>> {
+    match (catch_unwind(AssertUnwindSafe(|| decide(outcome(&called)))), called) {
+        (Ok(decided), called) => Ok((called, decided)),
+        (Err(_), Ok(answered)) if matches!(&answered.answer, Some(Answer::Verdict(verdict)) if !verdict.allowed) => {
+            Err(Box::new(answered))
+        }
+        (Err(_), _) => {
+            let called = Err(fault());
+            let decided = decide(outcome(&called));
+            Ok((called, decided))
+        }
+    }
+}
+
+/// A call that is an admission review.
+struct Case<'a> {
+    budgets: &'a Budgets,
+    call: &'a Call,
+    subject: Subject<'a>,
+}
+
+impl Case<'_> {
+    /// Decides under one rule, and makes the plan's changes to that rule's state.
+    fn settle(&self, selected: Option<Selected>, outcome: Outcome) -> Plan {
+        let Self { budgets, call, subject } = self;
+        let memory = &call.snapshot.state(selected.map(|selected| selected.rule)).memory;
+        let selected = selected.map(|selected| selected.among(&call.snapshot.config.rules));
+        let rule = selected.map(|selected| selected.rule);
+        let recall = |key: &_| memory.find(key, rule?.fallback.remember()?);
+        let decide = |spent| {
+            decide(
+                selected,
+                subject,
+                outcome,
+                StateView { spent, recall: &recall, date: Timestamp::now() },
+            )
+        };
+        let Some(rule) = rule else { return decide(None) };
+        let mut plan = decide(budgets.spent(rule, subject.path));
+        // Another review may have taken the last allow meanwhile.
+        if plan.spend
+            && let Err(spent) = budgets.spend(rule)
+        {
+            plan = decide(Some(spent));
+        }
+        if let Some(health) = plan.health {
+            budgets.note(rule, subject.path, health);
+        }
+        if let Some((key, verdict)) = plan.remember.take() {
+            memory.store(key, verdict);
+        }
+        plan
+    }
+
+    /// Records what each shadow rule would have done. Without an outcome, the caller has left.
+    fn shadow(&self, outcome: Option<Outcome>) {
+        let call = self.call;
+        for &selected in &call.selection.shadows {
+            let deadline = call.snapshot.config.rules[selected.rule].deadline(call.caller_timeout);
+            let expired = deadline.filter(|(after, _)| call.arrived.elapsed() >= *after);
+            let outcome = match (expired, outcome) {
+                (Some((_, cause)), Some(Outcome::Unreadable(_, doubt))) => {
+                    Outcome::Unreadable(cause, doubt)
+                }
+                (Some((_, cause)), _) => Outcome::NoVerdict(cause),
+                (None, Some(outcome)) => outcome,
+                (None, None) => continue,
+            };
+            // Not even a panic under a shadow rule may change the answer.
+            let plan = catch_unwind(AssertUnwindSafe(|| self.settle(Some(selected), outcome)));
+            if let Some(decision) = plan.ok().and_then(|plan| plan.decision) {
+                audit::record(Event::Review(
+                    self.context(Some(selected)),
+                    Ending::Shadow(&decision),
+                ));
+            }
+        }
+    }
+
+    fn context(&self, selected: Option<Selected>) -> Context<'_> {
+        let (call, index) = (self.call, selected.map(|selected| selected.rule));
+        Context {
+            review: self.subject.review,
+            head: &call.head,
+            rule: index.map(|index| &call.snapshot.config.rules[index]),
+            series: &call.snapshot.state(index).series,
+            elapsed: call.arrived.elapsed(),
+            caller_timeout: call.caller_timeout,
+        }
+    }
+}
+
+/// Notices a caller that leaves first.
+struct Waiting<'a> {
+    budgets: &'a Budgets,
+    call: Option<&'a Call>,
+}
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        if let Some(call) = self.0.filter(|call| call.review.is_some()) {
-            shadow(call, None);
-            record::abandoned(call);
+        if let Some((call, subject)) = self.call.and_then(|call| Some((call, call.subject()?))) {
+            let case = Case { budgets: self.budgets, call, subject };
+            case.shadow(None);
+            audit::record(Event::Review(case.context(call.selection.first), Ending::Abandoned));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::BodyExt;
+    use serde_json::Value;
+    use tower::service_fn;
+
+    use super::*;
+    use crate::admission::Verdict;
+    use crate::policy::Cause;
+    use crate::upstream::Stage;
+
+    /// The status and `allowed` of each response in turn, from one proxy.
+    async fn responses<const N: usize>(keys: &str, webhook: [fn() -> Called; N]) -> Vec<String> {
+        let state = (Arc::default(), Arc::new(Rechecks::new(Arc::default())));
+        let (call, mut responses) = (Call::for_test(keys), Vec::new());
+        for called in webhook {
+            let next = service_fn(move |_| async move { called() });
+            let Ok(response) = fallback(&state, (call.clone(), None), next).await;
+            let (head, body) = response.into_parts();
+            let body = body.collect().await.unwrap().to_bytes();
+            let body = serde_json::from_slice::<Value>(&body).unwrap_or_default();
+            responses.push(format!("{} {}", head.status.as_u16(), body["response"]["allowed"]));
+        }
+        responses
+    }
+
+    fn hang() -> Called {
+        Err(Failure::Stopped(Stage::Answer).unsent())
+    }
+
+    #[tokio::test]
+    async fn only_evidence_of_no_denial_allows_and_only_within_the_budget() {
+        let keys = "timeout: 1s, fallback: {action: allow, budget: {allows: 1, then: deny}}";
+        let unreadable = || Err(Failure::Stopped(Stage::Answer).in_doubt(Doubt::Framing));
+        let responses = responses(keys, [unreadable, || panic!("a fault"), hang, hang]).await;
+        assert_eq!(responses, ["504 null", "502 null", "200 true", "200 false"]);
+    }
+
+    #[tokio::test]
+    async fn a_webhooks_panic_does_not_replace_its_remembered_verdict() {
+        let allow = || Ok(Answered::for_test(Verdict::allow()));
+        let panic = || Ok(Answered::for_test(Verdict { code: 500, ..Verdict::default() }));
+        let responses =
+            responses("timeout: 1s, fallback: {remember: 1h}", [hang, allow, panic, hang]).await;
+        assert_eq!(responses, ["504 null", "200 null", "200 null", "200 true"]);
+    }
+
+    #[test]
+    fn a_panic_in_the_decision_is_doubt_and_a_denial_survives_it() {
+        let decide = |outcome: Outcome| match outcome {
+            Outcome::Unreadable(cause, doubt) => (cause, doubt),
+            _ => panic!("a fault"),
+        };
+        for called in [hang(), Ok(Answered::for_test(Verdict::allow()))] {
+            let (called, decided) = contained(called, decide).unwrap();
+            assert!(called.is_err() && decided == (Cause::Unavailable, Doubt::ProxyFault));
+        }
+        assert!(contained(Ok(Answered::for_test(Verdict::default())), decide).is_err());
     }
 }

@@ -4,18 +4,20 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::header::CONNECTION;
-use http::{HeaderValue, StatusCode, Version};
+use http::{HeaderValue, Request, Version};
 use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Arrival, Call, Next, Response};
+use super::{Call, Next, Snapshot};
 use crate::config::Limits;
 use crate::net::Activity;
 use crate::net::buffer::Buffers;
-use crate::policy::{Cause, deadline};
+use crate::net::server::Response;
+use crate::policy::deadline;
 use crate::upstream::{Failure, headers};
 
 /// What is kept of a refused body: enough for the envelope, so that its rule can still deny it.
@@ -25,22 +27,23 @@ const ENVELOPE: usize = 32 << 10;
 pub(super) type Taken = (Arc<Call>, Option<Failure>);
 
 pub(super) async fn intake(
-    arrival: Arrival,
+    (snapshot, buffers): &(Arc<ArcSwap<Snapshot>>, Arc<Buffers>),
+    request: Request<impl Body<Data = Bytes> + Unpin>,
     mut next: impl Next<Taken, Response, Infallible>,
 ) -> Result<Response, Infallible> {
-    let Arrival { runtime, request } = arrival;
-    let (arrived, snapshot) = (Instant::now(), runtime.snapshot.load_full());
+    let (arrived, snapshot) = (Instant::now(), snapshot.load_full());
     let (mut head, mut incoming) = request.into_parts();
-    let patience = deadline::of_caller(head.uri.query());
+    let caller_timeout = deadline::of_caller(head.uri.query());
     // The apiserver has left by its timeout. This bounds anyone else.
-    let last_byte_by = arrived + patience.clamp(deadline::DEFAULT, Duration::from_secs(30));
+    let last_byte_by = arrived + caller_timeout.clamp(deadline::DEFAULT, Duration::from_secs(30));
     let (body, refusal, unread) =
-        match read(&mut incoming, &runtime.buffers, snapshot.config.limits, last_byte_by).await {
+        match read(&mut incoming, buffers, snapshot.config.limits, last_byte_by).await {
             Ok(body) => (body, None, false),
             Err((mut start, refusal)) => {
-                let answer_by = arrived + deadline::usable(patience).min(Duration::from_secs(5));
+                let answer_by =
+                    arrived + deadline::usable(caller_timeout).min(Duration::from_secs(5));
                 let unread = !Box::pin(discard(&mut incoming, &mut start, answer_by)).await;
-                (start.into(), Some(refusal.in_doubt("the review was not read")), unread)
+                (start.into(), Some(refusal), unread)
             }
         };
     if let Some(connection) = head.extensions.remove::<Arc<Activity>>().filter(|_| !unread) {
@@ -48,7 +51,7 @@ pub(super) async fn intake(
     }
     headers::keep_end_to_end(&mut head.headers);
     let must_close = unread && head.version != Version::HTTP_2;
-    let call = Arc::new(Call::new(runtime, snapshot, (arrived, patience), head, body));
+    let call = Arc::new(Call::new(snapshot, (arrived, caller_timeout), head, body));
     let mut response = next.call((call, refusal)).await?;
     if must_close {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -58,24 +61,15 @@ pub(super) async fn intake(
 
 /// The whole body, or its start and why there is no more.
 async fn read(
-    incoming: &mut Incoming,
-    buffers: &'static Buffers,
+    incoming: &mut (impl Body<Data = Bytes> + Unpin),
+    buffers: &Arc<Buffers>,
     limits: Limits,
     by: Instant,
 ) -> Result<Bytes, (Vec<u8>, Failure)> {
     let limit = limits.body_bytes.0;
-    let too_large = || Failure {
-        status: StatusCode::PAYLOAD_TOO_LARGE,
-        ..Failure::new(
-            Cause::Overloaded,
-            format!("the request is larger than limits.bodyBytes ({limit} bytes)"),
-        )
-    };
-    let broken =
-        |status, detail: &str| Failure { status, ..Failure::new(Cause::CallerDeadline, detail) };
     let announced = incoming.size_hint().lower();
     if announced > limit as u64 {
-        return Err((Vec::new(), too_large()));
+        return Err((Vec::new(), Failure::RequestTooLarge(limit)));
     }
     let mut body = buffers.collector(limits, announced);
     let (refusal, last) = loop {
@@ -85,30 +79,14 @@ async fn read(
         let chunk = match timeout_at(by, incoming.frame()).await {
             Ok(None) => return Ok(body.finish()),
             Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
-            Ok(Some(Err(_))) => {
-                break (
-                    broken(StatusCode::BAD_REQUEST, "the request's body broke off"),
-                    Bytes::new(),
-                );
-            }
-            Err(_) => {
-                break (
-                    broken(StatusCode::REQUEST_TIMEOUT, "the request's body came too slowly"),
-                    Bytes::new(),
-                );
-            }
+            Ok(Some(Err(_))) => break (Failure::RequestBrokeOff, Bytes::new()),
+            Err(_) => break (Failure::RequestTooSlow, Bytes::new()),
         };
         if body.as_ref().len() + chunk.len() > limit {
-            break (too_large(), chunk);
+            break (Failure::RequestTooLarge(limit), chunk);
         }
         if body.push(chunk.clone()).is_err() {
-            break (
-                Failure::new(
-                    Cause::Overloaded,
-                    "no room for the request within limits.bufferBytes",
-                ),
-                chunk,
-            );
+            break (Failure::NoRoomForRequest, chunk);
         }
     };
     Err((body.as_ref().iter().chain(&last).take(ENVELOPE).copied().collect(), refusal))
@@ -116,7 +94,11 @@ async fn read(
 
 /// Reads a refused body to its end, if that comes promptly, and says whether it did. The
 /// apiserver often misses an answer that is sent while it is still writing.
-async fn discard(incoming: &mut Incoming, start: &mut Vec<u8>, by: Instant) -> bool {
+async fn discard(
+    incoming: &mut (impl Body<Data = Bytes> + Unpin),
+    start: &mut Vec<u8>,
+    by: Instant,
+) -> bool {
     while Instant::now() < by {
         let next_by = by.min(Instant::now() + Duration::from_millis(500));
         match timeout_at(next_by, incoming.frame()).await {
@@ -127,4 +109,39 @@ async fn discard(incoming: &mut Incoming, start: &mut Vec<u8>, by: Instant) -> b
         }
     }
     false
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{StreamExt, stream};
+    use http_body_util::StreamBody;
+    use hyper::body::Frame;
+    use tower::service_fn;
+
+    use super::*;
+    use crate::config::value::Size;
+    use crate::fixtures;
+
+    /// The rule that was found and why the body was refused, for a Pod review that may then stall.
+    async fn taken(body_bytes: usize, stalls: bool) -> String {
+        let mut snapshot = Snapshot::for_test("[{name: pods, match: {resources: pods}}]");
+        snapshot.config.limits.body_bytes = Size(body_bytes);
+        let chunk = Ok::<_, Infallible>(Frame::data(fixtures::body("pod-create")));
+        let body = stream::iter([chunk]).chain(stream::pending().take(stalls.into()));
+        let next = service_fn(async |(call, refused): Taken| {
+            Ok(Response::new(format!("{} {refused:?}", call.rule().unwrap().name).into()))
+        });
+        let state = (Arc::new(ArcSwap::from_pointee(snapshot)), Arc::default());
+        let request = Request::post("/").body(StreamBody::new(body)).unwrap();
+        let said = intake(&state, request, next).await.unwrap().collect().await.unwrap();
+        assert_eq!(state.1.used(), 0);
+        String::from_utf8(said.to_bytes().into()).unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_refused_body_still_meets_its_rule() {
+        assert_eq!(taken(1 << 20, false).await, "pods None");
+        assert_eq!(taken(100, false).await, "pods Some(RequestTooLarge(100))");
+        assert_eq!(taken(1 << 20, true).await, "pods Some(RequestTooSlow)");
+    }
 }

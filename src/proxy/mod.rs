@@ -1,81 +1,143 @@
-//! The path of a request, as a stack of tower layers.
+//! The path of a request, as a stack of tower layers, and the state that those layers own.
 
 mod breaker;
 mod call;
 mod deadline;
 mod fallback;
-mod gate;
 mod intake;
+mod layer;
 mod observe;
-pub(crate) mod recheck;
-mod record;
+mod recheck;
+mod respond;
+mod retry;
 mod shed;
-mod verify;
+mod snapshot;
+mod state;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use http_body_util::Full;
-use hyper::body::Incoming;
-use tower::layer::layer_fn;
-use tower::{Service, ServiceBuilder, service_fn};
+use arc_swap::{ArcSwap, Guard};
+use tower::{ServiceBuilder, service_fn};
 
 use self::call::Call;
-pub(crate) use self::gate::Gate;
-pub(crate) use self::record::Record;
-use crate::runtime::Runtime;
+use self::deadline::Stoppable;
+use self::layer::{Next, layer};
+use self::recheck::{Rechecks, Worker};
+pub(crate) use self::snapshot::Snapshot;
+use self::state::{Breakers, Budgets, Gate};
+use crate::net::buffer::Buffers;
+use crate::net::drain::Drain;
+use crate::net::server::Handler;
 use crate::telemetry::metrics::METRICS;
-use crate::upstream::{Failure, Reply};
+use crate::upstream::{Called, Outgoing};
 
-pub(crate) type Response = http::Response<Full<Bytes>>;
-
-/// A request as the server hands it over.
-pub(crate) struct Arrival {
-    pub(crate) runtime: &'static Runtime,
-    pub(crate) request: http::Request<Incoming>,
+/// Owns what outlives a reload, and hands each layer its own part. No layer sees this type.
+pub(crate) struct Proxy {
+    snapshot: Arc<ArcSwap<Snapshot>>,
+    buffers: Arc<Buffers>,
+    gate: Arc<Gate>,
+    breakers: Arc<Breakers>,
+    budgets: Arc<Budgets>,
+    rechecks: Arc<Rechecks>,
 }
 
-/// A service that is always ready. Load is shed per call, where its rule is known.
-pub(crate) trait Next<In, Out, Error>:
-    Service<In, Response = Out, Error = Error, Future: Send> + Clone + Send + Sync + 'static
-{
+impl Proxy {
+    pub(crate) fn new(snapshot: Snapshot) -> Self {
+        let buffers = Arc::<Buffers>::default();
+        Self {
+            snapshot: Arc::new(ArcSwap::from_pointee(snapshot)),
+            rechecks: Arc::new(Rechecks::new(buffers.clone())),
+            buffers,
+            gate: Arc::default(),
+            breakers: Arc::default(),
+            budgets: Arc::default(),
+        }
+    }
+
+    /// The whole stack, outermost first.
+    pub(crate) fn stack(&self, drain: &Arc<Drain>) -> impl Handler + use<> {
+        let buffers = self.buffers.clone();
+        ServiceBuilder::new()
+            // Sees every request and response, so the drain misses none and a panic drops none.
+            .layer(layer!(observe::observe, drain.clone()))
+            // Reads the body and finds the rule, which all that follows depends on.
+            .layer(layer!(intake::intake, (self.snapshot.clone(), self.buffers.clone())))
+            // The one place where a failure becomes a response.
+            .layer(layer!(fallback::fallback, (self.budgets.clone(), self.rechecks.clone())))
+            // Outside the deadline, so that it counts timeouts and spares callers the wait.
+            .layer(layer!(breaker::breaker, self.breakers.clone()))
+            // Outside the deadline and the queue, so that a wait holds no slot.
+            .layer(layer!(retry::retry, drain.cut.clone()))
+            // Outside the queue, because time spent there is the caller's time too.
+            .layer(layer!(deadline::deadline, drain.cut.clone()))
+            .layer(layer!(shed::shed, self.gate.clone()))
+            .service(service_fn(move |attempt| upstream(buffers.clone(), attempt)))
+    }
+
+    pub(crate) fn snapshot(&self) -> Guard<Arc<Snapshot>> {
+        self.snapshot.load()
+    }
+
+    /// Puts `next` in force. Only unchanged rules keep their breakers.
+    pub(crate) fn replace(&self, next: Snapshot) {
+        let next = Arc::new(next);
+        let previous = self.snapshot.swap(next.clone());
+        let unchanged = |name: &str| previous.rule(name) == next.rule(name);
+        self.breakers.retain_rules(unchanged);
+        for rule in previous.config.rules.iter().filter(|rule| !unchanged(&rule.name)) {
+            let _ = METRICS.breaker_open.remove_label_values(&[&rule.name]);
+        }
+    }
+
+    /// Works through the rechecks for as long as it is polled.
+    pub(crate) async fn run_rechecks(&self) {
+        let Self { snapshot, gate, breakers, budgets, rechecks, .. } = self;
+        Worker { snapshot, gate, breakers, budgets, rechecks }.run().await;
+    }
+
+    /// At shutdown, names each review that will never be rechecked.
+    pub(crate) fn abandon_rechecks(&self) {
+        self.rechecks.abandon();
+    }
+
+    /// Gives back what a burst has left behind.
+    pub(crate) fn tidy(&self) {
+        self.buffers.trim();
+        self.snapshot().upstream.tidy();
+    }
+
+    /// Called before a scrape, so that requests need not keep the gauges.
+    pub(crate) fn update_gauges(&self) {
+        let (in_flight, queued) = self.gate.load();
+        for (gauge, value) in [
+            (&METRICS.upstream_in_flight, in_flight),
+            (&METRICS.upstream_queued, queued),
+            (&METRICS.buffered_bytes, self.buffers.used()),
+            (&METRICS.rechecks_pending, self.rechecks.len()),
+        ] {
+            gauge.set(value as i64);
+        }
+        for rule in self.snapshot().config.rules.iter().filter(|rule| rule.breaker.is_some()) {
+            let is_open = self.breakers.is_open(&rule.name);
+            METRICS.breaker_open.with_label_values(&[&rule.name]).set(is_open.into());
+        }
+    }
 }
 
-impl<S, In, Out, Error> Next<In, Out, Error> for S where
-    S: Service<In, Response = Out, Error = Error, Future: Send> + Clone + Send + Sync + 'static
-{
-}
-
-/// Makes a layer of an `async fn(request, next)`.
-macro_rules! layer {
-    ($step:path) => {
-        layer_fn(|next| service_fn(move |request| $step(request, Clone::clone(&next))))
-    };
-}
-
-/// The whole stack, outermost first.
-pub(crate) fn stack() -> impl Next<Arrival, Response, Infallible> {
-    ServiceBuilder::new()
-        // Sees every request and response, so the drain misses none.
-        .layer(layer!(observe::observe))
-        // Reads the body and finds the rule, which all that follows depends on.
-        .layer(layer!(intake::intake))
-        // The one place where a failure becomes a response.
-        .layer(layer!(fallback::fallback))
-        // Outside the deadline, so that it counts timeouts and spares callers the wait.
-        .layer(layer!(breaker::breaker))
-        // Outside the queue, because time spent there is the caller's time too.
-        .layer(layer!(deadline::deadline))
-        .layer(layer!(shed::shed))
-        // Inside all that acts on failures, so that a bad answer is one of them.
-        .layer(layer!(verify::verify))
-        .service_fn(upstream)
-}
-
-async fn upstream(call: Arc<Call>) -> Result<Reply, Failure> {
+async fn upstream(buffers: Arc<Buffers>, Stoppable { call, stop }: Stoppable) -> Called {
     let sent = tokio::time::Instant::now();
-    let reply = call.snapshot.upstream.send(&call.outgoing(), call.review.as_ref()).await?;
-    METRICS.upstream_duration.observe(sent.elapsed().as_secs_f64());
-    Ok(reply)
+    let outgoing = Outgoing {
+        head: &call.head,
+        body: &call.body,
+        review: call.review.as_ref(),
+        internal_error_is_failure: call.internal_error_is_failure(),
+        buffers: &buffers,
+        limits: call.snapshot.config.limits,
+        stop: &stop,
+    };
+    let called = call.snapshot.upstream.send(outgoing).await;
+    if called.as_ref().err().is_none_or(|failed| failed.reply.is_some()) {
+        METRICS.upstream_duration.observe(sent.elapsed().as_secs_f64());
+    }
+    called
 }

@@ -1,23 +1,24 @@
 //! Puts admitted reviews to the webhook again, as dry runs, once it is back.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
+use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use parking_lot::Mutex;
-use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
+use super::Snapshot;
+use super::state::{Breakers, Budgets, Gate};
 use crate::admission::{Answer, Review, Verdict};
+use crate::audit::{self, Context, Event, Rechecked, Record};
 use crate::config::Limits;
 use crate::net::buffer::Buffers;
-use crate::policy::{Cause, Rule};
-use crate::proxy::Record;
-use crate::runtime::Runtime;
-use crate::telemetry::log;
-use crate::telemetry::metrics::METRICS;
+use crate::policy::{Cause, Health, Rule};
 use crate::upstream::Outgoing;
 
 const MOST_REVIEWS: usize = 4096;
@@ -29,10 +30,10 @@ const GAP_AFTER_FAILURE: Duration = Duration::from_secs(1);
 const MOST_STRIKES: u32 = 5;
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
-#[derive(Default)]
-pub(crate) struct Rechecks {
+pub(super) struct Rechecks {
     queue: Mutex<Queue>,
     added: Notify,
+    buffers: Arc<Buffers>,
 }
 
 #[derive(Default)]
@@ -44,13 +45,13 @@ struct Queue {
 
 /// All about an admitted review but its body.
 #[derive(Clone)]
-pub(crate) struct Pending {
+struct Pending {
     record: Record,
     rule: String,
     head: http::request::Parts,
     /// Starts at the rule's timeout and doubles, up to the original caller's.
     timeout: Duration,
-    patience: Duration,
+    caller_timeout: Duration,
     /// The patch that the object got.
     patch: Vec<u8>,
     internal_error_is_failure: bool,
@@ -61,13 +62,8 @@ pub(crate) struct Pending {
 }
 
 impl Pending {
-    pub(crate) fn new(
-        record: Record,
-        rule: &Rule,
-        head: &http::request::Parts,
-        patience: Duration,
-        given: &Verdict,
-    ) -> Self {
+    fn new(context: Context, rule: &Rule, given: &Verdict) -> Self {
+        let Context { review, head, caller_timeout, .. } = context;
         // Parsed headers point into the connection's read buffer, which a clone would keep alive.
         let mut copy = http::Request::new(()).into_parts().0;
         copy.method = head.method.clone();
@@ -76,13 +72,13 @@ impl Pending {
         copy.headers = headers
             .filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)))
             .collect();
-        let timeout = rule.timeout().unwrap_or(patience);
+        let timeout = rule.timeout().unwrap_or(caller_timeout);
         Self {
-            record,
+            record: Record::of(review, head),
             rule: rule.name.clone(),
             head: copy,
             timeout,
-            patience: patience.max(timeout),
+            caller_timeout: caller_timeout.max(timeout),
             patch: given.patch.clone(),
             internal_error_is_failure: rule.fallback.covers(Cause::InternalError),
             admitted: Instant::now(),
@@ -101,49 +97,39 @@ impl Pending {
     }
 
     fn report(&self, review: &Review, verdict: &Verdict) {
-        let word = match verdict {
-            Verdict { allowed: false, .. } => "denied",
-            Verdict { patch, .. } if patch.is_empty() || *patch == self.patch => "allowed",
-            _ => "mutated",
-        };
-        let message = match word {
+        let (result, note) = match verdict {
             // Webhooks quote the values that they refuse.
-            "denied" if review.request.is_for_core("secrets") => {
-                Some("(withheld: it may quote the Secret)")
+            Verdict { allowed: false, .. } if review.request.is_for_core("secrets") => {
+                (Rechecked::Denied, Some("(withheld: it may quote the Secret)"))
             }
-            "denied" => Some(verdict.message.as_str()),
-            _ => None,
+            Verdict { allowed: false, message, .. } => (Rechecked::Denied, Some(message.as_str())),
+            Verdict { patch, .. } if patch.is_empty() || *patch == self.patch => {
+                (Rechecked::Allowed, None)
+            }
+            _ => (Rechecked::Mutated, None),
         };
-        METRICS.rechecks.with_label_values(&[&self.rule, word]).inc();
-        log::warn(
-            "recheck",
-            self.record
-                .between(json!({"rule": self.rule, "verdict": word}), json!({"message": message})),
-        );
+        audit::record(Event::Recheck { rule: &self.rule, record: &self.record, result, note });
     }
 
     fn give_up(&self, reason: &str) {
-        METRICS.rechecks.with_label_values(&[&self.rule, "dropped"]).inc();
-        log::warn(
-            "recheck_dropped",
-            self.record.between(json!({"rule": self.rule}), json!({"reason": reason})),
-        );
+        let (result, note) = (Rechecked::Dropped, Some(reason));
+        audit::record(Event::Recheck { rule: &self.rule, record: &self.record, result, note });
     }
 }
 
 impl Rechecks {
-    /// The queue may take a quarter of `limits.bufferBytes`.
-    pub(crate) fn add(
-        &self,
-        pending: Pending,
-        review: &Review,
-        buffers: &'static Buffers,
-        limits: Limits,
-    ) {
+    pub(super) fn new(buffers: Arc<Buffers>) -> Self {
+        Self { queue: Mutex::default(), added: Notify::new(), buffers }
+    }
+
+    /// `given` is the verdict that admitted it. The queue may take a quarter of `limits.bufferBytes`.
+    pub(super) fn add(&self, context: Context, given: &Verdict, limits: Limits) {
+        let Context { review, rule: Some(rule), .. } = context else { return };
+        let pending = Pending::new(context, rule, given);
         let Some(dry_run) = review.to_dry_run() else {
             return pending.give_up("the review cannot be made a dry run");
         };
-        let mut body = buffers.collector(limits, dry_run.len() as u64);
+        let mut body = self.buffers.collector(limits, dry_run.len() as u64);
         let review = body.push(dry_run.into()).ok().and_then(|()| Review::read(&body.finish()));
         let mut queue = self.queue.lock();
         let fits = |review: &Review| {
@@ -156,12 +142,11 @@ impl Rechecks {
         self.added.notify_one();
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.queue.lock().entries.len()
     }
 
-    /// At shutdown, names each review that will never be rechecked.
-    pub(crate) fn abandon(&self) {
+    pub(super) fn abandon(&self) {
         let queue = std::mem::take(&mut *self.queue.lock());
         queue.entries.iter().for_each(|(pending, _)| pending.give_up("the proxy shut down"));
     }
@@ -189,7 +174,7 @@ impl Rechecks {
             }
             None => {
                 pending.failed = true;
-                pending.timeout = (pending.timeout * 2).min(pending.patience);
+                pending.timeout = (pending.timeout * 2).min(pending.caller_timeout);
                 return queue.entries.push_back((pending, review));
             }
         }
@@ -197,55 +182,65 @@ impl Rechecks {
     }
 }
 
-/// Works through the queue for as long as it is polled.
-pub(crate) async fn run(runtime: &'static Runtime) {
-    let rechecks = &runtime.rechecks;
-    loop {
-        let front = rechecks
-            .queue
-            .lock()
-            .entries
-            .front()
-            .map(|(pending, review)| (pending.clone(), review.body().clone()));
-        let Some((pending, body)) = front else {
-            rechecks.added.notified().await;
-            // The webhook has only just failed.
-            sleep(GAP_AFTER_FAILURE).await;
-            continue;
-        };
-        let snapshot = runtime.snapshot.load_full();
-        let (in_flight, waiting) = runtime.gate.load();
-        if waiting > 0 || in_flight > snapshot.config.upstream.max_in_flight.0 / 2 {
-            sleep(GAP_AFTER_FAILURE / 4).await;
-            continue;
+/// Asks about one review at a time, when the webhook has room.
+pub(super) struct Worker<'a> {
+    pub(super) rechecks: &'a Rechecks,
+    pub(super) snapshot: &'a ArcSwap<Snapshot>,
+    pub(super) gate: &'a Gate,
+    /// A recheck's verdict shows that the webhook is back, as any verdict does.
+    pub(super) breakers: &'a Breakers,
+    pub(super) budgets: &'a Budgets,
+}
+
+impl Worker<'_> {
+    pub(super) async fn run(&self) {
+        loop {
+            let front = (self.rechecks.queue.lock().entries.front())
+                .map(|(pending, review)| (pending.clone(), review.body().clone()));
+            let Some((pending, body)) = front else {
+                self.rechecks.added.notified().await;
+                // The webhook has only just failed.
+                sleep(GAP_AFTER_FAILURE).await;
+                continue;
+            };
+            let snapshot = self.snapshot.load_full();
+            let (in_flight, waiting) = self.gate.load();
+            if waiting > 0 || in_flight > snapshot.config.upstream.max_in_flight.0 / 2 {
+                sleep(GAP_AFTER_FAILURE / 4).await;
+                continue;
+            }
+            let (started, path) = (Instant::now(), pending.head.uri.path());
+            let verdict = self.ask(&snapshot, &pending, &body).await;
+            if let Some(verdict) = &verdict {
+                self.breakers.close(path);
+                if let Some(rule) =
+                    snapshot.rule(&pending.rule).filter(|_| !verdict.is_internal_error())
+                {
+                    self.budgets.note(rule, path, Health::Answering);
+                    self.budgets.note_verdict(path);
+                }
+            }
+            self.rechecks.settle(verdict.as_ref());
+            sleep(if verdict.is_some() { GAP.max(started.elapsed()) } else { GAP_AFTER_FAILURE })
+                .await;
         }
-        let (started, review) = (Instant::now(), Review::read(&body));
+    }
+
+    async fn ask(&self, snapshot: &Snapshot, pending: &Pending, body: &Bytes) -> Option<Verdict> {
         let outgoing = Outgoing {
             head: &pending.head,
-            body: &body,
-            buffers: &runtime.buffers,
+            body,
+            review: Some(&Review::read(body)?),
+            internal_error_is_failure: pending.internal_error_is_failure,
+            buffers: &self.rechecks.buffers,
             limits: snapshot.config.limits,
-            denial_seen: &AtomicBool::new(false),
+            // No failure of a recheck admits anything, so what it had read may be dropped.
+            stop: &CancellationToken::new(),
         };
-        let reply =
-            timeout(pending.timeout, snapshot.upstream.send(&outgoing, review.as_ref())).await;
-        let verdict = match reply
-            .ok()
-            .and_then(Result::ok)
-            .zip(review)
-            .map(|(reply, review)| reply.judge(&review))
-        {
-            Some(Answer::Verdict(v))
-                if !(v.is_internal_error() && pending.internal_error_is_failure) =>
-            {
-                Some(v)
-            }
-            _ => None,
-        };
-        if verdict.is_some() {
-            runtime.note_verdict(pending.head.uri.path());
+        match timeout(pending.timeout, snapshot.upstream.send(outgoing)).await.ok()?.ok()?.answer? {
+            Answer::Verdict(verdict) => Some(verdict)
+                .filter(|v| !(v.is_internal_error() && pending.internal_error_is_failure)),
+            Answer::Again | Answer::TooLarge => None,
         }
-        rechecks.settle(verdict.as_ref());
-        sleep(if verdict.is_some() { GAP.max(started.elapsed()) } else { GAP_AFTER_FAILURE }).await;
     }
 }

@@ -48,8 +48,8 @@ struct Pending {
 
 static LOGGER: OnceLock<Logger> = OnceLock::new();
 
-/// Until this is called, records are discarded.
-pub(crate) fn start(level: Level, format: Format) -> std::io::Result<()> {
+/// Until this is called, records are discarded. What it returns writes them, and needs a thread.
+pub(crate) fn start(level: Level, format: Format) -> impl FnOnce() + Send {
     let as_text = match format {
         Format::Auto => std::io::stdout().is_terminal(),
         Format::Json => false,
@@ -61,7 +61,11 @@ pub(crate) fn start(level: Level, format: Format) -> std::io::Result<()> {
         pending: Mutex::default(),
         changed: Condvar::new(),
     });
-    std::thread::Builder::new().name("log".into()).spawn(|| logger.write_forever()).map(drop)
+    // A panic's own message may quote the text that caused it, which may be part of an object.
+    std::panic::set_hook(Box::new(|panic| {
+        warn("panic", json!({"location": panic.location().map(ToString::to_string)}));
+    }));
+    || logger.write_forever()
 }
 
 pub(crate) fn is_debug() -> bool {

@@ -8,13 +8,11 @@ use prometheus::{
     TextEncoder,
 };
 
-use crate::policy::{Action, Cause, Rule};
-
 pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 pub(crate) struct Metrics {
     registry: Registry,
-    reviews: IntCounterVec,
+    pub(crate) reviews: IntCounterVec,
     pub(crate) forwarded: IntCounter,
     pub(crate) fallbacks: IntCounterVec,
     pub(crate) shadow_fallbacks: IntCounterVec,
@@ -38,15 +36,6 @@ pub(crate) struct Metrics {
     pub(crate) connections_shed: IntCounter,
     pub(crate) buffered_bytes: IntGauge,
     pub(crate) log_lines_dropped: IntCounter,
-}
-
-/// One rule's series of `failopen_reviews_total`, looked up once at load.
-pub(crate) struct ReviewCounters {
-    pub(crate) allowed: IntCounter,
-    pub(crate) denied: IntCounter,
-    pub(crate) passed: IntCounter,
-    pub(crate) fallback: IntCounter,
-    pub(crate) abandoned: IntCounter,
 }
 
 impl Metrics {
@@ -170,38 +159,6 @@ impl Metrics {
             ),
             registry,
         }
-    }
-
-    /// Creates the series that alerts watch: `increase` misses the first event of an absent one.
-    /// Reviews that meet no rule count under the empty name.
-    pub(crate) fn declare(&self, rule: Option<&Rule>) -> ReviewCounters {
-        let name = rule.map_or("", |rule| &rule.name);
-        let zero = |family: &IntCounterVec, labels: &[&str]| {
-            family.with_label_values(&[&[name], labels].concat())
-        };
-        if let Some(Rule { fallback, .. }) = rule.filter(|rule| !rule.shadow) {
-            for cause in Cause::ALL.iter().filter(|cause| fallback.covers(**cause)) {
-                if fallback.action() != Action::Defer {
-                    zero(&self.fallbacks, &[fallback.action().as_str(), cause.as_str()]);
-                }
-                if fallback.remember().is_some() {
-                    zero(&self.fallbacks, &["remembered", cause.as_str()]);
-                }
-            }
-            if fallback.budget().is_some() {
-                zero(&self.budget_refusals, &[]);
-            }
-            for verdict in ["allowed", "denied", "mutated", "dropped"]
-                .into_iter()
-                .filter(|_| fallback.rechecks())
-            {
-                zero(&self.rechecks, &[verdict]);
-            }
-        }
-        let [allowed, denied, passed, fallback, abandoned] =
-            ["allowed", "denied", "passed", "fallback", "abandoned"]
-                .map(|outcome| zero(&self.reviews, &[outcome]));
-        ReviewCounters { allowed, denied, passed, fallback, abandoned }
     }
 
     pub(crate) fn render(&self) -> String {

@@ -10,19 +10,27 @@ use crate::admission::{Review, Verdict};
 use crate::config::Config;
 use crate::config::document::Source;
 use crate::config::value::Span;
-use crate::policy::{self, Case, Cause, Decision, Fit, Labels, Rule, RuleState, Selected, Subject};
+use crate::policy::{
+    self, Cause, Decision, Fit, Labels, Outcome, Rule, Selected, Selection, StateView, Subject,
+    Trigger,
+};
 
 /// A review, and what the webhook does with it.
 pub(crate) struct Scenario {
     pub(crate) review: Review,
     pub(crate) path: String,
-    /// `Ok` is the webhook's verdict.
-    pub(crate) webhook: Result<Verdict, Cause>,
+    pub(crate) webhook: Webhook,
     /// Its earlier verdict on an equivalent review.
     pub(crate) earlier: Option<Verdict>,
     pub(crate) namespace_labels: Option<Labels>,
     pub(crate) caller_timeout: Duration,
     pub(crate) date: Timestamp,
+}
+
+/// What the webhook does.
+pub(crate) enum Webhook {
+    Answers(Verdict),
+    Fails(Cause),
 }
 
 pub(crate) struct Explanation<'a> {
@@ -68,70 +76,77 @@ impl Scenario {
             namespace_labels: self.namespace_labels.as_ref(),
             oversized: self.review.body().len() > config.limits.fallback_bytes.0,
         };
-        let (selected, shadows) = policy::select(&config.rules, &subject);
-        let selected = selected
-            .map(|selected| if self.webhook.is_ok() { selected.for_answer() } else { selected });
-        let decide = |selected: Selected| {
-            self.decide(&config.rules[selected.index], subject, selected.doubt)
+        let selection = Selection::of(&config.rules, &subject);
+        let (selected, shadows) = (selection.deciding(self.outcome(None)), &selection.shadows);
+        let decide = |selected: Option<Selected>| {
+            self.decide(selected.map(|selected| selected.among(&config.rules)), &subject)
         };
         let passed_over = config
             .rules
             .iter()
             .enumerate()
-            .take(selected.map_or(usize::MAX, |selected| selected.index));
+            .take(selected.map_or(usize::MAX, |selected| selected.rule));
         let earlier = passed_over.map(|(index, rule)| {
-            let why =
-                match (rule.fit(&subject), shadows.iter().find(|shadow| shadow.index == index)) {
-                    (Fit::Misses("except"), _) => "an `except` entry holds".into(),
-                    (Fit::Misses(key), _) => format!("`{key}` does not hold"),
-                    (Fit::Unknown(why), None) => why.into(),
-                    (_, shadow) => format!(
-                        "a shadow, which would {}",
-                        action(shadow.and_then(|shadow| decide(*shadow)).as_ref())
-                    ),
-                };
+            let why = match (rule.fit(&subject), shadows.iter().find(|shadow| shadow.rule == index))
+            {
+                (Fit::Misses("except"), _) => "an `except` entry holds".into(),
+                (Fit::Misses(key), _) => format!("`{key}` does not hold"),
+                (Fit::Unknown(why), None) => why.to_string(),
+                (_, shadow) => format!(
+                    "a shadow, which would {}",
+                    action(shadow.and_then(|shadow| decide(Some(*shadow))).as_ref())
+                ),
+            };
             (rule.name.as_str(), why)
         });
-        let unmatched = || {
-            self.webhook
-                .as_ref()
-                .err()
-                .filter(|cause| **cause != Cause::InternalError)
-                .map(|cause| Decision::unmatched(*cause))
-        };
         Explanation {
             earlier: earlier.collect(),
-            rule: selected.map(|selected| &config.rules[selected.index]),
-            decision: selected.map_or_else(unmatched, decide),
+            rule: selected.map(|selected| &config.rules[selected.rule]),
+            decision: decide(selected),
         }
     }
 
-    fn decide(
-        &self,
-        rule: &Rule,
-        subject: Subject,
-        doubt: Option<&'static str>,
-    ) -> Option<Decision> {
-        let case = Case {
-            rule,
-            state: &RuleState::default(),
-            subject,
-            doubt,
-            uptime: Duration::ZERO,
-            date: self.date,
-        };
-        if let Some(earlier) = &self.earlier {
-            case.on_verdict(earlier);
-        }
+    fn outcome(&self, rule: Option<&Rule>) -> Outcome<'_> {
         match &self.webhook {
-            Ok(verdict) => case.on_verdict(verdict),
-            Err(Cause::InternalError) if !rule.fallback.covers(Cause::InternalError) => None,
+            Webhook::Answers(verdict) => Outcome::Verdict(verdict),
             // A hang ends under whichever cause the rule's deadline has.
-            Err(Cause::Timeout) => Some(case.on_failure(
-                rule.deadline(self.caller_timeout).map_or(Cause::Timeout, |(_, cause)| cause),
-            )),
-            Err(cause) => Some(case.on_failure(*cause)),
+            Webhook::Fails(Cause::Timeout) => {
+                let deadline = rule.and_then(|rule| rule.deadline(self.caller_timeout));
+                Outcome::NoVerdict(deadline.map_or(Cause::Timeout, |(_, cause)| cause))
+            }
+            Webhook::Fails(cause) => Outcome::NoVerdict(*cause),
         }
+    }
+
+    fn decide(&self, selected: Option<Selected<&Rule>>, subject: &Subject) -> Option<Decision> {
+        let fresh = StateView { spent: None, recall: &|_| None, date: self.date };
+        let remembered = self.earlier.as_ref().and_then(|earlier| {
+            policy::decide(selected, subject, Outcome::Verdict(earlier), fresh).remember?.1
+        });
+        let state = StateView { recall: &|_| remembered.clone(), ..fresh };
+        policy::decide(selected, subject, self.outcome(selected.map(|s| s.rule)), state).decision
+    }
+}
+
+impl Webhook {
+    /// From a cause, a verdict, or neither for a hang. `None` if the two do not go together.
+    ///
+    /// `internalError` and `badPatch` are verdicts, which a rule may or may not take for failures.
+    pub(crate) fn new(cause: Option<Cause>, verdict: Option<Verdict>) -> Option<Self> {
+        Some(match (cause, verdict) {
+            (Some(Cause::InternalError), verdict) => {
+                let denial =
+                    Some(verdict.unwrap_or_default()).filter(|verdict| !verdict.allowed)?;
+                Self::Answers(Verdict { code: 500, ..denial })
+            }
+            (Some(Cause::BadPatch), None) => {
+                let patch = json!([{"op": "remove", "path": "/no such field"}]);
+                Self::Answers(Verdict { patch: patch.to_string().into(), ..Verdict::allow() })
+            }
+            (Some(_), Some(_)) => return None,
+            (None, Some(verdict)) => Self::Answers(verdict),
+            (cause, None) => Self::Fails(cause.unwrap_or(Cause::Timeout)),
+        })
     }
 }
 
@@ -154,8 +169,8 @@ impl Explanation<'_> {
         json!({
             "rule": self.rule.map(|rule| &rule.name),
             "action": action(self.decision.as_ref()),
-            "cause": self.decision.as_ref().map(|decision| decision.cause),
-            "reason": self.decision.as_ref().and_then(|decision| decision.reason),
+            "cause": self.decision.as_ref().map(|decision| decision.trigger.as_str()),
+            "reason": self.decision.as_ref().and_then(|decision| Some(decision.reason?.to_string())),
             "deadlineMs": self.deadline(scenario).map(|after| after.as_millis() as u64),
             "earlier": self.earlier.iter().map(|(rule, why)| json!({"rule": rule, "why": why})).collect::<Value>(),
             "patch": self.verdict().and_then(|verdict| parse(&verdict.patch)),
@@ -190,22 +205,23 @@ impl Explanation<'_> {
             "action",
             match &self.decision {
                 None => "pass: the webhook's answer goes through unchanged".into(),
-                Some(Decision { verdict: None, cause, .. })
-                    if *cause == Cause::InternalError.as_str() =>
-                {
-                    "defer: the webhook's denial stands".into()
-                }
-                Some(Decision { verdict: None, cause, .. }) => {
-                    format!("defer on {cause}: the webhook's failurePolicy decides")
-                }
-                Some(decision) => format!("{} on {}", decision.action, decision.cause),
+                Some(Decision { verdict: None, trigger, .. }) => match trigger {
+                    Trigger::Failure(Cause::InternalError) => {
+                        "defer: the webhook's denial stands".into()
+                    }
+                    Trigger::Failure(Cause::BadPatch) => {
+                        "defer: the webhook's patch fails the request".into()
+                    }
+                    _ => format!("defer on {trigger}: the webhook's failurePolicy decides"),
+                },
+                Some(decision) => format!("{} on {}", decision.action, decision.trigger),
             },
         ));
         rows.extend(
             self.decision
                 .as_ref()
                 .and_then(|decision| decision.reason)
-                .map(|reason| ("reason", reason.into())),
+                .map(|reason| ("reason", reason.to_string())),
         );
         if let Some(verdict) = self.verdict() {
             rows.extend((!verdict.allowed).then(|| ("message", verdict.message.clone())));
@@ -229,7 +245,8 @@ impl Explanation<'_> {
                 ),
             ));
         }
-        if let Some(Rule { fallback, .. }) = self.rule.filter(|_| scenario.webhook.is_err()) {
+        let trigger = self.decision.as_ref().map(|decision| decision.trigger);
+        if let (Some(Rule { fallback, .. }), Some(Trigger::Failure(_))) = (self.rule, trigger) {
             let remember = fallback.remember().map(Span).filter(|_| scenario.earlier.is_none());
             rows.extend(remember.map(|within| ("note", format!("an answer to an equivalent review within {within} would come first (try --remembered)"))));
             rows.extend(

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::explain::{self, Scenario};
+use super::explain::{self, Scenario, Webhook};
 use super::{Error, input};
 use crate::admission::Review;
 use crate::config::Config;
@@ -110,16 +110,15 @@ pub(crate) fn run(
 
 impl TestCase {
     fn scenario(&self, folder: &Path) -> Result<Scenario, Error> {
-        if self.failure.is_some() && self.answer.is_some() {
-            return Err("give `failure` or `answer`, not both".into());
-        }
         let verdict = |answer: &Option<WebhookAnswer>| {
             answer.clone().and_then(|answer| explain::verdict(answer.denial, Some(answer.patch)))
         };
         Ok(Scenario {
             review: self.review(folder)?,
             path: self.path.clone().unwrap_or("/".into()),
-            webhook: verdict(&self.answer).ok_or(self.failure.unwrap_or(Cause::Timeout)),
+            webhook: Webhook::new(self.failure, verdict(&self.answer)).ok_or(
+                "give `failure` or `answer`, not both; only `internalError` goes with a `denial`",
+            )?,
             earlier: verdict(&self.remembered),
             namespace_labels: self.namespace_labels.clone(),
             caller_timeout: Duration::from_secs(

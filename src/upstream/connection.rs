@@ -3,64 +3,72 @@
 //! It has no task of its own: the request that holds it drives it. That saves a hand-off each
 //! way, and a caller that leaves takes the webhook's call with it.
 
+use std::error::Error;
 use std::future::poll_fn;
+use std::io::ErrorKind;
 use std::pin::{Pin, pin};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::task::Context;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::HOST;
-use http::{HeaderValue, Request, Uri};
+use http::response::Parts;
+use http::{HeaderValue, Request, Response, Uri};
 use http_body_util::{BodyExt, Full};
-use hyper::body::Body;
+use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::io::AsyncReadExt;
+use tokio::time::timeout;
 
-use super::stream::Stream;
-use super::{Failure, Outgoing, Reply};
-use crate::admission::mentions_denial;
+use super::stream::{Duplex, Stream, Tap};
+use super::{Answered, Called, Failed, Failure, Outgoing, Reply, Stage};
+use crate::admission::{Answer, Doubt, Ending, Evidence, Received};
+use crate::net::READ_BUFFER;
 use crate::net::buffer::Collector;
 use crate::net::wake::WakeFilter;
-use crate::policy::Cause;
+
+/// How long to wait for the rest of what may be a verdict with too short a length. It is Linux's
+/// least retransmission time, and only a bad answer ever pays it.
+const LINGER: Duration = Duration::from_millis(200);
 
 pub(super) struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
     driver: Driver,
+    tap: Arc<Mutex<Tap>>,
     /// hyper's parts wake one another. Were those wakes the task's, each answer would cost it a poll.
     wakes: WakeFilter,
 }
 
 struct Driver {
-    /// `None` once the connection has ended.
     running: Option<http1::Connection<TokioIo<Stream>, Full<Bytes>>>,
-    /// Whether it ended on something that starts like an HTTP answer.
-    unread_answer: bool,
+    /// Once it has ended: the stream, and what hyper had read but not parsed.
+    ended: Option<(Stream, Bytes)>,
 }
 
-pub(super) enum Broken {
-    /// Nothing of an answer came. On a reused connection, the webhook may just have closed it.
-    Silent(Failure),
-    /// What came is not HTTP as hyper reads it.
-    Unparsed(Failure),
-    Answering(Failure),
+/// An answer so far. It outlives the reading, which may be cut short.
+#[derive(Default)]
+struct Partial {
+    message: Option<(Parts, Collector)>,
+    has_trailers: bool,
 }
 
 impl Connection {
-    pub(super) async fn new(stream: Stream) -> Result<Box<Self>, Failure> {
+    pub(super) async fn new(io: Box<dyn Duplex>) -> Result<Box<Self>, Failure> {
+        let tap = Arc::<Mutex<Tap>>::default();
         let (sender, driver) = http1::Builder::new()
             // Go reads past these, so a denial may come with them.
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
             .ignore_invalid_headers_in_responses(true)
-            .max_buf_size(crate::net::READ_BUFFER)
-            .handshake(TokioIo::new(stream))
+            .max_buf_size(READ_BUFFER)
+            .handshake(TokioIo::new(Stream { io, tap: tap.clone() }))
             .await
-            .map_err(|error| Failure::from_http(&error))?;
-        Ok(Box::new(Self {
-            sender,
-            driver: Driver { running: Some(driver), unread_answer: false },
-            wakes: WakeFilter::new(),
-        }))
+            .map_err(Failure::Http)?;
+        let driver = Driver { running: Some(driver), ended: None };
+        Ok(Box::new(Self { sender, driver, tap, wakes: WakeFilter::new() }))
     }
 
     /// Whether it can take another request, as far as is known without waiting.
@@ -69,36 +77,96 @@ impl Connection {
         self.driver.running.is_some() && self.sender.is_ready()
     }
 
-    pub(super) async fn exchange(
+    /// Whether the latest exchange failed without one byte of an answer.
+    pub(super) fn was_silent(&self) -> bool {
+        self.tap.lock().bytes.is_empty()
+    }
+
+    pub(super) async fn exchange(&mut self, outgoing: Outgoing<'_>, host: &HeaderValue) -> Called {
+        let Self { sender, driver, wakes, tap } = self;
+        tap.lock().clear();
+        let mut partial = Partial::default();
+        let read = {
+            let response = sender.send_request(request(&outgoing, host));
+            let mut reading = pin!(partial.read(response, &outgoing));
+            wakes.wake();
+            let reading = poll_fn(|task| {
+                wakes.poll(task, |cx| {
+                    driver.drive(cx);
+                    reading.as_mut().poll(cx)
+                })
+            });
+            let read = outgoing.stop.run_until_cancelled(reading).await;
+            read.unwrap_or(Err(Failure::Stopped(Stage::Answer)))
+        };
+        let reply = partial.message.map(|(head, body)| Response::from_parts(head, body.finish()));
+        let (failure, reply) = match (read, reply) {
+            (Ok(()), Some(reply)) => {
+                let judge =
+                    |review| Answer::judge(review, reply.status(), reply.headers(), reply.body());
+                match outgoing.review.map(judge).transpose() {
+                    Ok(answer) => {
+                        tap.lock().clear();
+                        return Ok(Answered { reply, answer });
+                    }
+                    Err(defect) => {
+                        (Failure::BadAnswer { status: reply.status(), defect }, Some(reply))
+                    }
+                }
+            }
+            (read, reply) => (read.err().unwrap_or(Failure::ProxyFault), reply),
+        };
+        let evidence =
+            Box::pin(self.examine(&failure, reply.as_ref(), partial.has_trailers, outgoing)).await;
+        let reply = reply.filter(|_| matches!(failure, Failure::BadAnswer { .. })).map(Box::new);
+        Err(Failed { failure, evidence, reply })
+    }
+
+    /// Looks for a denial in all that came, and in all that follows it on the connection.
+    async fn examine(
         &mut self,
-        outgoing: &Outgoing<'_>,
-        host: &HeaderValue,
-    ) -> Result<Reply, Broken> {
-        let Self { sender, driver, wakes } = self;
-        let response = sender.send_request(request(outgoing, host));
-        let mut reply = pin!(async {
-            match response.await {
-                Ok(response) => collect(response, outgoing).await.map_err(Broken::Answering),
-                Err(error) if error.is_parse() => Err(Broken::Unparsed(Failure::from_http(&error))),
-                Err(error) => Err(Broken::Silent(Failure::from_http(&error))),
-            }
-        });
-        wakes.wake();
-        let outcome = poll_fn(|task| {
-            wakes.poll(task, |cx| {
-                driver.drive(cx);
-                reply.as_mut().poll(cx)
-            })
-        });
-        outcome.await.map_err(|broken| match broken {
-            Broken::Unparsed(failure) => {
-                driver.end();
-                // Go is more lenient, and might have found a denial in it.
-                let doubt = driver.unread_answer.then_some("the answer's head cannot be read past");
-                Broken::Unparsed(Failure { doubt, ..failure })
-            }
-            other => other,
-        })
+        failure: &Failure,
+        reply: Option<&Reply>,
+        has_trailers: bool,
+        outgoing: Outgoing<'_>,
+    ) -> Evidence {
+        self.wakes.wake();
+        if !matches!(failure, Failure::BadAnswer { .. }) || !self.is_usable() {
+            self.driver.end();
+        }
+        let ending = match failure {
+            Failure::BadAnswer { .. } if !has_trailers => Ending::Complete,
+            Failure::Stopped(_) => Ending::CutShort,
+            Failure::Http(error) if error.is_user() => return Doubt::NotSent.into(),
+            Failure::Http(error) if is_closed(error) => Ending::CutShort,
+            Failure::BadAnswer { .. } | Failure::Http(_) => Ending::Misframed,
+            _ => return Doubt::AnswerUnread.into(),
+        };
+        let Some(review) = outgoing.review else { return Doubt::AnswerUnread.into() };
+        let tap = self.tap.clone();
+        let inspect = |ending| {
+            let tap = tap.lock();
+            let received = Received {
+                wire: &tap.bytes,
+                wire_is_whole: !tap.overflowed,
+                head: reply.map(|reply| (reply.status(), reply.headers())),
+                body: reply.map_or(&[], |reply| reply.body()),
+                ending,
+            };
+            (Evidence::of(&received, review), received.may_continue())
+        };
+        let (evidence, may_continue) = inspect(ending);
+        if evidence.doubt().is_some() || ending == Ending::CutShort {
+            return evidence;
+        }
+        if may_continue {
+            self.driver.end();
+        }
+        let Some((stream, unparsed)) = self.driver.ended.take() else { return evidence };
+        let (mut rest, mut surplus) = (stream.take(Tap::LONGEST as u64), unparsed.to_vec());
+        let wait = if may_continue { LINGER } else { Duration::ZERO };
+        outgoing.stop.run_until_cancelled(timeout(wait, rest.read_to_end(&mut surplus))).await;
+        if surplus.trim_ascii().is_empty() { evidence } else { inspect(Ending::Misframed).0 }
     }
 }
 
@@ -111,10 +179,39 @@ impl Driver {
 
     /// This is what fails a request that is still waiting.
     fn end(&mut self) {
-        if let Some(ended) = self.running.take() {
-            self.unread_answer = ended.into_parts().read_buf.starts_with(b"HTTP/");
+        if let Some(running) = self.running.take() {
+            let parts = running.into_parts();
+            self.ended = Some((parts.io.into_inner(), parts.read_buf));
         }
     }
+}
+
+impl Partial {
+    async fn read(
+        &mut self,
+        response: impl Future<Output = hyper::Result<Response<Incoming>>>,
+        outgoing: &Outgoing<'_>,
+    ) -> Result<(), Failure> {
+        let (head, mut body) = response.await.map_err(Failure::Http)?.into_parts();
+        let collector = outgoing.buffers.collector(outgoing.limits, body.size_hint().lower());
+        let (_, collector) = self.message.insert((head, collector));
+        while !body.is_end_stream()
+            && let Some(frame) = body.frame().await
+        {
+            match frame.map_err(Failure::Http)?.into_data() {
+                Ok(chunk) => collector.push(chunk).map_err(|_| Failure::NoRoomForAnswer)?,
+                Err(_) => self.has_trailers = true,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether the connection simply ended, as opposed to carrying something that cannot be parsed.
+fn is_closed(error: &hyper::Error) -> bool {
+    let kind = error.source().and_then(|source| source.downcast_ref()).map(std::io::Error::kind);
+    error.is_incomplete_message()
+        || matches!(kind, Some(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset))
 }
 
 fn request(outgoing: &Outgoing, default_host: &HeaderValue) -> Request<Full<Bytes>> {
@@ -129,49 +226,4 @@ fn request(outgoing: &Outgoing, default_host: &HeaderValue) -> Request<Full<Byte
         authority.unwrap_or_else(|| default_host.clone())
     });
     request
-}
-
-async fn collect(
-    response: http::Response<hyper::body::Incoming>,
-    outgoing: &Outgoing<'_>,
-) -> Result<Reply, Failure> {
-    let (head, mut body) = response.into_parts();
-    let collector = outgoing.buffers.collector(outgoing.limits, body.size_hint().lower());
-    let mut partial = Partial { collector: Some(collector), headers: &head.headers, outgoing };
-    while let Some(collector) = &mut partial.collector
-        && !body.is_end_stream()
-        && let Some(frame) = body.frame().await
-    {
-        if let Ok(chunk) = frame.map_err(|error| Failure::from_http(&error))?.into_data() {
-            collector.push(chunk).map_err(|_| {
-                Failure::new(
-                    Cause::Overloaded,
-                    "no room for the webhook's answer within limits.bufferBytes",
-                )
-                .in_doubt("the webhook's answer was not read")
-            })?;
-        }
-    }
-    let body = partial.collector.take().map(Collector::finish).unwrap_or_default();
-    drop(partial);
-    Ok(Reply { head, body })
-}
-
-/// An answer so far. If it is reset or runs out of time, a denial in it must still count.
-struct Partial<'a> {
-    collector: Option<Collector>,
-    headers: &'a http::HeaderMap,
-    outgoing: &'a Outgoing<'a>,
-}
-
-impl Drop for Partial<'_> {
-    fn drop(&mut self) {
-        if self
-            .collector
-            .as_ref()
-            .is_some_and(|so_far| mentions_denial(self.headers, so_far.as_ref()))
-        {
-            self.outgoing.denial_seen.store(true, Relaxed);
-        }
-    }
 }

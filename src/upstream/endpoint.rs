@@ -9,13 +9,15 @@ use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
+use tokio_util::sync::CancellationToken;
 
-use super::connection::{Broken, Connection};
-use super::replicas::Health;
-use super::stream::Stream;
-use super::{Failure, Outgoing, Reply};
+use super::connection::Connection;
+use super::dial::Dialer;
+use super::health::Health;
+use super::stream::Duplex;
+use super::{Called, Failed, Failure, Outgoing, Stage};
+use crate::admission::Doubt;
 use crate::net::socket::Socket;
-use crate::policy::Cause;
 
 /// Well below Go servers' 90 s, so that the webhook is rarely the one to close.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
@@ -24,15 +26,13 @@ const LONGEST_IDLE: Duration = Duration::from_secs(30);
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(30);
 
 pub(super) struct Endpoint {
-    host: String,
-    port: u16,
+    dialer: Dialer,
     /// `host:port`.
-    pub(super) authority: HeaderValue,
+    authority: HeaderValue,
     security: Security,
-    connect_timeout: Duration,
     /// The most recently used last. Bounded by `maxInFlight`, since each was once in flight.
     idle: Mutex<Vec<(Box<Connection>, Instant)>>,
-    pub(super) health: Mutex<Health>,
+    pub(super) health: Health,
 }
 
 #[derive(Clone)]
@@ -53,44 +53,43 @@ impl Endpoint {
         let authority =
             if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
         Self {
-            host: host.into(),
-            port,
+            dialer: Dialer::new(host, port, connect_timeout),
             authority: authority.parse().expect("a DNS name or an IP address"),
             security,
-            connect_timeout,
             idle: Mutex::default(),
-            health: Mutex::default(),
+            health: Health::new(&authority),
         }
     }
 
     /// A webhook may close a pooled connection just as it is reused. Then, and only then, the
     /// request is sent once more, on a new one.
-    pub(super) async fn send(&self, outgoing: &Outgoing<'_>) -> Result<Reply, Failure> {
+    pub(super) async fn send(&self, outgoing: Outgoing<'_>) -> Called {
         let mut pooled = self.checkout();
         loop {
-            let reused = pooled.is_some();
+            let mut suspicion = Suspicion(pooled.is_some().then(|| (self, Instant::now())));
             let mut connection = match pooled.take() {
                 Some(connection) => connection,
                 // Boxed, so that a handshake's state does not weigh on every request's future.
-                None => Box::pin(self.connect()).await?,
+                None => Box::pin(self.connect(outgoing.stop)).await?,
             };
-            match connection.exchange(outgoing, &self.authority).await {
-                Ok(reply) => {
-                    self.idle.lock().push((connection, Instant::now()));
-                    return Ok(reply);
+            let called = connection.exchange(outgoing, &self.authority).await;
+            match called.as_ref().err().map(|failed| &failed.failure) {
+                Some(Failure::Stopped(_)) if connection.was_silent() => return called,
+                Some(Failure::Http(_))
+                    if connection.was_silent() && suspicion.0.take().is_some() =>
+                {
+                    continue;
                 }
-                Err(Broken::Silent(_)) if reused => {}
-                Err(
-                    Broken::Silent(failure)
-                    | Broken::Unparsed(failure)
-                    | Broken::Answering(failure),
-                ) => return Err(failure),
+                Some(_) if !connection.is_usable() => {}
+                _ => self.idle.lock().push((connection, Instant::now())),
             }
+            suspicion.0 = None;
+            return called;
         }
     }
 
     pub(super) async fn probe(&self) -> Result<impl Future<Output = Result<(), Failure>>, Failure> {
-        let tcp = self.dial().await?;
+        let tcp = self.dialer.connect(self.dialer.resolve().await?).await?;
         Ok(async { self.secure(tcp).await.map(drop) })
     }
 
@@ -109,37 +108,46 @@ impl Endpoint {
         }
     }
 
-    async fn connect(&self) -> Result<Box<Connection>, Failure> {
-        Connection::new(self.secure(self.dial().await?).await?).await
+    async fn connect(&self, stop: &CancellationToken) -> Result<Box<Connection>, Failed> {
+        if matches!(self.security, Security::NotLoaded) {
+            return Err(Failure::NotReady.in_doubt(Doubt::NotReady));
+        }
+        let connect = async {
+            let addresses = stop.run_until_cancelled(self.dialer.resolve()).await;
+            let addresses = addresses.ok_or(Failure::Stopped(Stage::Lookup))??;
+            let connection = stop.run_until_cancelled(async {
+                Connection::new(self.secure(self.dialer.connect(addresses).await?).await?).await
+            });
+            connection.await.ok_or(Failure::Stopped(Stage::Connect))?
+        };
+        connect.await.map_err(Failure::unsent)
     }
 
-    async fn dial(&self) -> Result<Socket, Failure> {
-        let dialled =
-            timeout(self.connect_timeout, TcpStream::connect((self.host.as_str(), self.port)))
-                .await;
-        let tcp = dialled.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let tcp = tcp.and_then(|tcp| tcp.set_nodelay(true).map(|()| tcp.into()));
-        tcp.map_err(|error| {
-            Failure::from_io(&format!("connecting to {}:{}", self.host, self.port), &error)
-        })
-    }
-
-    async fn secure(&self, tcp: Socket) -> Result<Stream, Failure> {
+    async fn secure(&self, tcp: TcpStream) -> Result<Box<dyn Duplex>, Failure> {
+        let socket = Socket::from(tcp);
         match &self.security {
-            Security::Plain => Ok(Stream(Box::new(tcp))),
+            Security::Plain => Ok(Box::new(socket)),
             Security::Tls(config, name) => {
-                let handshake = TlsConnector::from(config.clone()).connect(name.clone(), tcp);
+                let handshake = TlsConnector::from(config.clone()).connect(name.clone(), socket);
                 let stream = timeout(LONGEST_HANDSHAKE, handshake)
                     .await
                     .unwrap_or_else(|elapsed| Err(elapsed.into()));
-                Ok(Stream(Box::new(
-                    stream.map_err(|error| Failure::from_io("TLS handshake", &error))?,
-                )))
+                Ok(Box::new(stream.map_err(Failure::Handshake)?))
             }
-            Security::NotLoaded => {
-                Err(Failure::new(Cause::Unavailable, "a file under `upstream` is not usable yet")
-                    .in_doubt("the proxy is not ready"))
-            }
+            Security::NotLoaded => Err(Failure::NotReady),
+        }
+    }
+}
+
+/// Holds the time at which a pooled connection was reused. If that call is given up on without an
+/// answer, the connections that have been idle since before it are closed too: a lost NAT entry or
+/// a replaced pod silences them all at once, and each would otherwise cost one review its timeout.
+struct Suspicion<'a>(Option<(&'a Endpoint, Instant)>);
+
+impl Drop for Suspicion<'_> {
+    fn drop(&mut self) {
+        if let Some((endpoint, reused)) = self.0 {
+            endpoint.idle.lock().retain(|(_, idle_since)| *idle_since > reused);
         }
     }
 }

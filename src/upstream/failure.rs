@@ -1,60 +1,145 @@
-//! Why a call has no answer from the webhook. Classified once, beside the I/O.
+//! Why a call has no usable answer. Each kind has one cause and one status.
 
 use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
 use http::StatusCode;
 
 use super::Reply;
+use crate::admission::{Defect, Doubt, Evidence};
+use crate::config::value::Span;
 use crate::net::is_out_of_descriptors;
 use crate::policy::Cause;
 use crate::text;
 
-pub(crate) struct Failure {
-    pub(crate) cause: Cause,
-    /// For the log and for a deferred call's `Status`. It never quotes a body.
-    pub(crate) detail: String,
-    /// What a deferred call gets, unless there is a `reply`.
-    pub(crate) status: StatusCode,
-    /// The webhook's own bad answer.
+/// A failure, and what is known of the bytes that came with it.
+#[derive(Debug)]
+pub(crate) struct Failed {
+    pub(crate) failure: Failure,
+    pub(crate) evidence: Evidence,
+    /// The webhook's own bad answer, which a deferred call gets.
     pub(crate) reply: Option<Box<Reply>>,
-    /// Why no rule may answer this failure with an allow.
-    pub(crate) doubt: Option<&'static str>,
+}
+
+/// The text is for the log and for a deferred call's `Status`. It never quotes a body.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("the request is larger than limits.bodyBytes ({0} bytes)")]
+    RequestTooLarge(usize),
+    #[error("the request's body broke off")]
+    RequestBrokeOff,
+    #[error("the request's body came too slowly")]
+    RequestTooSlow,
+    #[error("no room for the request within limits.bufferBytes")]
+    NoRoomForRequest,
+    #[error("the caller took most of the time to send the review")]
+    SlowUpload,
+
+    #[error("the rule's breaker is open")]
+    BreakerOpen(Cause),
+    #[error("the queue for upstream.maxInFlight is full")]
+    QueueFull,
+    #[error("its time went in the queue for upstream.maxInFlight")]
+    QueueTooSlow,
+    #[error("a file under `upstream` is not usable yet")]
+    NotReady,
+    #[error("a fault in the proxy; please report it")]
+    ProxyFault,
+
+    #[error("looking up {host}: {error}")]
+    Lookup { host: String, error: Arc<io::Error> },
+    #[error("connecting to {address}: {error}")]
+    Connect { address: String, error: io::Error },
+    #[error("TLS handshake: {0}")]
+    Handshake(io::Error),
+    #[error("{}", text::chain(.0))]
+    Http(hyper::Error),
+    #[error("no room for the webhook's answer within limits.bufferBytes")]
+    NoRoomForAnswer,
+    #[error("the webhook's answer (HTTP {}) is unusable: {defect}", status.as_u16())]
+    BadAnswer { status: StatusCode, defect: Defect },
+
+    /// The attempt was told to stop. Whoever told it knows why, and puts that in its place.
+    #[error("no answer{0}")]
+    Stopped(Stage),
+    #[error("no answer within {}{stage}", Span(*after))]
+    Deadline { after: Duration, cause: Cause, stage: Stage },
+    #[error("no answer before the proxy's shutdown")]
+    Shutdown,
+}
+
+/// How far an attempt had come when it was stopped.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Stage {
+    #[error(": still looking up the webhook's name")]
+    Lookup,
+    #[error(": still connecting")]
+    Connect,
+    #[error("")]
+    Answer,
 }
 
 impl Failure {
-    pub(crate) fn new(cause: Cause, detail: impl Into<String>) -> Self {
-        let status = match cause {
-            Cause::Timeout | Cause::CallerDeadline => StatusCode::GATEWAY_TIMEOUT,
-            Cause::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
-            Cause::Unavailable | Cause::BadResponse | Cause::InternalError => {
-                StatusCode::BAD_GATEWAY
+    pub(crate) fn cause(&self) -> Cause {
+        match self {
+            Self::RequestBrokeOff | Self::RequestTooSlow | Self::SlowUpload => {
+                Cause::CallerDeadline
             }
-        };
-        Self { cause, detail: detail.into(), status, reply: None, doubt: None }
-    }
-
-    pub(crate) fn in_doubt(self, why: &'static str) -> Self {
-        Self { doubt: Some(why), ..self }
-    }
-
-    /// Running out of descriptors, ports or memory is our fault, and a flood can cause it.
-    pub(super) fn from_io(doing: &str, error: &io::Error) -> Self {
-        let ours = is_out_of_descriptors(error)
-            || matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::AddrNotAvailable);
-        Self::new(
-            if ours { Cause::Overloaded } else { Cause::Unavailable },
-            format!("{doing}: {error}"),
-        )
-    }
-
-    pub(super) fn from_http(error: &hyper::Error) -> Self {
-        let detail = text::chain(error);
-        if error.is_parse() {
-            Self::new(Cause::BadResponse, detail)
-        } else if error.is_user() {
-            Self::new(Cause::Unavailable, detail).in_doubt("the proxy could not send the request")
-        } else {
-            Self::new(Cause::Unavailable, detail)
+            Self::RequestTooLarge(_)
+            | Self::NoRoomForRequest
+            | Self::NoRoomForAnswer
+            | Self::QueueFull
+            | Self::QueueTooSlow
+            | Self::BadAnswer { status: StatusCode::TOO_MANY_REQUESTS, .. } => Cause::Overloaded,
+            Self::Lookup { error, .. } => cause_of(error),
+            Self::Connect { error, .. } | Self::Handshake(error) => cause_of(error),
+            Self::Http(error) if error.is_parse() => Cause::BadResponse,
+            Self::Http(_) | Self::NotReady | Self::ProxyFault => Cause::Unavailable,
+            Self::BadAnswer { .. } => Cause::BadResponse,
+            Self::BreakerOpen(cause) | Self::Deadline { cause, .. } => *cause,
+            Self::Stopped(_) => Cause::Timeout,
+            Self::Shutdown => Cause::Shutdown,
         }
     }
+
+    /// What a deferred call gets, unless the webhook sent an answer of its own.
+    pub(crate) fn status(&self) -> StatusCode {
+        match (self, self.cause()) {
+            (Self::RequestTooLarge(_), _) => StatusCode::PAYLOAD_TOO_LARGE,
+            (Self::RequestBrokeOff, _) => StatusCode::BAD_REQUEST,
+            (Self::RequestTooSlow, _) => StatusCode::REQUEST_TIMEOUT,
+            (_, Cause::Timeout | Cause::CallerDeadline) => StatusCode::GATEWAY_TIMEOUT,
+            (_, Cause::Overloaded | Cause::Shutdown) => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::BAD_GATEWAY,
+        }
+    }
+
+    /// For a call that ended before the webhook was sent the review.
+    pub(crate) fn unsent(self) -> Failed {
+        Failed { failure: self, evidence: Evidence::NO_BYTES, reply: None }
+    }
+
+    pub(crate) fn in_doubt(self, doubt: Doubt) -> Failed {
+        Failed { failure: self, evidence: doubt.into(), reply: None }
+    }
+}
+
+impl Failed {
+    /// The same evidence under another failure.
+    pub(crate) fn because(self, failure: Failure) -> Self {
+        Self { failure, evidence: self.evidence, reply: None }
+    }
+
+    /// With what another attempt at the same review has read.
+    pub(crate) fn with(self, other: Evidence) -> Self {
+        Self { evidence: self.evidence.and(other), ..self }
+    }
+}
+
+/// Running out of descriptors, ports or memory is our fault, and a flood can cause it.
+fn cause_of(error: &io::Error) -> Cause {
+    let ours = is_out_of_descriptors(error)
+        || matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::AddrNotAvailable);
+    if ours { Cause::Overloaded } else { Cause::Unavailable }
 }

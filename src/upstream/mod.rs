@@ -1,21 +1,27 @@
-//! Calls the webhook, over pooled connections and, if configured, at other replicas.
+//! Calls the webhook, over pooled connections and, if configured, at other replicas. Each answer is
+//! judged once, where it is read.
 
 mod connection;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod damage;
+mod dial;
 mod endpoint;
 mod failure;
 pub(crate) mod headers;
+mod health;
+mod rank;
 mod replicas;
 mod stream;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bytes::Bytes;
 use rustls::pki_types::ServerName;
+use tokio_util::sync::CancellationToken;
 
 use self::endpoint::{Endpoint, Security};
-pub(crate) use self::failure::Failure;
+pub(crate) use self::failure::{Failed, Failure, Stage};
 pub(crate) use self::replicas::Replicas;
 use crate::admission::{Answer, Review};
 use crate::config::{self, Limits};
@@ -27,20 +33,32 @@ pub(crate) struct Upstream {
 }
 
 /// A request for the webhook.
+#[derive(Clone, Copy)]
 pub(crate) struct Outgoing<'a> {
     pub(crate) head: &'a http::request::Parts,
     pub(crate) body: &'a Bytes,
-    pub(crate) buffers: &'static Buffers,
+    /// `None` for anything but an admission review.
+    pub(crate) review: Option<&'a Review>,
+    /// The rule takes `allowed: false` with a code of 500 or more for a failure.
+    pub(crate) internal_error_is_failure: bool,
+    pub(crate) buffers: &'a Arc<Buffers>,
     pub(crate) limits: Limits,
-    /// Set if an answer that never reaches the caller said `allowed: false`.
-    pub(crate) denial_seen: &'a AtomicBool,
+    /// Ends the call at once. Unlike dropping it, this keeps what it has read.
+    pub(crate) stop: &'a CancellationToken,
 }
 
-/// The webhook's whole answer.
-pub(crate) struct Reply {
-    pub(crate) head: http::response::Parts,
-    pub(crate) body: Bytes,
+/// What became of a call.
+pub(crate) type Called = Result<Answered, Failed>;
+
+#[derive(Debug)]
+pub(crate) struct Answered {
+    pub(crate) reply: Reply,
+    /// `None` if the request was no admission review.
+    pub(crate) answer: Option<Answer>,
 }
+
+/// The webhook's whole HTTP answer.
+pub(crate) type Reply = http::Response<Bytes>;
 
 impl Upstream {
     /// `tls` is `None` while a file that it needs is unusable.
@@ -63,28 +81,27 @@ impl Upstream {
             .or(service_name)
             .unwrap_or(url.host.0.clone());
         let secured = tls.map_or(Security::NotLoaded, |tls| Security::Tls(tls, name));
-        // With somewhere else to go, a lost packet is worth less patience. Alone, no caller waits longer.
-        let patience = Duration::from_secs(if config.replicas.is_some() { 1 } else { 30 });
+        // 1 s with replicas, for fast failover. Otherwise 30 s, the longest that a caller waits.
+        let connect_timeout = Duration::from_secs(if config.replicas.is_some() { 1 } else { 30 });
         let security = if url.tls { secured.clone() } else { Security::Plain };
         Self {
-            first: Arc::new(Endpoint::new(&url.host.0.to_str(), url.port, security, patience)),
+            first: Arc::new(Endpoint::new(
+                &url.host.0.to_str(),
+                url.port,
+                security,
+                connect_timeout,
+            )),
             replicas: config
                 .replicas
                 .as_ref()
-                .map(|replicas| Replicas::new(replicas, secured, patience)),
+                .map(|replicas| Replicas::new(replicas, secured, connect_timeout)),
         }
     }
 
     /// Only a review may go to more than one replica: anything else is just forwarded.
-    pub(crate) async fn send(
-        &self,
-        outgoing: &Outgoing<'_>,
-        review: Option<&Review>,
-    ) -> Result<Reply, Failure> {
-        match self.replicas.as_ref().zip(review) {
-            Some((replicas, review)) => {
-                Box::pin(replicas.race(&self.first, outgoing, review)).await
-            }
+    pub(crate) async fn send(&self, outgoing: Outgoing<'_>) -> Called {
+        match self.replicas.as_ref().filter(|_| outgoing.review.is_some()) {
+            Some(replicas) => Box::pin(replicas.race(&self.first, outgoing)).await,
             None => self.first.send(outgoing).await,
         }
     }
@@ -103,8 +120,12 @@ impl Upstream {
     }
 }
 
-impl Reply {
-    pub(crate) fn judge(&self, review: &Review) -> Answer {
-        Answer::judge(review, self.head.status, &self.head.headers, &self.body)
+#[cfg(test)]
+impl Answered {
+    pub(crate) fn for_test(verdict: crate::admission::Verdict) -> Self {
+        Self {
+            reply: Reply::new("the webhook's own".into()),
+            answer: Some(Answer::Verdict(verdict)),
+        }
     }
 }

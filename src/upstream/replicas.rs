@@ -1,4 +1,4 @@
-//! Asks other replicas when the first choice is unreachable or slow: a verdict beats a fallback.
+//! Asks other replicas when the first choice fails or is slow: a verdict beats a fallback.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,23 +8,20 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use parking_lot::Mutex;
-use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
+use tower::retry::budget::{Budget, TpsBudget};
 
 use super::endpoint::{Endpoint, Security};
-use super::{Failure, Outgoing, Reply};
-use crate::admission::{Answer, Review};
+use super::rank::Rank;
+use super::{Answered, Called, Outgoing};
+use crate::admission::Answer;
 use crate::config;
-use crate::policy::Cause;
-use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
+use crate::words::words;
 
 /// The first choice may be a Service that leads to the same bad replica as the second.
 const MOST_ATTEMPTS: usize = 3;
-const FAILURES_TO_EJECT: u32 = 3;
-/// An ejected endpoint gets one live review this often, and this long before another is asked.
-const PROBE_EVERY: Duration = Duration::from_secs(1);
+/// How long an ejected replica gets before another is asked.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub(crate) struct Replicas {
@@ -33,22 +30,15 @@ pub(crate) struct Replicas {
     connect_timeout: Duration,
     hedge_after: Option<Duration>,
     turn: AtomicUsize,
-    allowance: Mutex<Allowance>,
+    /// Caps hedges, and attempts at replicas that are failing too, at a tenth of the calls plus ten
+    /// a second, so that an overloaded webhook is not asked everything three times.
+    extra_attempts: TpsBudget,
 }
 
-#[derive(Default)]
-pub(super) struct Health {
-    failures: u32,
-    /// Set while ejected.
-    next_probe: Option<Instant>,
-}
-
-/// Caps extra attempts at a tenth of the calls plus ten a second, with up to 100 saved, so that
-/// an overloaded webhook is not asked everything twice.
-struct Allowance {
-    attempts: f64,
-    refilled: Instant,
-}
+words!(
+    /// Why another replica was asked.
+    Why { Unreachable = "unreachable", Failed = "failed", Slow = "slow" }
+);
 
 impl Replicas {
     pub(super) fn new(
@@ -62,11 +52,11 @@ impl Replicas {
             connect_timeout,
             hedge_after: config.hedge_after.map(|span| span.0),
             turn: AtomicUsize::new(0),
-            allowance: Mutex::new(Allowance {
-                attempts: Allowance::MOST,
-                refilled: Instant::now(),
-            }),
+            extra_attempts: TpsBudget::new(Duration::from_secs(10), 10, 0.1),
         };
+        for why in Why::ALL {
+            METRICS.extra_attempts.with_label_values(&[why.as_str()]);
+        }
         replicas.set(&config.addresses);
         replicas
     }
@@ -96,80 +86,63 @@ impl Replicas {
         endpoints.iter().for_each(|(_, endpoint)| endpoint.tidy());
         let all = || endpoints.iter().map(|(_, endpoint)| &**endpoint).chain([first]);
         for (state, ejected) in [("healthy", false), ("ejected", true)] {
-            let count = all().filter(|endpoint| endpoint.is_ejected() == ejected).count();
+            let count = all().filter(|endpoint| endpoint.health.is_ejected() == ejected).count();
             METRICS.replicas.with_label_values(&[state]).set(count as i64);
         }
     }
 
-    /// The first usable answer wins. An unusable one is final unless another attempt is under way.
-    pub(super) async fn race(
-        &self,
-        first: &Arc<Endpoint>,
-        outgoing: &Outgoing<'_>,
-        review: &Review,
-    ) -> Result<Reply, Failure> {
-        self.allowance.lock().earn();
-        let order = self.order(first);
+    /// The first verdict ends the race. Whatever the other attempts have read by then is ranked too.
+    pub(super) async fn race(&self, first: &Arc<Endpoint>, outgoing: Outgoing<'_>) -> Called {
+        self.extra_attempts.deposit();
+        let (order, stop) = (self.order(first), outgoing.stop.child_token());
+        let outgoing = Outgoing { stop: &stop, ..outgoing };
         let attempt = async |index: usize| (index, order[index].send(outgoing).await);
         let mut running: FuturesUnordered<_> = [attempt(0)].into_iter().collect();
-        let mut waiting_on = vec![0];
-        let mut started = 1;
-        let mut bad_reply = None;
+        // One for each attempt that has started; `None` until it ends.
+        let mut ranks: Vec<Option<Rank>> = vec![None];
+        let mut best: Option<(Rank, Called)> = None;
         loop {
+            let next = order.get(ranks.len()).map(|endpoint| &endpoint.health);
+            let next = next.filter(|_| !stop.is_cancelled());
             // Leaving an ejected endpoint adds no load to those that work.
-            let free = waiting_on.iter().all(|index| order[*index].is_ejected());
-            let patience = if free {
-                Some(self.hedge_after.map_or(PROBE_TIMEOUT, |after| after.min(PROBE_TIMEOUT)))
-            } else {
-                self.hedge_after
-            };
-            let patience =
-                patience.filter(|_| order.get(started).is_some_and(|next| !next.is_ejected()));
-            let reason = tokio::select! {
-                Some((index, result)) = running.next() => {
-                    waiting_on.retain(|waiting| *waiting != index);
-                    match result {
-                        Ok(reply) => {
-                            order[index].note_answer();
-                            // Whoever started earlier and has still not answered is the slow one.
-                            let Answer::Failure { may_deny, .. } = reply.judge(review) else {
-                                waiting_on.iter().filter(|slow| **slow < index).for_each(|slow| order[*slow].note_failure());
-                                return Ok(reply);
-                            };
-                            outgoing.denial_seen.fetch_or(may_deny, Relaxed);
-                            if running.is_empty() {
-                                return Ok(reply);
-                            }
-                            bad_reply = Some(reply);
-                            continue;
-                        }
-                        Err(failure) => {
-                            let unreachable = failure.cause == Cause::Unavailable && failure.doubt.is_none();
-                            if unreachable {
-                                order[index].note_failure();
-                            }
-                            let may_retry = unreachable && started < order.len();
-                            if !may_retry || !(order[index].is_ejected() || self.allowance.lock().take()) {
-                                if running.is_empty() {
-                                    return bad_reply.ok_or(failure);
-                                }
-                                continue;
-                            }
-                            "unreachable"
-                        }
+            let is_probing =
+                ranks.iter().zip(&order).all(|(rank, at)| rank.is_some() || at.health.is_ejected());
+            let hedge_after =
+                self.hedge_after.into_iter().chain(is_probing.then_some(PROBE_TIMEOUT));
+            let hedge_after =
+                hedge_after.min().filter(|_| next.is_some_and(|next| !next.is_ejected()));
+            let why = tokio::select! {
+                Some((index, called)) = running.next() => {
+                    let rank = Rank::of(&called, outgoing.internal_error_is_failure);
+                    note_health(&order[..=index], &ranks, rank, &called);
+                    ranks[index] = Some(rank);
+                    if rank.is_final() {
+                        stop.cancel();
+                    }
+                    let better = best.take().filter(|(best, _)| *best > rank).unwrap_or((rank, called));
+                    let fails_over = better.0.is_no_verdict()
+                        && !stop.is_cancelled()
+                        && next.is_some_and(|next| !next.last_failed() || self.extra_attempts.withdraw());
+                    if !fails_over && running.is_empty() {
+                        return better.1;
+                    }
+                    best = Some(better);
+                    match rank {
+                        _ if !fails_over => continue,
+                        Rank::Unreachable => Why::Unreachable,
+                        _ => Why::Failed,
                     }
                 }
-                () = sleep(patience.unwrap_or_default()), if patience.is_some() => {
-                    if !free && !self.allowance.lock().take() {
+                () = sleep(hedge_after.unwrap_or_default()), if hedge_after.is_some() => {
+                    if stop.is_cancelled() || !(is_probing || self.extra_attempts.withdraw()) {
                         continue;
                     }
-                    "slow"
+                    Why::Slow
                 }
             };
-            METRICS.extra_attempts.with_label_values(&[reason]).inc();
-            running.push(attempt(started));
-            waiting_on.push(started);
-            started += 1;
+            METRICS.extra_attempts.with_label_values(&[why.as_str()]).inc();
+            running.push(attempt(ranks.len()));
+            ranks.push(None);
         }
     }
 
@@ -181,8 +154,8 @@ impl Replicas {
         let turn = self.turn.fetch_add(1, Relaxed) % order.len().max(1);
         order.rotate_left(turn);
         order.insert(0, first.clone());
-        order.sort_by_cached_key(|endpoint| endpoint.is_ejected());
-        if let Some(due) = order.iter().position(|endpoint| endpoint.take_probe()) {
+        order.sort_by_cached_key(|endpoint| endpoint.health.is_ejected());
+        if let Some(due) = order.iter().position(|endpoint| endpoint.health.take_probe()) {
             order[..=due].rotate_right(1);
         }
         order.truncate(MOST_ATTEMPTS);
@@ -190,67 +163,29 @@ impl Replicas {
     }
 }
 
-impl Endpoint {
-    fn is_ejected(&self) -> bool {
-        self.health.lock().next_probe.is_some()
-    }
-
-    fn take_probe(&self) -> bool {
-        let now = Instant::now();
-        self.health
-            .lock()
-            .next_probe
-            .as_mut()
-            .filter(|due| **due <= now)
-            .map(|due| *due = now + PROBE_EVERY)
-            .is_some()
-    }
-
-    fn note_answer(&self) {
-        if std::mem::take(&mut *self.health.lock()).next_probe.is_some() {
-            log::info("replica_restored", json!({"address": self.authority.to_str().ok()}));
+/// The last of `asked` has ended with `called`. `ranks` are of the attempts that ended before it.
+fn note_health(asked: &[Arc<Endpoint>], ranks: &[Option<Rank>], rank: Rank, called: &Called) {
+    let Some((ended, earlier)) = asked.split_last() else { return };
+    match called {
+        Ok(Answered { answer: Some(Answer::Verdict(verdict)), .. })
+            if verdict.is_internal_error() =>
+        {
+            ended.health.note_failure();
         }
-    }
-
-    fn note_failure(&self) {
-        let mut health = self.health.lock();
-        health.failures = health.failures.saturating_add(1);
-        if health.failures == FAILURES_TO_EJECT {
-            health.next_probe = Some(Instant::now() + PROBE_EVERY);
-            log::warn("replica_ejected", json!({"address": self.authority.to_str().ok()}));
+        Ok(_) => {
+            ended.health.note_verdict();
+            // The review can be answered, so whoever was asked first and gave no verdict is at fault.
+            for (endpoint, rank) in earlier.iter().zip(ranks) {
+                if rank.is_none_or(|rank| rank != Rank::Unreachable && !rank.is_final()) {
+                    endpoint.health.strike();
+                }
+            }
         }
-    }
-}
-
-impl Allowance {
-    const MOST: f64 = 100.0;
-
-    fn earn(&mut self) {
-        self.attempts = (self.attempts + 0.1).min(Self::MOST);
-    }
-
-    fn take(&mut self) -> bool {
-        let since = std::mem::replace(&mut self.refilled, Instant::now());
-        self.attempts = (self.attempts + 10.0 * since.elapsed().as_secs_f64()).min(Self::MOST);
-        let granted = self.attempts >= 1.0;
-        self.attempts -= f64::from(u8::from(granted));
-        granted
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test(start_paused = true)]
-    async fn extra_attempts_stay_a_fraction_of_the_calls() {
-        let mut allowance = Allowance { attempts: Allowance::MOST, refilled: Instant::now() };
-        let mut granted = 0;
-        for _ in 0..10_000 {
-            allowance.earn();
-            granted += u32::from(allowance.take());
-            tokio::time::advance(Duration::from_millis(1)).await;
+        Err(_) => {
+            ended.health.note_failure();
+            if rank == Rank::Unreachable {
+                ended.health.strike();
+            }
         }
-        assert!((1190..=1200).contains(&granted), "{granted}");
     }
 }

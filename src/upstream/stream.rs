@@ -1,16 +1,45 @@
-//! The byte stream to a webhook, with or without TLS.
+//! The byte stream to a webhook, with or without TLS, and a copy of what it delivers.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-pub(super) struct Stream(pub(super) Box<dyn Duplex>);
+pub(super) struct Stream {
+    pub(super) io: Box<dyn Duplex>,
+    pub(super) tap: Arc<Mutex<Tap>>,
+}
+
+/// The start of an answer as it came. hyper discards what it cannot parse, and a denial may be there.
+#[derive(Default)]
+pub(super) struct Tap {
+    pub(super) bytes: Vec<u8>,
+    pub(super) overflowed: bool,
+}
+
+impl Tap {
+    pub(super) const LONGEST: usize = 64 << 10;
+
+    fn record(&mut self, bytes: &[u8]) {
+        let room = Self::LONGEST - self.bytes.len();
+        self.overflowed |= bytes.len() > room;
+        self.bytes.extend_from_slice(&bytes[..bytes.len().min(room)]);
+    }
+
+    /// An idle connection keeps room for a usual answer only.
+    pub(super) fn clear(&mut self) {
+        self.bytes.clear();
+        self.bytes.shrink_to(1024);
+        self.overflowed = false;
+    }
+}
 
 impl AsyncRead for Stream {
     /// Go takes a close without TLS's `close_notify` for the end of the data, and webhooks that
@@ -20,7 +49,12 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        match Pin::new(&mut self.0).poll_read(cx, buf) {
+        let before = buf.filled().len();
+        match Pin::new(&mut self.io).poll_read(cx, buf) {
+            Poll::Ready(Ok(())) => {
+                self.tap.lock().record(&buf.filled()[before..]);
+                Poll::Ready(Ok(()))
+            }
             Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 Poll::Ready(Ok(()))
             }
@@ -54,7 +88,7 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write(cx, buf), || buf.len())
+        unless_closed(Pin::new(&mut self.io).poll_write(cx, buf), || buf.len())
     }
 
     fn poll_write_vectored(
@@ -62,7 +96,7 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write_vectored(cx, bufs), || {
+        unless_closed(Pin::new(&mut self.io).poll_write_vectored(cx, bufs), || {
             bufs.iter().map(|buf| buf.len()).sum()
         })
     }
@@ -72,10 +106,10 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        unless_closed(Pin::new(&mut self.0).poll_flush(cx), || ())
+        unless_closed(Pin::new(&mut self.io).poll_flush(cx), || ())
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }

@@ -123,7 +123,7 @@ async fn a_conversion_passes_through_and_is_never_answered_for() {
     site.webhook.refuse().await;
     let failed = call("GET", &(path("v2") + "/w"), Value::Null).await;
     assert!(failed.status == 500 && message(&failed).contains("conversion webhook"), "{failed:?}");
-    assert_eq!(site.proxy.metric("fallbacks_total", &[]).await, 0.0);
+    assert_eq!(site.proxy.metric("reviews_total", &[r#"outcome="fallback""#]).await, 0.0);
     // A resource that cannot be converted would stall the cluster's controllers.
     define("widgets", "Widget", json!({"strategy": "None", "webhook": null}));
 }
@@ -171,7 +171,7 @@ async fn with_the_breaker_open_only_trials_wait() {
     site.webhook.script(|_| HANG);
     let (proxied, waited) = (writes(site.name).await, site.webhook.seen().len());
 
-    // The worst moment to recover is just after a trial has gone in.
+    // The worst moment to recover is just after a half-open call has gone in.
     let _trial = tokio::spawn(create("breaker", "last-trial"));
     sleep(ms(50)).await;
     site.webhook.script(Seen::by_name);

@@ -28,10 +28,19 @@ struct Row {
     headers: &'static str,
     body: String,
     encoding: fn(&Seen, String) -> Vec<u8>,
+    /// Instead of `status`, `headers` and `encoding`.
+    frame: Option<Frame>,
 }
 
 fn raw(class: Class, body: &str) -> Row {
-    Row { class, status: 200, headers: "", body: body.into(), encoding: |_, text| text.into() }
+    Row {
+        class,
+        status: 200,
+        headers: "",
+        body: body.into(),
+        encoding: |_, text| text.into(),
+        frame: None,
+    }
 }
 
 fn response(class: Class, members: &str) -> Row {
@@ -83,7 +92,10 @@ fn rows() -> Vec<Row> {
         allow(Failure, 200, "Content-Encoding: gzip\r\n"),
         allow(Kept, 429, ""),
         allow(Kept, 429, "Retry-After: 0\r\n"),
-        allow(Kept, 503, "Retry-After: 0\r\n"),
+        allow(Failure, 503, "Retry-After: 0\r\n"),
+        allow(Kept, 400, ""),
+        allow(Kept, 403, ""),
+        allow(Kept, 413, ""),
         allow(Refused, 307, "Location: /redirected\r\n"),
         allow(Kept, 302, "Location: /redirected\r\n"),
         raw(Failure, ""),
@@ -172,6 +184,10 @@ fn rows() -> Vec<Row> {
             Row { encoding: protobuf, ..raw(class, allowed) },
         ]);
     }
+    for (_, frame) in MISFRAMINGS {
+        let denials = [r#""allowed":false"#, r#""status":{"code":403}"#];
+        rows.extend(denials.map(|members| Row { frame: Some(frame), ..response(Kept, members) }));
+    }
     rows
 }
 
@@ -204,11 +220,11 @@ fn act(rows: &[Row], seen: &Seen) -> Act {
         .body
         .replace("HEAD", &head(&seen.review["apiVersion"]))
         .replace("OTHER", &head(&other.into()));
-    Act::Send(http(
-        row.status,
-        row.headers,
-        (row.encoding)(seen, body.replace("UID", seen.request()["uid"].as_str().unwrap())),
-    ))
+    let body = body.replace("UID", seen.request()["uid"].as_str().unwrap());
+    match row.frame {
+        Some(frame) => Act::Close(frame(body)),
+        None => Act::Send(http(row.status, row.headers, (row.encoding)(seen, body))),
+    }
 }
 
 /// All that the caller can see, less the webhook's name and the wording of a call failure.
@@ -298,6 +314,38 @@ async fn every_answer_has_the_same_outcome_but_for_call_failures_under_a_rule() 
             "a patch on a DELETE"
         );
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn neither_a_retry_after_nor_a_padded_object_gets_past_a_rule() {
+    let rules = "rules: [{name: closed, match: {names: 'closed-*'}, fallback: deny}, {name: open, timeout: 2s, fallback: allow}]";
+    let site = Site::new("evasions", rules).await;
+    let ignoring = json!({"failurePolicy": "Ignore", "timeoutSeconds": 3});
+    for (run, (entry, status)) in
+        [(site.direct_entry(ignoring.clone()), 201), (site.entry(ignoring), 503)]
+            .into_iter()
+            .enumerate()
+    {
+        register("Validating", site.name, vec![entry]).await;
+        for seconds in [5, 1, 0] {
+            site.webhook
+                .script(move |_| Act::Send(http(503, &format!("Retry-After: {seconds}\r\n"), "")));
+            assert_eq!(create(site.name, &format!("closed-{run}-{seconds}")).await.status, status);
+        }
+    }
+    site.proxy.until_events("fallback", 3).await;
+
+    // Go writes each `<` as six bytes, which takes the review past many a webhook's limit.
+    site.register("Validating", json!({})).await;
+    site.webhook.script(|seen| match seen.body.len() > 3 << 20 {
+        true => Act::Send(http(413, "", "")),
+        false => seen.deny("no"),
+    });
+    let padded = json!({"metadata": {"name": "padded"}, "data": {"k": "<".repeat(600_000)}});
+    let reply = call("POST", &config_maps(site.name), padded).await;
+    assert!(message(&reply).contains("failed calling webhook"), "{}", reply.status);
+    let record = site.proxy.until_events("fallback", 4).await.pop().unwrap();
+    assert!(record["reason"].to_string().contains("blames the request"), "{record}");
 }
 
 fn generated_matcher(random: &mut fastrand::Rng) -> Value {

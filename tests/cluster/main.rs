@@ -9,6 +9,7 @@ mod incidents;
 mod installation;
 mod manifests;
 mod monitoring;
+mod patches;
 mod rollout;
 #[path = "../support/mod.rs"]
 mod support;

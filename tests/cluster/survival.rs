@@ -237,7 +237,10 @@ async fn without_the_api_it_serves_on_and_an_unknown_namespace_defers() {
     });
     let proxy = plan.start(&webhook, "rules: [{name: r, match: {namespaceSelector: {matchLabels: {open: 'yes'}}}, timeout: 5s, fallback: allow}]").await;
     webhook.refuse().await;
-    eventually("the watch", async || proxy.metric("api_watch_up", &[]).await == 1.0).await;
+    eventually("the watch", async || {
+        metric_if_any(proxy.admin, "api_watch_up", &[]).await == Some(1.0)
+    })
+    .await;
     relay.abort();
     proxy.until_events("watch_failed", 1).await;
     assert_eq!(

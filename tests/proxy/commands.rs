@@ -185,3 +185,22 @@ fn completions_name_the_commands() {
         assert!(failopen(&["completions", shell], "").ok().contains("doctor"));
     }
 }
+
+#[test]
+fn explain_makes_the_proxys_own_decision_on_an_internal_error_or_a_bad_patch() {
+    let config = "{version: 1, upstream: {url: 'http://[::1]:1'}, rules: [{name: r, timeout: 1s, waive: {message: known}, \
+                  fallback: {action: allow, causes: [internalError, badPatch]}}]}";
+    for (flags, expected) in [
+        (&["--cause", "internalError"][..], "allow internalError"),
+        (&["--cause", "internalError", "--denial", "known"], "waive denial"),
+        (&["--cause", "badPatch"], "allow badPatch"),
+        (&["--patch", r#"[{"op":"add","path":"/no/parent","value":1}]"#], "allow badPatch"),
+        (&["--cause", "shutdown"], "defer shutdown"),
+    ] {
+        let args =
+            [&["explain", "--config", "-", "-o", "json", "tests/reviews/pod-create.json"], flags]
+                .concat();
+        let said = failopen(&args, config).json();
+        assert_eq!(format!("{} {}", said["action"], said["cause"]).replace('"', ""), expected);
+    }
+}

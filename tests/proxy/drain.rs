@@ -53,9 +53,15 @@ async fn the_hook_drains_and_the_proxy_then_waits_for_its_sigterm() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_timeout_or_a_second_sigterm_gives_reviews_their_fallback() {
-    for (timeout, signals) in [("1s", 1), ("1h", 2)] {
+    // The webhook may be healthy and about to deny, so this is no `timeout`.
+    for (timeout, signals, fallback, expected) in [
+        ("1s", 1, "allow", "HTTP 503"),
+        ("1s", 1, "deny", "denied by r deny shutdown"),
+        ("1s", 1, "{action: allow, causes: shutdown}", "allowed by r allow shutdown"),
+        ("1h", 2, "{action: allow, causes: shutdown}", "allowed by r allow shutdown"),
+    ] {
         let config = format!(
-            "shutdown: {{minDelay: 0s, timeout: {timeout}}}\nrules: [{{name: r, timeout: 10m, fallback: allow}}]"
+            "shutdown: {{minDelay: 0s, timeout: {timeout}}}\nrules: [{{name: r, timeout: 10m, fallback: {fallback}}}]"
         );
         let (webhook, mut proxy) = start(&config).await;
         let mut caller = proxy.server.caller();
@@ -67,7 +73,7 @@ async fn the_timeout_or_a_second_sigterm_gives_reviews_their_fallback() {
             proxy.terminate();
             proxy.until_events("draining", 1).await;
         }
-        assert_eq!(call.await.unwrap().unwrap().summary(), "allowed by r allow timeout");
+        assert_eq!(call.await.unwrap().unwrap().summary(), expected);
         assert_eq!(proxy.exit_code().await, Some(0));
     }
 }

@@ -187,7 +187,8 @@ async fn a_shadow_rule_changes_no_byte_and_no_deadline() {
         assert_eq!(format!("{} {}", record["action"], record["cause"]).replace('"', ""), expected);
         proxy.configure("rules: [{name: trial, shadow: true, timeout: 5s, fallback: allow, waive: {message: 'no'}}]").await;
     }
-    assert_eq!(proxy.metric("fallbacks_total", &["trial"]).await, 0.0);
+    assert_eq!(proxy.metric("reviews_total", &["trial", r#"outcome="fallback""#]).await, 0.0);
+    assert_eq!(proxy.metric("shadow_fallbacks_total", &["trial"]).await, 3.0);
 }
 
 #[tokio::test]

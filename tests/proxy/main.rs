@@ -3,15 +3,18 @@
 
 mod commands;
 mod documented;
+mod doubt;
 mod drain;
 mod fallback;
 mod inject;
+mod outages;
 mod overload;
 mod records;
 mod released;
 mod reload;
 mod replicas;
 mod soak;
+mod structure;
 #[path = "../support/mod.rs"]
 mod support;
 mod transparency;

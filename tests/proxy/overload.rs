@@ -76,7 +76,7 @@ async fn a_flood_under_one_rule_starves_no_other_and_is_not_a_timeout() {
         join_all((0..60).map(async |_| proxy.ask(&review_in("flood", "hang")).await.summary()));
     let calm = async {
         eventually("a full queue", async || {
-            proxy.metric("fallbacks_total", &["overloaded"]).await == 21.0
+            metric_if_any(proxy.admin, "fallbacks_total", &["overloaded"]).await == Some(21.0)
         })
         .await;
         assert_eq!(proxy.ask(&review_in("calm", "deny")).await.summary(), "denied");
@@ -114,6 +114,21 @@ async fn stalled(server: &Server, count: usize) -> Vec<Box<dyn Send>> {
     held
 }
 
+/// The answer's status. Like Go, this takes an answer that comes while it is still writing.
+async fn upload(server: Server, body: Bytes) -> Result<u16, Error> {
+    let (mut from, mut to) = tokio::io::split(server.connect().await?);
+    let head = format!("POST /?timeout=10s HTTP/1.1\r\nContent-Length: {}\r\n\r\n", body.len());
+    let write = async {
+        let _ = (to.write_all(head.as_bytes()).await, to.write_all(&body).await, to.flush().await);
+        sleep(ms(60_000)).await;
+    };
+    let mut line = [0; 12];
+    tokio::select! {
+        read = from.read_exact(&mut line) => Ok(read.map(|_| str::from_utf8(&line[9..]))??.parse()?),
+        () = write => Err("no answer".into()),
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn it_survives_large_reviews_and_stalled_connections_within_256_mib() {
     rlimit::increase_nofile_limit(8192).unwrap();
@@ -127,12 +142,8 @@ async fn it_survives_large_reviews_and_stalled_connections_within_256_mib() {
     assert_eq!(proxy.ask(&review_in("a", "deny")).await.summary(), "denied");
 
     let body = padded("a", 6_000_000);
-    let burst = join_all((0..200).map(|_| {
-        let (mut caller, body) = (proxy.server.caller(), body.clone());
-        tokio::spawn(async move {
-            caller.post("/?timeout=10s", body).await.map_or(0, |reply| reply.status)
-        })
-    }));
+    let burst =
+        join_all((0..200).map(|_| tokio::spawn(upload(proxy.server.clone(), body.clone()))));
     let probes = async {
         for _ in 0..20 {
             assert_eq!(proxy.admin("GET /readyz").await.0, 200);
@@ -141,7 +152,11 @@ async fn it_survives_large_reviews_and_stalled_connections_within_256_mib() {
         }
     };
     let (statuses, ()) = tokio::join!(burst, probes);
-    assert!(statuses.into_iter().all(|status| status.unwrap() != 200));
+    for status in statuses {
+        // Refused for room, timed out at the webhook or, on a slow machine, still uploading.
+        let status = status.unwrap().expect("every caller gets an answer");
+        assert!(matches!(status, 503 | 504 | 408), "{status}");
+    }
     drop(held);
     eventually("the buffers to empty", async || proxy.metric("buffered_bytes", &[]).await == 0.0)
         .await;
@@ -186,8 +201,8 @@ async fn stalled_handshakes_heads_and_bodies_are_closed() {
         (stalled(&proxy.server, 1).await, TcpStream::connect(proxy.server.address).await.unwrap());
     let mut body = proxy.server.connect().await.unwrap();
     body.write_all(b"POST / HTTP/1.1\r\nContent-Length: 10\r\n\r\n{").await.unwrap();
-    assert_eq!(proxy.metric("connections ", &[]).await, 3.0);
-    eventually("all to be closed", async || proxy.metric("connections ", &[]).await == 0.0).await;
+    assert_eq!(proxy.metric("connections", &[]).await, 3.0);
+    eventually("all to be closed", async || proxy.metric("connections", &[]).await == 0.0).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -218,10 +233,7 @@ async fn idle_connections_make_way_at_the_limit() {
         assert_eq!(caller.ask(&review_in("a", "deny")).await.unwrap().summary(), "denied");
     }
     assert_eq!(
-        (
-            proxy.metric("connections ", &[]).await,
-            proxy.metric("connections_shed_total", &[]).await
-        ),
+        (proxy.metric("connections", &[]).await, proxy.metric("connections_shed_total", &[]).await),
         (8.0, 12.0)
     );
 }

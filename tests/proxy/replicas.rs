@@ -1,5 +1,8 @@
 //! A real verdict from another replica beats a fallback.
 
+use futures_util::future::join_all;
+use serde_json::json;
+
 use crate::support::*;
 
 async fn three(hedge: &str, third_ca: Option<&Ca>) -> ([Webhook; 3], Proxy) {
@@ -55,4 +58,85 @@ async fn a_replicas_quick_error_does_not_beat_a_slow_verdict() {
     webhooks[1..].iter().for_each(|webhook| webhook.script(|_| Act::Send(http(500, "", ""))));
     assert_eq!(proxy.ask(&review("pod-create")).await.summary(), "denied");
     assert_eq!(webhooks[1].seen().len() + webhooks[2].seen().len(), 2);
+}
+
+#[tokio::test]
+async fn a_doubt_about_one_attempt_survives_the_failure_of_the_others() {
+    let (webhooks, proxy) = three(", hedgeAfter: 50ms", None).await;
+    proxy.configure("rules: [{name: all, timeout: 1s, fallback: allow}]").await;
+    let unreadable: [fn(&Seen) -> Act; 3] = [
+        |seen| Act::Close(format!("HTTP/2.0 200 OK\r\n\r\n{}", seen.body_with(json!({}))).into()),
+        |seen| Act::Close(MISFRAMINGS[1].1(seen.body_with(json!({"allowed": false})))),
+        |_| Act::Stall(b"HTTP/1.1 200 OK\r\n\r\n{\"response\":{\"allowed\":false".into()),
+    ];
+    for first in unreadable {
+        for others in
+            [HANG, Act::Send(http(500, "", "")).after(400), Act::Close(Vec::new()).after(400)]
+        {
+            webhooks[0].script(move |seen| first(seen).after(200));
+            for webhook in &webhooks[1..] {
+                let others = others.clone();
+                webhook.script(move |_| others.clone());
+            }
+            let summary = proxy.ask(&review("secret-create")).await.summary();
+            assert!(summary.starts_with("HTTP 50"), "{summary}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_hedges_quick_panic_neither_beats_a_slow_denial_nor_ejects_its_sender() {
+    let (webhooks, proxy) = three(", hedgeAfter: 50ms", None).await;
+    proxy
+        .configure(
+            "rules: [{name: all, timeout: 8s, fallback: {action: allow, causes: internalError}}]",
+        )
+        .await;
+    let panics = |seen: &Seen| seen.answer(json!({"allowed": false, "status": {"code": 500}}));
+    webhooks[0].script(|seen| seen.deny("no").after(400));
+    webhooks[1..].iter().for_each(|webhook| webhook.script(panics));
+    for _ in 0..5 {
+        assert_eq!(
+            proxy.ask(&review("secret-create")).await.json["response"]["status"]["code"],
+            403
+        );
+    }
+    webhooks[0].script(panics);
+    assert_eq!(
+        proxy.ask(&review("secret-create")).await.summary(),
+        "allowed by all allow internalError"
+    );
+    proxy.until_events("fallback", 1).await;
+    assert!(proxy.events("replica_ejected").is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replica_that_answers_with_errors_is_passed_over_and_ejected() {
+    let (webhooks, proxy) = three("", None).await;
+    // All are under way before the first fails, so that no ejection can help them.
+    webhooks[0].script(|_| Act::Send(http(500, "", "")).after(1000));
+    let burst =
+        join_all((0..150).map(async |_| proxy.ask(&review_in("a", "deny")).await.summary())).await;
+    assert_eq!(burst, ["denied"; 150]);
+    let ejected = proxy.until_events("replica_ejected", 1).await;
+    assert_eq!(ejected[0]["address"], format!("127.0.0.1:{}", webhooks[0].port));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn when_every_replica_fails_extra_attempts_stay_a_fraction_of_the_calls() {
+    let (webhooks, proxy) = three("", None).await;
+    webhooks.iter().for_each(|webhook| webhook.script(|_| Act::Send(http(500, "", ""))));
+    let (mut caller, review, start) =
+        (proxy.server.caller(), review("secret-create"), Instant::now());
+    for _ in 0..500 {
+        assert_eq!(
+            caller.ask(&review).await.unwrap().summary(),
+            "allowed by all allow badResponse"
+        );
+    }
+    // A hundred for each ten seconds begun, a tenth of the calls, and one free try at each replica.
+    let most = 100 * (1 + start.elapsed().as_secs() / 9) + 50 + 2;
+    let extra = proxy.metric("extra_attempts_total", &[r#"reason="failed""#]).await as u64;
+    assert!((100..=most).contains(&extra), "{extra}");
+    assert!(proxy.events("replica_ejected").is_empty(), "none is worse than the others");
 }

@@ -112,7 +112,7 @@ async fn other_requests_are_never_answered_for() {
         let reply = proxy.ask(&body).await;
         assert_eq!((reply.status, &reply.json["kind"]), (502, &json!("Status")));
     }
-    assert_eq!(proxy.metric("fallbacks_total", &[]).await, 0.0);
+    assert_eq!(proxy.metric("reviews_total", &[r#"outcome="fallback""#]).await, 0.0);
 }
 
 #[tokio::test]
@@ -142,7 +142,7 @@ async fn a_pooled_connection_that_the_webhook_closed_causes_no_fallback() {
             assert!(reply.status == 200 && reply.json["response"]["allowed"] != true, "{reply:?}");
         }
     }
-    assert_eq!(proxy.metric("fallbacks_total", &[]).await, 0.0);
+    assert_eq!(proxy.metric("reviews_total", &[r#"outcome="fallback""#]).await, 0.0);
 }
 
 #[tokio::test]

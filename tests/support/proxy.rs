@@ -123,14 +123,21 @@ pub(crate) async fn plain(address: SocketAddr, request: &str) -> std::io::Result
     Ok((head[9..12].parse().unwrap(), body.into()))
 }
 
-/// The sum of the series that start with `failopen_{name}` and have all these `key="value"` labels.
-pub(crate) async fn metric(admin: SocketAddr, name: &str, labels: &[&str]) -> f64 {
-    let text = plain(admin, "GET /metrics").await.unwrap().1;
+/// The sum of the series of `failopen_{name}` that have all these labels; `None` if there is none.
+pub(crate) async fn metric_if_any(admin: SocketAddr, name: &str, labels: &[&str]) -> Option<f64> {
+    let (text, name) = (plain(admin, "GET /metrics").await.unwrap().1, format!("failopen_{name}"));
     let series = text.lines().filter(|line| {
-        line.starts_with(&format!("failopen_{name}"))
+        line.split(['{', ' ']).next() == Some(&name)
             && labels.iter().all(|label| line.contains(label))
     });
-    series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).reduce(|a, b| a + b)
+}
+
+/// A series that is absent, or misspelt here, is an error and not a zero.
+pub(crate) async fn metric(admin: SocketAddr, name: &str, labels: &[&str]) -> f64 {
+    metric_if_any(admin, name, labels)
+        .await
+        .unwrap_or_else(|| panic!("no series of {name} has {labels:?}"))
 }
 
 impl Proxy {

@@ -38,6 +38,8 @@ pub(crate) struct Seen {
     pub(crate) body: Vec<u8>,
     /// Null unless the body is a small review.
     pub(crate) review: Value,
+    /// Counts from 0 over the webhook's life.
+    pub(crate) connection: usize,
     /// Counts from 0 on each connection.
     pub(crate) turn: usize,
 }
@@ -61,6 +63,33 @@ pub(crate) fn http(status: u16, headers: &str, body: impl AsRef<[u8]>) -> Vec<u8
         body.as_ref().len()
     );
     [head.as_bytes(), body.as_ref()].concat()
+}
+
+/// From a body to a whole HTTP answer.
+pub(crate) type Frame = fn(String) -> Vec<u8>;
+
+/// Answers that deliver all of a body, but that hyper or Go cannot read it out of.
+pub(crate) const MISFRAMINGS: [(&str, Frame); 7] = [
+    ("HTTP/1.0 with chunks", |body| chunked("1.0", body.len(), &body)),
+    ("a chunk size that is too small", |body| chunked("1.1", 9, &body)),
+    ("a chunk size that is too large", |body| chunked("1.1", body.len() + 3, &body)),
+    ("two lengths", |body| http(200, "Content-Length: 3\r\n", body)),
+    ("too short a length", |body| {
+        format!("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{body}").into()
+    }),
+    ("an unknown encoding", |body| http(200, "Content-Encoding: base64\r\n", base64(body))),
+    ("deflate", |body| {
+        let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::best());
+        std::io::Write::write_all(&mut encoder, body.as_bytes()).unwrap();
+        http(200, "Content-Encoding: deflate\r\n", encoder.finish().unwrap())
+    }),
+];
+
+fn chunked(version: &str, size: usize, body: &str) -> Vec<u8> {
+    format!(
+        "HTTP/{version} 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n{size:x}\r\n{body}\r\n0\r\n\r\n"
+    )
+    .into()
 }
 
 pub(crate) fn base64(bytes: impl AsRef<[u8]>) -> String {
@@ -183,13 +212,15 @@ impl Webhook {
             loop {
                 let (tcp, (tls, state)) =
                     (listener.accept().await.unwrap().0, (tls.clone(), state.clone()));
-                state.connections.fetch_add(1, SeqCst);
+                let number = state.connections.fetch_add(1, SeqCst);
                 tcp.set_nodelay(true).unwrap();
                 while connections.try_join_next().is_some() {}
                 connections.spawn(async move {
                     match tls {
-                        Some(tls) => serve(TlsAcceptor::from(tls).accept(tcp).await?, &state).await,
-                        None => serve(tcp, &state).await,
+                        Some(tls) => {
+                            serve(TlsAcceptor::from(tls).accept(tcp).await?, number, &state).await
+                        }
+                        None => serve(tcp, number, &state).await,
                     }
                 });
             }
@@ -203,7 +234,11 @@ impl Drop for Webhook {
     }
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, state: &State) -> std::io::Result<()> {
+async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    connection: usize,
+    state: &State,
+) -> std::io::Result<()> {
     let mut stream = BufReader::new(stream);
     for turn in 0.. {
         let mut head = String::new();
@@ -222,7 +257,7 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, state: &State) -> st
         } else {
             Value::Null
         };
-        let seen = Arc::new(Seen { head, body, review, turn });
+        let seen = Arc::new(Seen { head, body, review, connection, turn });
         let script = state.script.lock().clone();
         let mut act = script(&seen);
         state.seen.lock().push(seen);

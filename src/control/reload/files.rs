@@ -21,14 +21,22 @@ pub(super) struct Files {
 }
 
 /// The files' contents, or why one of them cannot be read.
-pub(super) type Contents = Result<Vec<Vec<u8>>, String>;
+pub(super) type Contents = Result<Vec<Vec<u8>>, Unreadable>;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{}: {why}", path.display())]
+pub(super) struct Unreadable {
+    path: PathBuf,
+    /// As text, so that one reading can be compared with the next.
+    pub(super) why: String,
+}
 
 #[derive(Clone, PartialEq)]
 struct Reading {
     /// Where the symbolic links lead.
     target: Option<PathBuf>,
     modified: Option<SystemTime>,
-    content: Result<Vec<u8>, String>,
+    content: Result<Vec<u8>, Unreadable>,
 }
 
 impl Files {
@@ -81,7 +89,8 @@ fn read_all(paths: &[PathBuf]) -> Vec<Reading> {
     let reading = |path: &PathBuf| Reading {
         target: fs::canonicalize(path).ok(),
         modified: fs::metadata(path).and_then(|metadata| metadata.modified()).ok(),
-        content: read(path).map_err(|error| format!("{}: {error}", path.display())),
+        content: read(path)
+            .map_err(|error| Unreadable { path: path.clone(), why: error.to_string() }),
     };
     paths.iter().map(reading).collect()
 }

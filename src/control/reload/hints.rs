@@ -22,6 +22,7 @@ pub(super) struct Hints {
     receiver: Receiver<()>,
     watcher: Option<RecommendedWatcher>,
     watched: BTreeSet<PathBuf>,
+    pub(super) poll: Duration,
 }
 
 impl Hints {
@@ -37,7 +38,7 @@ impl Hints {
                     json!({"error": error.to_string(), "effect": "files are polled instead"}),
                 )
             });
-        Self { sender, receiver, watcher: watcher.ok(), watched: BTreeSet::new() }
+        Self { sender, receiver, watcher: watcher.ok(), watched: BTreeSet::new(), poll: POLL }
     }
 
     pub(super) fn watch<'a>(&mut self, folders: impl Iterator<Item = &'a Path>) {
@@ -55,8 +56,8 @@ impl Hints {
 
     /// Blocks until a hint, the next poll, or `due`.
     pub(super) fn wait(&self, due: Option<Instant>) {
-        let longest =
-            due.map_or(POLL, |due| due.saturating_duration_since(Instant::now()).min(POLL));
+        let longest = due
+            .map_or(self.poll, |due| due.saturating_duration_since(Instant::now()).min(self.poll));
         if self.receiver.recv_timeout(longest).is_ok() {
             std::thread::sleep(PAUSE);
             let _ = self.receiver.try_recv();

@@ -5,18 +5,20 @@ mod hints;
 mod outcome;
 mod sources;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::json;
 
 use self::files::Files;
 use self::hints::Hints;
+use self::outcome::Kind;
 use self::sources::{Sources, usable};
 use crate::cluster::{SecretPair, Watches};
 use crate::config::Config;
+use crate::config::document::Problem;
 use crate::net::tls::{self, Keyring, Pair, Standing};
-use crate::runtime::{Runtime, Snapshot};
+use crate::proxy::{Proxy, Snapshot};
 use crate::telemetry::log;
 use crate::upstream::Upstream;
 
@@ -37,13 +39,13 @@ pub(crate) struct Reloader {
 
 impl Reloader {
     /// Fails only on the configuration itself. Certificates may come later.
-    pub(crate) fn open(path: &Path) -> Result<(Self, Snapshot), Box<dyn std::error::Error>> {
-        let file = Files::open(vec![std::path::absolute(path)?]);
-        let config = parse(&file, true)?;
+    pub(crate) fn open(path: PathBuf) -> Result<(Self, Snapshot), Problem> {
+        let file = Files::open(vec![path]);
+        let config = parse(&file)?;
         let (sources, hints) = (Sources::open(&config, &folder(&file), None), Hints::new());
         let watches = Watches::new(hints.sender.clone());
         let upstream = upstream(&config, &sources, &watches);
-        outcome::opened("config", None);
+        outcome::opened(Kind::Config, None);
         sources.each().for_each(|(name, _, missing)| outcome::opened(name, missing));
         let mut reloader = Self {
             file,
@@ -64,8 +66,9 @@ impl Reloader {
     }
 
     /// Runs on a thread of its own, so that a slow disk or a large key delays no request.
-    pub(crate) fn run(mut self, runtime: &'static Runtime) -> ! {
-        loop {
+    /// It ends only if a watch's task has died.
+    pub(crate) fn run(mut self, proxy: &Proxy) {
+        while self.watches.are_running() {
             let files = || self.sources.each().map(|(_, files, _)| files).chain([&self.file]);
             self.hints.watch(files().flat_map(Files::folders));
             self.hints.wait(files().filter_map(Files::due).min());
@@ -80,22 +83,22 @@ impl Reloader {
                 replicas.set(&addresses);
             }
             if changed {
-                runtime.replace(self.snapshot(Some(&runtime.snapshot.load())));
+                proxy.replace(self.snapshot(Some(&proxy.snapshot())));
             }
         }
     }
 
     fn refresh_config(&mut self) -> bool {
         if self.file.refresh() {
-            let parsed = parse(&self.file, false)
-                .inspect_err(|error| outcome::reloaded("config", Some(error)));
+            let parsed = parse(&self.file)
+                .inspect_err(|problem| outcome::reloaded(Kind::Config, Err(problem.summary())));
             self.candidate = parsed.ok().map(|config| (config, false));
         }
         let Some((mut config, reported)) = self.candidate.take() else { return false };
         let sources = Sources::open(&config, &folder(&self.file), Some(&self.sources));
         if let Some(missing) = sources.missing().filter(|_| self.sources.missing().is_none()) {
             if !reported {
-                outcome::reloaded("config", Some(missing));
+                outcome::reloaded(Kind::Config, Err(missing));
             }
             self.candidate = Some((config, true));
             return false;
@@ -119,28 +122,28 @@ impl Reloader {
             sources.each().filter(|(name, files, _)| is_new(&self.sources, *name, files))
         {
             outcome::opened(name, missing);
-            new_certificate |= name == "certificate";
+            new_certificate |= name == Kind::Certificate;
         }
         if config.upstream != self.config.upstream {
             self.upstream = upstream(&config, &sources, &self.watches);
         }
         (self.config, self.sources) = (config, sources);
         self.take_up_config(new_certificate);
-        outcome::reloaded("config", None);
+        outcome::reloaded(Kind::Config, Ok::<_, Problem>(()));
         true
     }
 
     fn take_up_config(&mut self, new_certificate: bool) {
         self.watches.follow(&self.config);
         if self.config.tls.secret.is_some() && self.secret.is_none() {
-            outcome::opened("secret", None);
+            outcome::opened(Kind::Secret, None);
         } else if self.config.tls.secret.is_none() && self.secret.take().is_some() {
-            outcome::closed("secret");
+            outcome::closed(Kind::Secret);
         }
         if let Some(pair) = usable(&self.sources.certificate).flatten().filter(|_| new_certificate)
             && let Err(error) = self.keyring.offer(Pair::clone(&pair))
         {
-            outcome::reloaded("certificate", Some(&error));
+            outcome::reloaded(Kind::Certificate, Err(error));
         }
         outcome::config_in_force(
             &self.file.contents().unwrap_or_default().concat(),
@@ -172,10 +175,8 @@ impl Reloader {
         };
         let offered = Pair::from_pem(&secret.certificate, &secret.key)
             .and_then(|pair| self.keyring.offer(pair));
-        outcome::reloaded(
-            "secret",
-            offered.map_err(|why| format!("tls.secret: {}: {why}", secret.name)).err().as_ref(),
-        );
+        let named = |why| format!("{}: {}: {why}", Kind::Secret.field(), secret.name);
+        outcome::reloaded(Kind::Secret, offered.map_err(named));
         self.secret = Some(secret);
         true
     }
@@ -206,19 +207,12 @@ impl Reloader {
     fn snapshot(&self, previous: Option<&Snapshot>) -> Snapshot {
         let (pair, client_ca) = (self.keyring.current(), usable(&self.sources.client_ca));
         let no_pair = || pair.is_none().then(|| "tls.secret has no usable pair yet".to_owned());
-        Snapshot {
-            server_tls: pair
-                .zip(client_ca)
-                .map(|(pair, client_ca)| tls::server_config(pair, client_ca)),
-            namespaces: self.watches.namespaces(),
-            unready: self
-                .sources
-                .missing()
-                .cloned()
-                .or_else(no_pair)
-                .map(|why| format!("waiting for a certificate: {why}")),
-            ..Snapshot::new(self.config.clone(), self.upstream.clone(), previous)
-        }
+        let mut snapshot = Snapshot::new(self.config.clone(), self.upstream.clone(), previous);
+        snapshot.server_tls = pair.zip(client_ca).map(|(pair, ca)| tls::server_config(pair, ca));
+        snapshot.namespaces = self.watches.namespaces();
+        let missing = self.sources.missing().map(ToString::to_string).or_else(no_pair);
+        snapshot.unready = missing.map(|why| format!("waiting for a certificate: {why}"));
+        snapshot
     }
 }
 
@@ -226,12 +220,10 @@ fn folder(file: &Files) -> PathBuf {
     file.paths[0].parent().map(Into::into).unwrap_or_default()
 }
 
-/// At start-up an error goes to a person, with its snippet; later it goes to the log.
-fn parse(file: &Files, with_snippet: bool) -> Result<Config, String> {
-    let parsed = Config::parse(&file.paths[0].display().to_string(), &file.contents()?.concat());
-    let (config, warnings) = parsed.map_err(|problem| {
-        if with_snippet { problem.to_string() } else { problem.summary().into() }
-    })?;
+fn parse(file: &Files) -> Result<Config, Problem> {
+    let name = file.paths[0].display().to_string();
+    let contents = file.contents().map_err(|unreadable| Problem::new(&name, &unreadable.why))?;
+    let (config, warnings) = Config::parse(&name, &contents.concat())?;
     for warning in warnings {
         log::warn("config_warning", json!({"warning": warning.summary()}));
     }
@@ -242,4 +234,54 @@ fn upstream(config: &Config, sources: &Sources, watches: &Watches) -> Arc<Upstre
     let files = usable(&sources.upstream_ca).zip(usable(&sources.upstream_certificate));
     let tls = files.map(|(ca, identity)| tls::client_config(ca, identity.as_deref()));
     Arc::new(Upstream::new(&config.upstream, tls, &watches.own_namespace))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+    use std::time::Duration;
+
+    use super::*;
+
+    /// With polling off, only file events can bring these updates.
+    #[tokio::test]
+    async fn file_events_alone_bring_every_kind_of_update() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name: &str| folder.path().join(name);
+        let text =
+            |n| format!("{{version: 1, upstream: {{url: 'http://[::1]:1', maxInFlight: {n}}}}}");
+        let as_the_kubelet = |n: usize| {
+            let version = format!("..{n}.{}", fastrand::u64(..));
+            fs::create_dir(path(&version))?;
+            fs::write(path(&version).join("config"), text(n))?;
+            symlink(&version, path("..next"))?;
+            fs::rename(path("..next"), path("..data"))
+        };
+        let in_place = |n| fs::write(path("config"), text(n));
+        let renamed =
+            |n| fs::write(path("new"), text(n)).and(fs::rename(path("new"), path("config")));
+        as_the_kubelet(1).and(symlink("..data/config", path("config"))).unwrap();
+
+        let (mut reloader, snapshot) = Reloader::open(path("config")).unwrap();
+        reloader.hints.poll = Duration::from_secs(3600);
+        let proxy = Arc::new(Proxy::new(snapshot));
+        let reloaded = proxy.clone();
+        std::thread::spawn(move || reloader.run(&reloaded));
+
+        let updates: [&dyn Fn(usize) -> _; 4] =
+            [&as_the_kubelet, &as_the_kubelet, &in_place, &renamed];
+        for (n, update) in (2..).zip(updates) {
+            let mut ticks = 0;
+            while proxy.snapshot().config.upstream.max_in_flight.0 != n {
+                assert!(ticks < 3000, "update {n} never came");
+                // Repeated, since one may come before its folder is watched.
+                if ticks % 100 == 0 {
+                    update(n).unwrap();
+                }
+                ticks += 1;
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        }
+    }
 }

@@ -1,38 +1,64 @@
 //! The log records and metrics of reloads.
 
+use std::fmt::Display;
+
 use aws_lc_rs::digest;
 use serde_json::json;
 
+use super::sources::Unusable;
 use crate::net::tls::{Pair, Standing};
 use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
+use crate::words::words;
+
+words!(
+    /// What was reloaded: the `source` of its records and metrics.
+    Kind {
+        Config = "config", Certificate = "certificate", Secret = "secret", ClientCa = "clientCA",
+        UpstreamCa = "upstreamCA", UpstreamCertificate = "upstreamCertificate",
+    }
+);
+
+impl Kind {
+    /// The keys that name it, for errors.
+    pub(super) fn field(self) -> &'static str {
+        match self {
+            Self::Config => "--config",
+            Self::Certificate => "tls.certFile, tls.keyFile",
+            Self::Secret => "tls.secret",
+            Self::ClientCa => "tls.clientCAFile",
+            Self::UpstreamCa => "upstream.caFile",
+            Self::UpstreamCertificate => "upstream.clientCertFile, upstream.clientKeyFile",
+        }
+    }
+}
 
 /// A source's first reading, which is not a reload.
-pub(super) fn opened(source: &str, missing: Option<&String>) {
+pub(super) fn opened(kind: Kind, missing: Option<&Unusable>) {
+    let source = kind.as_str();
     for result in ["success", "failure"] {
         METRICS.reloads.with_label_values(&[source, result]);
     }
     METRICS.last_reload_successful.with_label_values(&[source]).set(missing.is_none().into());
     if let Some(error) = missing {
-        log::warn("waiting", json!({"source": source, "error": error}));
+        log::warn("waiting", json!({"source": source, "error": error.to_string()}));
     }
 }
 
-pub(super) fn closed(source: &str) {
-    let _ = METRICS.last_reload_successful.remove_label_values(&[source]);
+pub(super) fn closed(kind: Kind) {
+    let _ = METRICS.last_reload_successful.remove_label_values(&[kind.as_str()]);
 }
 
-pub(super) fn reloaded(source: &str, error: Option<&String>) {
-    METRICS
-        .reloads
-        .with_label_values(&[source, if error.is_none() { "success" } else { "failure" }])
-        .inc();
-    METRICS.last_reload_successful.with_label_values(&[source]).set(error.is_none().into());
-    match error {
-        None => log::info("reloaded", json!({"source": source})),
-        Some(error) => log::warn(
+pub(super) fn reloaded(kind: Kind, result: Result<(), impl Display>) {
+    let source = kind.as_str();
+    let word = if result.is_ok() { "success" } else { "failure" };
+    METRICS.reloads.with_label_values(&[source, word]).inc();
+    METRICS.last_reload_successful.with_label_values(&[source]).set(result.is_ok().into());
+    match result {
+        Ok(()) => log::info("reloaded", json!({"source": source})),
+        Err(error) => log::warn(
             "reload_failed",
-            json!({"source": source, "error": error, "effect": "the last good one stays in force"}),
+            json!({"source": source, "error": error.to_string(), "effect": "the last good one stays in force"}),
         ),
     }
 }

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::files::Files;
-use super::outcome;
+use super::files::{Files, Unreadable};
+use super::outcome::{self, Kind};
 use crate::config::Config;
-use crate::net::tls::{Pair, Trust};
+use crate::net::tls::{self, Pair, Trust};
 
 pub(super) struct Sources {
     /// `None` under `tls.secret`.
@@ -17,14 +17,21 @@ pub(super) struct Sources {
 }
 
 pub(super) struct Source<T> {
-    /// The `source` label of its reloads.
-    name: &'static str,
-    /// The configuration's keys, for errors.
-    field: &'static str,
+    kind: Kind,
     files: Files,
-    parse: fn(&[Vec<u8>]) -> Result<T, String>,
+    parse: Parse<T>,
     /// The last good value, or why there has never been one.
-    pub(super) value: Result<Arc<T>, String>,
+    pub(super) value: Result<Arc<T>, Unusable>,
+}
+
+type Parse<T> = fn(&[Vec<u8>]) -> Result<T, tls::Error>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Unusable {
+    #[error("{}: {error}", kind.field())]
+    File { kind: Kind, error: Unreadable },
+    #[error("{}: {paths}: {error}", kind.field())]
+    Content { kind: Kind, paths: String, error: tls::Error },
 }
 
 impl Sources {
@@ -36,55 +43,29 @@ impl Sources {
         let paths = |files: &[Option<&PathBuf>]| {
             files.iter().map(|file| Some(folder.join((*file)?))).collect::<Option<Vec<_>>>()
         };
+        let serving =
+            paths(&[Some(&tls.cert_file), Some(&tls.key_file)]).filter(|_| tls.secret.is_none());
+        let identity =
+            paths(&[upstream.client_cert_file.as_ref(), upstream.client_key_file.as_ref()]);
         Self {
-            certificate: paths(&[Some(&tls.cert_file), Some(&tls.key_file)])
-                .filter(|_| tls.secret.is_none())
-                .map(|paths| {
-                    Source::open(
-                        "certificate",
-                        "tls.certFile, tls.keyFile",
-                        paths,
-                        pair,
-                        previous.and_then(|p| p.certificate.as_ref()),
-                    )
-                }),
+            certificate: serving.map(|paths| {
+                Source::open(Kind::Certificate, paths, pair, previous.map(|p| &p.certificate))
+            }),
             client_ca: paths(&[tls.client_ca_file.as_ref()]).map(|paths| {
-                Source::open(
-                    "clientCA",
-                    "tls.clientCAFile",
-                    paths,
-                    trust,
-                    previous.and_then(|p| p.client_ca.as_ref()),
-                )
+                Source::open(Kind::ClientCa, paths, trust, previous.map(|p| &p.client_ca))
             }),
             upstream_ca: paths(&[upstream.ca_file.as_ref()]).map(|paths| {
-                Source::open(
-                    "upstreamCA",
-                    "upstream.caFile",
-                    paths,
-                    trust,
-                    previous.and_then(|p| p.upstream_ca.as_ref()),
-                )
+                Source::open(Kind::UpstreamCa, paths, trust, previous.map(|p| &p.upstream_ca))
             }),
-            upstream_certificate: paths(&[
-                upstream.client_cert_file.as_ref(),
-                upstream.client_key_file.as_ref(),
-            ])
-            .map(|paths| {
-                let previous = previous.and_then(|p| p.upstream_certificate.as_ref());
-                Source::open(
-                    "upstreamCertificate",
-                    "upstream.clientCertFile, upstream.clientKeyFile",
-                    paths,
-                    pair,
-                    previous,
-                )
+            upstream_certificate: identity.map(|paths| {
+                let previous = previous.map(|p| &p.upstream_certificate);
+                Source::open(Kind::UpstreamCertificate, paths, pair, previous)
             }),
         }
     }
 
-    /// Each source's name and files, and why it has no value if it has none.
-    pub(super) fn each(&self) -> impl Iterator<Item = (&'static str, &Files, Option<&String>)> {
+    /// Each source's kind and files, and why it has no value if it has none.
+    pub(super) fn each(&self) -> impl Iterator<Item = (Kind, &Files, Option<&Unusable>)> {
         let pairs = [&self.certificate, &self.upstream_certificate]
             .into_iter()
             .flatten()
@@ -93,41 +74,35 @@ impl Sources {
     }
 
     /// Why the proxy cannot serve with these.
-    pub(super) fn missing(&self) -> Option<&String> {
+    pub(super) fn missing(&self) -> Option<&Unusable> {
         self.each().find_map(|(_, _, missing)| missing)
     }
 }
 
 impl<T> Source<T> {
     fn open(
-        name: &'static str,
-        field: &'static str,
+        kind: Kind,
         paths: Vec<PathBuf>,
-        parse: fn(&[Vec<u8>]) -> Result<T, String>,
-        previous: Option<&Self>,
+        parse: Parse<T>,
+        previous: Option<&Option<Self>>,
     ) -> Self {
-        if let Some(same) = previous.filter(|previous| previous.files.paths == paths) {
-            return Self {
-                name,
-                field,
-                files: same.files.clone(),
-                parse,
-                value: same.value.clone(),
-            };
+        if let Some(same) = previous.and_then(Option::as_ref).filter(|old| old.files.paths == paths)
+        {
+            return Self { kind, files: same.files.clone(), parse, value: same.value.clone() };
         }
-        let mut source =
-            Self { name, field, files: Files::open(paths), parse, value: Err(String::new()) };
-        source.value = source.read(|_| Ok(()));
-        source
+        let files = Files::open(paths);
+        Self { kind, value: read(kind, &files, parse), files, parse }
     }
 
     /// Takes up a change to the files, if it parses and `accept` agrees. Says whether it did.
-    pub(super) fn refresh(&mut self, accept: impl FnOnce(&T) -> Result<(), String>) -> bool {
+    pub(super) fn refresh(&mut self, accept: impl FnOnce(&T) -> Result<(), tls::Error>) -> bool {
         if !self.files.refresh() {
             return false;
         }
-        let read = self.read(accept);
-        outcome::reloaded(self.name, read.as_ref().err());
+        let read = read(self.kind, &self.files, |contents| {
+            (self.parse)(contents).and_then(|value| accept(&value).map(|()| value))
+        });
+        outcome::reloaded(self.kind, read.as_ref().map(drop));
         let replaces = read.is_ok() || self.value.is_err();
         if replaces {
             self.value = read;
@@ -135,20 +110,21 @@ impl<T> Source<T> {
         replaces
     }
 
-    fn read(&self, accept: impl FnOnce(&T) -> Result<(), String>) -> Result<Arc<T>, String> {
-        let contents = self.files.contents().map_err(|why| format!("{}: {why}", self.field))?;
-        (self.parse)(&contents).and_then(|value| accept(&value).map(|()| Arc::new(value))).map_err(
-            |why| {
-                let paths: Vec<_> =
-                    self.files.paths.iter().map(|path| path.display().to_string()).collect();
-                format!("{}: {}: {why}", self.field, paths.join(", "))
-            },
-        )
+    fn summary(&self) -> (Kind, &Files, Option<&Unusable>) {
+        (self.kind, &self.files, self.value.as_ref().err())
     }
+}
 
-    fn summary(&self) -> (&'static str, &Files, Option<&String>) {
-        (self.name, &self.files, self.value.as_ref().err())
-    }
+fn read<T>(
+    kind: Kind,
+    files: &Files,
+    parse: impl FnOnce(&[Vec<u8>]) -> Result<T, tls::Error>,
+) -> Result<Arc<T>, Unusable> {
+    let contents = files.contents().map_err(|error| Unusable::File { kind, error })?;
+    parse(&contents).map(Arc::new).map_err(|error| {
+        let paths: Vec<_> = files.paths.iter().map(|path| path.display().to_string()).collect();
+        Unusable::Content { kind, paths: paths.join(", "), error }
+    })
 }
 
 /// The value of a source that the configuration may leave out. `None` if it is named but unusable.

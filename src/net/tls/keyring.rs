@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use rustls::pki_types::ServerName;
 
-use super::{Pair, Trust};
+use super::{Error, Pair, Trust};
 use crate::words::words;
 
 const MOST_PAIRS: usize = 4;
@@ -32,15 +32,12 @@ impl Keyring {
         self.current.as_ref()
     }
 
-    pub(crate) fn offer(&mut self, pair: Pair) -> Result<(), String> {
+    pub(crate) fn offer(&mut self, pair: Pair) -> Result<(), Error> {
         let now = Timestamp::now();
         if pair.chain.expires < now
             && self.current().is_some_and(|current| current.chain.expires >= now)
         {
-            return Err(format!(
-                "the certificate expired at {}; issue a new one",
-                pair.chain.expires
-            ));
+            return Err(Error::Expired(pair.chain.expires));
         }
         self.pairs.retain(|held| held.chain != pair.chain);
         self.pairs.push(pair);

@@ -7,7 +7,7 @@ use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::CertifiedKey;
 
-use super::PROVIDER;
+use super::{Error, PROVIDER};
 use crate::text;
 
 /// A chain, and the key that belongs to its leaf.
@@ -27,34 +27,33 @@ pub(crate) struct Chain {
 }
 
 impl Pair {
-    /// Errors name the part at fault and never quote the key.
-    pub(crate) fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, String> {
+    pub(crate) fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, Error> {
         let chain = Chain::from_pem(certificate)?;
         let key =
             PrivateKeyDer::from_pem_slice(text::decode(key).0.as_bytes()).map_err(|error| {
                 match error {
-                    _ if memchr::memmem::find(key, b"ENCRYPTED").is_some() => {
-                        "the key is encrypted; store it without a passphrase"
-                    }
-                    pem::Error::NoItemsFound => "there is no private key in PEM; supply one",
-                    _ => "the key's PEM is damaged or cut short; write it again",
+                    _ if memchr::memmem::find(key, b"ENCRYPTED").is_some() => Error::KeyEncrypted,
+                    pem::Error::NoItemsFound => Error::NoKey,
+                    _ => Error::KeyDamaged,
                 }
             })?;
-        let key = CertifiedKey::from_der(chain.certificates.clone(), key, &PROVIDER).map_err(|error| match error {
-            rustls::Error::InconsistentKeys(_) => "the key does not belong to the first certificate; update both together, leaf first",
-            rustls::Error::InvalidCertificate(_) => "the certificate is not usable X.509 v3; issue one with a subjectAltName",
-            _ => "the key is not usable; use RSA of 2048 bits or more, P-256, P-384, P-521 or Ed25519",
-        })?;
+        let key = CertifiedKey::from_der(chain.certificates.clone(), key, &PROVIDER).map_err(
+            |error| match error {
+                rustls::Error::InconsistentKeys(_) => Error::KeyMismatch,
+                rustls::Error::InvalidCertificate(_) => Error::NotV3,
+                _ => Error::KeyUnusable,
+            },
+        )?;
         Ok(Self { chain, key: Arc::new(key) })
     }
 }
 
 impl Chain {
-    pub(crate) fn from_pem(text: &[u8]) -> Result<Self, String> {
+    pub(crate) fn from_pem(text: &[u8]) -> Result<Self, Error> {
         let certificates = certificates(text)?;
         let parsed: Result<Vec<_>, _> =
             certificates.iter().map(|der| x509_parser::parse_x509_certificate(der)).collect();
-        let parsed = parsed.map_err(|_| "a certificate is not X.509; write it again")?;
+        let parsed = parsed.map_err(|_| Error::NotX509)?;
         let leaf = &parsed[0].1;
         let expires =
             Timestamp::from_second(leaf.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX);
@@ -70,12 +69,12 @@ impl Chain {
 }
 
 /// At least one certificate.
-pub(super) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+pub(super) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
     match CertificateDer::pem_slice_iter(text::decode(pem).0.as_bytes())
         .collect::<Result<Vec<_>, _>>()
     {
-        Ok(found) if found.is_empty() => Err("there is no certificate in PEM; supply one".into()),
+        Ok(found) if found.is_empty() => Err(Error::NoCertificate),
         Ok(found) => Ok(found),
-        Err(_) => Err("the certificate's PEM is damaged or cut short; write it again".into()),
+        Err(_) => Err(Error::CertificateDamaged),
     }
 }

@@ -8,6 +8,7 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::prelude::{X509Certificate, X509Version};
 
+use super::Error;
 use super::{Chain, PROVIDER, pair};
 
 #[derive(Debug, PartialEq)]
@@ -22,14 +23,10 @@ pub(super) enum Role {
 }
 
 impl Trust {
-    pub(crate) fn from_pem(text: &[u8]) -> Result<Self, String> {
+    pub(crate) fn from_pem(text: &[u8]) -> Result<Self, Error> {
         let mut roots = pair::certificates(text)?;
         roots.retain(|root| parse(root).is_some());
-        if roots.is_empty() {
-            Err("no certificate is X.509; write it again".into())
-        } else {
-            Ok(Self { roots })
-        }
+        if roots.is_empty() { Err(Error::NoneIsX509) } else { Ok(Self { roots }) }
     }
 
     /// Whether a server may present `chain` now, names aside.

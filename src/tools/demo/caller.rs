@@ -53,7 +53,7 @@ impl Caller {
         self.connection = Some(sender)
             .filter(|_| response.headers().get("connection").is_none_or(|value| value != "close"));
         match Answer::judge(&review, response.status(), response.headers(), response.body()) {
-            Answer::Verdict(verdict) => Ok(verdict),
+            Ok(Answer::Verdict(verdict)) => Ok(verdict),
             _ => Err(format!("HTTP {}", response.status()).into()),
         }
     }

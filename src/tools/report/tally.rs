@@ -147,8 +147,8 @@ impl Tally {
         let listed = match &*record.action {
             "waive" => Some((&mut totals.waived, &mut report.waived)),
             "protect" => Some((&mut totals.protected, &mut report.protected)),
-            // A deferred `internalError` is the webhook's denial, which no failurePolicy overrides.
-            "defer" | "" if record.cause != "internalError" => {
+            // Deferred, these two fail the request whatever the failurePolicy.
+            "defer" | "" if !matches!(&*record.cause, "internalError" | "badPatch") => {
                 Some((&mut totals.left_to_failure_policy, &mut report.left_to_failure_policy))
             }
             _ if !admitted || self.orphans.remove(&*record.uid) => None,

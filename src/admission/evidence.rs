@@ -1,0 +1,308 @@
+//! Whether a failed call can be shown to hold no denial.
+//!
+//! A rule may allow only on that evidence. So the question is never "is this a denial?" but "were
+//! all of its bytes inspected, and is there no trace of one?".
+
+use std::sync::LazyLock;
+
+use http::header::{CONTENT_ENCODING, TRANSFER_ENCODING};
+use http::{HeaderMap, StatusCode};
+use regex::bytes::Regex;
+use serde::de::IgnoredAny;
+
+use super::answer::{decode, inflate, is_json, pattern, verify};
+use super::{Review, Verdict};
+use crate::text;
+
+/// Either "it holds no denial", which only this file can say, or a [`Doubt`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Evidence(Option<Doubt>);
+
+/// Why a failed call may hide a denial.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Doubt {
+    #[error("the webhook's answer may be a denial")]
+    Denial,
+    #[error("the answer's HTTP status blames the request, so this is no outage")]
+    RequestBlamed,
+    #[error("the answer's head cannot be read past")]
+    Head,
+    #[error("the answer's framing is broken, so not all of it was inspected")]
+    Framing,
+    #[error("the answer is in an encoding that the proxy cannot inspect")]
+    Encoding,
+    #[error("the webhook's answer was not read")]
+    AnswerUnread,
+    #[error("the review was not read")]
+    ReviewUnread,
+    #[error("the proxy could not send the request")]
+    NotSent,
+    #[error("the proxy is not ready")]
+    NotReady,
+    #[error("the proxy failed")]
+    ProxyFault,
+}
+
+/// All that came from the webhook in one attempt.
+pub(crate) struct Received<'a> {
+    /// The bytes before HTTP was parsed, or the first of them.
+    pub(crate) wire: &'a [u8],
+    pub(crate) wire_is_whole: bool,
+    pub(crate) head: Option<(StatusCode, &'a HeaderMap)>,
+    pub(crate) body: &'a [u8],
+    pub(crate) ending: Ending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Ending {
+    Complete,
+    /// The connection closed, or time ran out.
+    CutShort,
+    /// Bytes came that were neither head nor body.
+    Misframed,
+}
+
+macro_rules! patterns {
+    ($($(#[$doc:meta])* $name:ident = $source:literal;)+) => {
+        $($(#[$doc])* static $name: LazyLock<Regex> = LazyLock::new(|| pattern($source));)+
+    };
+}
+
+patterns! {
+    /// In JSON, YAML or a quoted copy of either, even if it breaks off.
+    SAYS_DENIED = r#"allowed[\\"']*\s*:\s*[\\"']*((false|no|n|off|0)\b|f(a(ls?)?)?\z)"#;
+    SAYS_ALLOWED = r#""allowed"\s*:\s*true"#;
+    HAS_STATUS = r#""status"\s*:"#;
+    /// A `response` with no `allowed` in it is a denial too.
+    HAS_RESPONSE = r#"(["']|(\A|[\r\n{,])\s*)response["']?\s*:"#;
+    /// Its words, or a status code with more lines after it.
+    LOOKS_LIKE_HTTP = r"HTTP/|content-(length|type)|transfer-encoding|(?s)\A[^{]*\d{3}.*\n.";
+    HEADER_LINE = r"\A([ \t]|[-!#$%&'*+.^`|~\w]+[ \t]*:)";
+    CHUNK_LINE = r"(\A|\r\n)[0-9a-f]+[ \t]*(;[^\r\n]*)?\r\n";
+}
+
+impl Evidence {
+    /// Nothing came from the webhook, or it was not asked.
+    pub(crate) const NO_BYTES: Self = Self(None);
+
+    pub(crate) fn of(received: &Received, review: &Review) -> Self {
+        Self(received.inspect(review).err())
+    }
+
+    pub(crate) fn doubt(self) -> Option<Doubt> {
+        self.0
+    }
+
+    /// Of two attempts at one review. A doubt about either stays.
+    pub(crate) fn and(self, other: Self) -> Self {
+        if other.0 == Some(Doubt::Denial) { other } else { Self(self.0.or(other.0)) }
+    }
+}
+
+impl From<Doubt> for Evidence {
+    fn from(doubt: Doubt) -> Self {
+        Self(Some(doubt))
+    }
+}
+
+fn doubt_if(holds: bool, doubt: Doubt) -> Result<(), Doubt> {
+    if holds { Err(doubt) } else { Ok(()) }
+}
+
+impl Received<'_> {
+    /// Whether this could be the start of a verdict that was framed too short, so that it is worth
+    /// waiting a moment for more.
+    pub(crate) fn may_continue(&self) -> bool {
+        match self.head {
+            None => self.ending == Ending::Misframed,
+            Some((status, _)) => {
+                self.ending == Ending::Complete
+                    && status.is_success()
+                    && !(self.body.starts_with(b"<") && self.body.trim_ascii_end().ends_with(b">"))
+                    && !(is_json(self.body) && parse_json(self.body).is_ok())
+            }
+        }
+    }
+
+    fn inspect(&self, review: &Review) -> Result<(), Doubt> {
+        // A chunk may end in the middle of a word.
+        let wire = CHUNK_LINE.replace_all(self.wire, &b""[..]);
+        doubt_if(SAYS_DENIED.is_match(&wire), Doubt::Denial)?;
+        let Some((status, headers)) = self.head else {
+            // Go is more lenient with a head, and might have found a denial behind it.
+            let is_more_than_a_head = self.ending == Ending::Misframed
+                || has_stray_head_line(self.wire)
+                || HAS_RESPONSE.is_match(&wire);
+            doubt_if(is_more_than_a_head && LOOKS_LIKE_HTTP.is_match(self.wire), Doubt::Head)?;
+            return doubt_if(is_binary(self.wire) || !self.wire_is_whole, Doubt::Encoding);
+        };
+
+        let (body, intact) = inflate(headers, self.body);
+        inspect_body(&body, status.is_success(), review)?;
+        // 404 and 429 are what a webhook says of itself: no route yet, or too busy.
+        let blames = status.is_client_error() && !matches!(status.as_u16(), 404 | 429);
+        doubt_if(blames, Doubt::RequestBlamed)?;
+
+        let is_broken_gzip = !intact && self.body.starts_with(&[0x1f]);
+        let is_unknown = !self.body.is_empty() && !has_known_encodings(headers);
+        doubt_if(is_broken_gzip || is_unknown, Doubt::Encoding)?;
+
+        // A damaged head or chunk line can swallow the body without any parse error.
+        let is_swallowed = has_stray_head_line(self.wire)
+            || (HAS_RESPONSE.is_match(&wire) && !HAS_RESPONSE.is_match(self.body))
+            || (is_binary(self.wire) && !is_binary(self.body));
+        let is_unseen = self.ending == Ending::CutShort && !self.wire_is_whole;
+        doubt_if(self.ending == Ending::Misframed || is_swallowed || is_unseen, Doubt::Framing)
+    }
+}
+
+fn inspect_body(body: &[u8], is_success: bool, review: &Review) -> Result<(), Doubt> {
+    let text = text::decode(body).0;
+    let text = text.as_bytes();
+    doubt_if(SAYS_DENIED.is_match(text), Doubt::Denial)?;
+    let has_chunk_lines = CHUNK_LINE.find(body).is_some_and(|line| line.end() < body.len());
+    doubt_if(has_chunk_lines, Doubt::Framing)?;
+    // Almost any text is YAML, so that it decodes says little unless a response comes of it.
+    let fields = decode(body, review.version)
+        .filter(|f| is_json(text) || f.response.is_some() || f.explicit_denial);
+    if let Some(fields) = fields {
+        let verdict = fields.response.as_ref().map(|response| &response.verdict);
+        // An absent `allowed` is false. Such an answer is cleared only if it gives no reason and is
+        // plainly no verdict: JSON with no kind at all, or with a field of the wrong type.
+        let is_stub = is_json(text)
+            && (fields.mistyped || (fields.kind.is_empty() && fields.api_version.is_empty()));
+        let may_deny =
+            |v: &Verdict| !v.allowed && (!is_stub || v.code != 0 || !v.message.is_empty());
+        let denies = fields.explicit_denial
+            || verdict.is_some_and(may_deny)
+            || verify(fields, review).is_ok_and(|verdict| !verdict.allowed);
+        return doubt_if(denies, Doubt::Denial);
+    }
+    doubt_if(is_binary(body), Doubt::Encoding)?;
+    let may_deny = match parse_json(text) {
+        // Go's YAML reader may manage what ours cannot.
+        _ if !is_json(text) => is_success && HAS_RESPONSE.is_match(text),
+        _ if SAYS_ALLOWED.is_match(text) => false,
+        Err(error) if error.is_eof() => is_success && HAS_STATUS.is_match(text),
+        _ => HAS_RESPONSE.is_match(text),
+    };
+    doubt_if(may_deny, Doubt::Denial)
+}
+
+/// Whether a whole line of the head is no header. hyper is told to skip those, as Go does.
+fn has_stray_head_line(wire: &[u8]) -> bool {
+    let lines = wire.trim_ascii_start().split_inclusive(|byte| *byte == b'\n').skip(1);
+    let mut head =
+        lines.take_while(|line| line.ends_with(b"\n") && !matches!(*line, b"\n" | b"\r\n"));
+    head.any(|line| !HEADER_LINE.is_match(line))
+}
+
+fn parse_json(text: &[u8]) -> serde_json::Result<IgnoredAny> {
+    serde_json::from_slice(text)
+}
+
+/// Anything but text. A character that breaks off at the end is still text.
+fn is_binary(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_err_and(|error| error.error_len().is_some())
+        || bytes.iter().any(|byte| *byte < b' ' && !byte.is_ascii_whitespace())
+}
+
+fn has_known_encodings(headers: &HeaderMap) -> bool {
+    let is_one_of = |name, known: &[&str]| match headers.get_all(name).iter().collect::<Vec<_>>()[..]
+    {
+        [] => true,
+        [only] => known.iter().any(|known| only.as_bytes().eq_ignore_ascii_case(known.as_bytes())),
+        _ => false,
+    };
+    is_one_of(CONTENT_ENCODING, &["", "identity", "gzip"])
+        && is_one_of(TRANSFER_ENCODING, &["chunked"])
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::admission::Answer;
+    use crate::fixtures::{self, answer_v1 as v1};
+
+    /// For an answer that came with sound framing.
+    fn doubt(status: u16, body: &[u8], ending: Ending) -> Option<Doubt> {
+        let (status, headers) = (status.try_into().unwrap(), HeaderMap::new());
+        let head = Some((status, &headers));
+        let received = Received { wire: body, wire_is_whole: true, head, body, ending };
+        Evidence::of(&received, &fixtures::review_u()).doubt()
+    }
+
+    #[test]
+    fn an_explicit_denial_survives_every_malformation() {
+        for (status, body) in [
+            (500, v1(r#""allowed":false"#)),
+            (500, v1(r#""status":{"message":"no"}"#)),
+            (200, v1(r#""allowed":"false""#)),
+            (200, v1(r#""\u0061llowed":false,"uid":"other""#)),
+            (200, v1(r#""allowed":false"#) + "trailing"),
+            (200, r#"{"response":{"allowed" : false"#.into()),
+            (200, r#"{"response":{"allowed":fa"#.into()),
+            (200, r#"{"response":{"status":{"code":403"#.into()),
+            (200, "response:\n  allowed: No\n".into()),
+            (200, "response:\n\t? unreadable".into()),
+        ] {
+            for ending in [Ending::Complete, Ending::CutShort] {
+                assert_eq!(doubt(status, body.as_bytes(), ending), Some(Doubt::Denial), "{body}");
+            }
+        }
+    }
+
+    #[test]
+    fn error_pages_and_broken_allows_do_not_read_as_denials() {
+        let allow = v1(r#""allowed":true,"status":{"code":200}"#);
+        let pages =
+            ["<html>Method Not Allowed</html>", "<p>response: invalid</p>", "", "oops", "500\r\n"];
+        let starts = (0..allow.len()).map(|length| &allow[..length]);
+        for body in pages.into_iter().chain(starts) {
+            assert_eq!(doubt(200, body.as_bytes(), Ending::CutShort), None, "{body}");
+        }
+        let status = br#"{"kind":"Status","status":"Failure","message":"bad response: EOF"}"#;
+        assert_eq!(doubt(503, status, Ending::Complete), None);
+    }
+
+    #[test]
+    fn a_status_that_blames_the_request_is_doubt() {
+        for status in 400..600 {
+            let blames = status < 500 && status != 404 && status != 429;
+            assert_eq!(
+                doubt(status, b"", Ending::Complete),
+                blames.then_some(Doubt::RequestBlamed)
+            );
+        }
+    }
+
+    #[test]
+    fn no_later_attempt_clears_a_doubt() {
+        let (clear, framing, denial) =
+            (Evidence::NO_BYTES, Doubt::Framing.into(), Doubt::Denial.into());
+        for (a, b, both) in
+            [(clear, clear, clear), (clear, framing, framing), (framing, denial, denial)]
+        {
+            assert_eq!((a.and(b), b.and(a)), (both, both));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(fixtures::seeded())]
+
+        #[test]
+        fn no_damage_around_a_denial_admits_it(
+            before in ".{0,20}", after in ".{0,20}", status in 200u16..600, cut in 0usize..3,
+        ) {
+            let denial = v1(r#""allowed":false "#);
+            let body = format!("{before}{}{after}", &denial[..denial.len() - cut]);
+            let judged = Answer::judge(
+                &fixtures::review_u(), status.try_into().unwrap(), &HeaderMap::new(), body.as_bytes(),
+            );
+            let allows = matches!(judged, Ok(Answer::Verdict(Verdict { allowed: true, .. })));
+            prop_assert!(!allows && doubt(status, body.as_bytes(), Ending::Complete).is_some());
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! What became of each review, as one typed event. The log and the metrics are both made from it,
+//! so they cannot disagree. Neither holds any part of an object.
+
+mod counts;
+mod records;
+
+use std::time::Duration;
+
+pub(crate) use self::counts::Series;
+pub(crate) use self::records::Record;
+use crate::admission::Review;
+use crate::policy::{Cause, Decision, Rule};
+use crate::words::words;
+
+pub(crate) enum Event<'a> {
+    /// A request that was no admission review.
+    Forwarded,
+    Review(Context<'a>, Ending<'a>),
+    /// A late verdict on an admitted review. `note` is the denial, or why it was dropped.
+    Recheck {
+        rule: &'a str,
+        record: &'a Record,
+        result: Rechecked,
+        note: Option<&'a str>,
+    },
+    BreakerOpened {
+        rule: &'a str,
+        path: &'a str,
+        cause: Cause,
+    },
+    BreakerClosed {
+        rule: &'a str,
+        path: &'a str,
+    },
+}
+
+/// A review, and the rule that it is counted under.
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub(crate) review: &'a Review,
+    pub(crate) head: &'a http::request::Parts,
+    pub(crate) rule: Option<&'a Rule>,
+    pub(crate) series: &'a Series,
+    pub(crate) elapsed: Duration,
+    pub(crate) caller_timeout: Duration,
+}
+
+pub(crate) enum Ending<'a> {
+    /// The webhook's own answer stood.
+    Own(Own),
+    /// The proxy answered. `detail` says how the call failed.
+    Fallback { decision: &'a Decision, detail: Option<String>, recheck: bool },
+    /// What a shadow rule would have done.
+    Shadow(&'a Decision),
+    /// The caller left first. Under `failurePolicy: Ignore` its object may have got in.
+    Abandoned,
+}
+
+words!(Own { Allowed = "allowed", Denied = "denied", Passed = "passed" });
+
+words!(Rechecked { Allowed = "allowed", Denied = "denied", Mutated = "mutated", Dropped = "dropped" });
+
+pub(crate) fn record(event: Event) {
+    counts::add(&event);
+    records::write(&event);
+}

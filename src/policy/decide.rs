@@ -1,0 +1,226 @@
+//! The one decision. Serving, shadow rules, `explain` and `test` all call [`decide`].
+
+use jiff::Timestamp;
+
+use super::decision::own_message;
+use super::sibling::{Identity, Key, Remembered};
+use super::{
+    Action, Cause, Decision, OpenAction, Outcome, Reason, Refusal, Rule, Selected, Subject, Taken,
+    Trigger, protect,
+};
+use crate::admission::{Patch, PatchError, Verdict};
+
+/// What the rule has kept from earlier reviews.
+#[derive(Clone, Copy)]
+pub(crate) struct StateView<'a> {
+    /// Why the budget has no room for an allow, if it has none.
+    pub(crate) spent: Option<Reason>,
+    /// The webhook's verdict on an equivalent review, within `remember`.
+    pub(crate) recall: &'a dyn Fn(&Key) -> Option<Remembered>,
+    /// For the dates of waivers.
+    pub(crate) date: Timestamp,
+}
+
+/// The answer, and the changes that it makes to the rule's state.
+#[derive(Debug, Default)]
+pub(crate) struct Plan {
+    /// `None` leaves the webhook's answer as it is.
+    pub(crate) decision: Option<Decision>,
+    /// It takes one of `budget.allows`.
+    pub(crate) spend: bool,
+    /// The review is to be put to the webhook again.
+    pub(crate) recheck: bool,
+    pub(crate) health: Option<Health>,
+    /// What to keep under a key from now on. `None` there drops what was kept.
+    pub(crate) remember: Option<(Key, Option<Remembered>)>,
+}
+
+/// What a review says about an outage.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Health {
+    Failing,
+    Answering,
+}
+
+/// `selected` is the rule that the review met, if any.
+pub(crate) fn decide(
+    selected: Option<Selected<&Rule>>,
+    subject: &Subject,
+    outcome: Outcome,
+    state: StateView,
+) -> Plan {
+    let Some(Selected { rule, doubt }) = selected else {
+        let defer = |cause| Decision::defer(Trigger::Failure(cause), Some(Reason::NoRule));
+        return Plan { decision: outcome.cause().map(defer), ..Plan::default() };
+    };
+    let case = Case { rule, doubt, subject, state };
+    match outcome {
+        Outcome::Verdict(verdict) => case.on_verdict(verdict),
+        Outcome::NoVerdict(cause) => case.on_failure(cause, case.clear()),
+        Outcome::Unreadable(cause, doubt) => {
+            // One request can bring this about, so it is no sign of an outage.
+            Plan { health: None, ..case.on_failure(cause, Err(doubt.into())) }
+        }
+        Outcome::TooLarge if !rule.protect.is_empty() => {
+            case.refuse(Trigger::Patch, Some(Reason::AnswerTooLarge)).into()
+        }
+        Outcome::TooLarge | Outcome::Again => Plan::default(),
+    }
+}
+
+/// One review before one rule.
+struct Case<'a> {
+    rule: &'a Rule,
+    /// Why it is not certain that this is the review's rule.
+    doubt: Option<Reason>,
+    subject: &'a Subject<'a>,
+    state: StateView<'a>,
+}
+
+/// Proof that nothing about the review is in doubt. Each way to admit a review that the webhook
+/// did not admit takes one, and only [`Case::clear`] makes one.
+#[derive(Clone, Copy)]
+struct Cleared;
+
+impl Case<'_> {
+    fn clear(&self) -> Result<Cleared, Reason> {
+        match self.doubt {
+            Some(doubt) => Err(doubt),
+            None if self.subject.oversized => Err(Reason::ReviewOversized),
+            None => self.subject.review.objects().map(|_| Cleared).ok_or(Reason::ReviewUnreadable),
+        }
+    }
+
+    fn on_verdict(&self, verdict: &Verdict) -> Plan {
+        let fallback = &self.rule.fallback;
+        if fallback.covers(Cause::BadPatch) && self.has_bad_patch(verdict) {
+            return self.on_failure(Cause::BadPatch, self.clear());
+        }
+        let decision = self.amend(verdict);
+        if !verdict.is_internal_error() {
+            let identity = fallback.remember().and_then(|_| Identity::of(self.subject));
+            let remember = identity.map(|identity| (identity.key, identity.remember(verdict)));
+            Plan { decision, remember, health: Some(Health::Answering), ..Plan::default() }
+        } else if decision.is_none() && fallback.covers(Cause::InternalError) {
+            self.on_failure(Cause::InternalError, self.clear())
+        } else {
+            // A panic says nothing of the next review, so it is not remembered.
+            Plan { decision, ..Plan::default() }
+        }
+    }
+
+    fn on_failure(&self, cause: Cause, cleared: Result<Cleared, Reason>) -> Plan {
+        let (fallback, trigger) = (&self.rule.fallback, Trigger::Failure(cause));
+        if !fallback.covers(cause) {
+            let matters = fallback.action() != Action::Defer;
+            return Decision::defer(trigger, matters.then_some(Reason::CauseNotCovered)).into();
+        }
+        let decision = match cleared {
+            Ok(cleared) => self.within_budget(self.fall_back(cause, cleared)),
+            Err(doubt) => self.refuse(trigger, Some(doubt)),
+        };
+        let counts = !self.subject.review.is_dry_run();
+        let admits = counts && decision.admits();
+        Plan {
+            spend: admits && fallback.budget().is_some(),
+            recheck: admits && fallback.rechecks(),
+            health: counts.then_some(Health::Failing),
+            ..decision.into()
+        }
+    }
+
+    fn fall_back(&self, cause: Cause, cleared: Cleared) -> Decision {
+        let (fallback, trigger) = (&self.rule.fallback, Trigger::Failure(cause));
+        let answer = |action, verdict, what| {
+            let what = format!("{what} ({cause}){}", own_message(self.rule));
+            Decision::signed(self.rule, action, trigger, verdict, &what)
+        };
+        let may_allow = fallback.covers_for(Action::Allow, cause);
+        if let Some(verdict) = self.recall(cleared).filter(|verdict| may_allow || !verdict.allowed)
+        {
+            let what = "repeated the webhook's answer to an equivalent request";
+            return answer(Taken::Remembered, verdict, what);
+        }
+        let Some(OpenAction::Allow(mutate)) = fallback.open().map(|open| &open.action) else {
+            return self.refuse(trigger, None);
+        };
+        match mutate.as_ref().map_or(Some(Vec::new()), |m| m.patch_for(self.subject.review)) {
+            Some(patch) => {
+                let what = "admitted this request without the webhook's check";
+                answer(Taken::Allow, Verdict { patch, ..Verdict::allow() }, what)
+            }
+            None => Decision::defer(trigger, Some(Reason::MutateDoesNotApply)),
+        }
+    }
+
+    fn within_budget(&self, decision: Decision) -> Decision {
+        let fallback = &self.rule.fallback;
+        let Some((budget, reason)) =
+            fallback.budget().zip(self.state.spent).filter(|_| decision.admits())
+        else {
+            return decision;
+        };
+        let then = if fallback.refusal() == Refusal::Deny { Refusal::Deny } else { budget.then };
+        Decision::refuse(self.rule, self.subject, then, decision.trigger, Some(reason))
+    }
+
+    /// A remembered verdict passes through `waive` and `protect` as they stand today.
+    fn recall(&self, _: Cleared) -> Option<Verdict> {
+        let identity = self.rule.fallback.remember().and_then(|_| Identity::of(self.subject))?;
+        let verdict = (self.state.recall)(&identity.key)?.fit_to(identity)?;
+        self.amend(&verdict).map_or(Some(verdict), |amended| amended.verdict)
+    }
+
+    /// What `waive` or `protect` makes of a verdict. `None` leaves it as it is.
+    fn amend(&self, verdict: &Verdict) -> Option<Decision> {
+        if verdict.allowed {
+            return self.protect(verdict);
+        }
+        self.rule.waive.iter().find(|waiver| waiver.applies(&verdict.message, self.state.date))?;
+        let Cleared = self.clear().ok()?;
+        let what = format!("waived the webhook's denial: {}", verdict.message);
+        let waived = Verdict { allowed: true, ..verdict.clone() };
+        Some(Decision::signed(self.rule, Taken::Waive, Trigger::Denial, waived, &what))
+    }
+
+    fn protect(&self, verdict: &Verdict) -> Option<Decision> {
+        if self.rule.protect.is_empty() || verdict.patch.is_empty() {
+            return None;
+        }
+        let trimmed =
+            protect::trim(&self.rule.protect, self.subject, &verdict.patch).transpose()?;
+        // In doubt of the rule, neither the trimmed patch nor the whole one is known to be right.
+        Some(match trimmed.and_then(|trimmed| self.clear().map(|Cleared| trimmed)) {
+            Err(reason) => self.refuse(Trigger::Patch, Some(reason)),
+            Ok(protect::Trimmed { patch, held_back }) => {
+                let what = format!("held back the webhook's patch to {}", held_back.join(", "));
+                let verdict = Verdict { patch, ..verdict.clone() };
+                Decision::signed(self.rule, Taken::Protect, Trigger::Patch, verdict, &what)
+            }
+        })
+    }
+
+    /// True only if that is certain. A patch that cannot be tried is left to the apiserver.
+    fn has_bad_patch(&self, verdict: &Verdict) -> bool {
+        let tried = || {
+            let objects = self.subject.review.objects().ok_or(PatchError::Untriable)?;
+            let object = objects.new.as_ref().ok_or(PatchError::DoesNotApply)?;
+            let object = serde_json::from_str(object.json()).map_err(|_| PatchError::Untriable)?;
+            Patch::parse(&verdict.patch)?.apply(object)
+        };
+        verdict.allowed
+            && !verdict.patch.is_empty()
+            && !self.subject.oversized
+            && tried() == Err(PatchError::DoesNotApply)
+    }
+
+    fn refuse(&self, trigger: Trigger, reason: Option<Reason>) -> Decision {
+        Decision::refuse(self.rule, self.subject, self.rule.fallback.refusal(), trigger, reason)
+    }
+}
+
+impl From<Decision> for Plan {
+    fn from(decision: Decision) -> Self {
+        Self { decision: Some(decision), ..Self::default() }
+    }
+}

@@ -1,0 +1,69 @@
+//! Finds the rule that a review meets.
+
+use super::{Fit, Outcome, Reason, Rule, Subject};
+
+/// A rule that a review meets, or may meet. `R` is the rule, or its index.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Selected<R = usize> {
+    pub(crate) rule: R,
+    /// Why it is not certain. A rule in doubt never allows.
+    pub(crate) doubt: Option<Reason>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Selection {
+    pub(crate) first: Option<Selected>,
+    /// The shadow rules on the way there.
+    pub(crate) shadows: Vec<Selected>,
+    /// If `first` is in doubt: a later rule that may be the right one, and that has `protect`.
+    protector: Option<usize>,
+}
+
+impl Selection {
+    pub(crate) fn of(rules: &[Rule], subject: &Subject) -> Self {
+        let mut shadows = Vec::new();
+        for (index, rule) in rules.iter().enumerate() {
+            // Most rules miss here, at a few instructions each.
+            if rule.matcher.missed_in_envelope(subject).is_some() {
+                continue;
+            }
+            let doubt = match rule.fit(subject) {
+                Fit::Misses(_) => continue,
+                Fit::Holds => None,
+                Fit::Unknown(why) => Some(why),
+            };
+            let selected = Selected { rule: index, doubt };
+            if !rule.shadow {
+                let protector = doubt.and_then(|_| protector(rules, index, subject));
+                return Self { first: Some(selected), shadows, protector };
+            }
+            shadows.push(selected);
+        }
+        Self { first: None, shadows, protector: None }
+    }
+
+    /// The rule that decides on `outcome`. A doubt about the first must not switch off `protect`.
+    pub(crate) fn deciding(&self, outcome: Outcome) -> Option<Selected> {
+        let first = self.first?;
+        let protector = self.protector.filter(|_| outcome.cause().is_none());
+        Some(Selected { rule: protector.unwrap_or(first.rule), ..first })
+    }
+}
+
+impl Selected {
+    pub(crate) fn among(self, rules: &[Rule]) -> Selected<&Rule> {
+        Selected { rule: &rules[self.rule], doubt: self.doubt }
+    }
+}
+
+fn protector(rules: &[Rule], from: usize, subject: &Subject) -> Option<usize> {
+    for (index, rule) in rules.iter().enumerate().skip(from).filter(|(_, rule)| !rule.shadow) {
+        match rule.fit(subject) {
+            Fit::Misses(_) => {}
+            _ if !rule.protect.is_empty() => return Some(index),
+            Fit::Holds => break,
+            Fit::Unknown(_) => {}
+        }
+    }
+    None
+}

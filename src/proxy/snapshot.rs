@@ -1,0 +1,79 @@
+//! All that a reload replaces. A request sees one snapshot throughout.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::state::Memory;
+use crate::audit::Series;
+use crate::cluster::Mirror;
+use crate::config::Config;
+use crate::policy::{Labels, Rule};
+use crate::upstream::Upstream;
+
+pub(crate) struct Snapshot {
+    pub(crate) config: Config,
+    /// One for each of the configuration's rules.
+    states: Vec<RuleState>,
+    unmatched: RuleState,
+    /// `None` until the certificate files are usable.
+    pub(crate) server_tls: Option<Arc<rustls::ServerConfig>>,
+    pub(crate) upstream: Arc<Upstream>,
+    pub(crate) namespaces: Option<Mirror<Labels>>,
+    /// What is missing before the proxy can serve.
+    pub(crate) unready: Option<String>,
+}
+
+pub(super) struct RuleState {
+    /// Its share of the gate. The same across reloads for as long as the rule keeps its name.
+    pub(super) share: u64,
+    /// Emptied when the rule is edited.
+    pub(super) memory: Arc<Memory>,
+    pub(super) series: Series,
+}
+
+impl Snapshot {
+    /// A snapshot with no certificate yet, which takes over the state of `previous`'s rules.
+    pub(crate) fn new(config: Config, upstream: Arc<Upstream>, previous: Option<&Self>) -> Self {
+        static NEXT_SHARE: AtomicU64 = AtomicU64::new(1);
+        let state = |rule: &Rule| {
+            let all = previous.iter().flat_map(|p| p.config.rules.iter().zip(&p.states));
+            let (share, memory) = match all.into_iter().find(|(old, _)| old.name == rule.name) {
+                Some((old, state)) if old == rule => (state.share, state.memory.clone()),
+                Some((_, state)) => (state.share, Arc::default()),
+                None => (NEXT_SHARE.fetch_add(1, Relaxed), Arc::default()),
+            };
+            RuleState { share, memory, series: Series::declare(Some(rule)) }
+        };
+        Self {
+            states: config.rules.iter().map(state).collect(),
+            unmatched: RuleState {
+                share: 0,
+                memory: Arc::default(),
+                series: Series::declare(None),
+            },
+            config,
+            server_tls: None,
+            upstream,
+            namespaces: None,
+            unready: None,
+        }
+    }
+
+    pub(super) fn rule(&self, name: &str) -> Option<&Rule> {
+        self.config.rules.iter().find(|rule| rule.name == name)
+    }
+
+    /// Of the rule at `index`, or of reviews that meet none.
+    pub(super) fn state(&self, index: Option<usize>) -> &RuleState {
+        index.map_or(&self.unmatched, |index| &self.states[index])
+    }
+}
+
+#[cfg(test)]
+impl Snapshot {
+    pub(super) fn for_test(rules: &str) -> Self {
+        let config = crate::fixtures::config(rules);
+        let upstream = Arc::new(Upstream::new(&config.upstream, None, ""));
+        Self::new(config, upstream, None)
+    }
+}

@@ -1,0 +1,73 @@
+//! Keeps the webhook's recent verdicts, for `remember`.
+
+use std::time::Duration;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::policy::{Key, Remembered};
+
+/// For each rule that remembers. The oldest verdict goes first.
+const MOST_BYTES: usize = 4 << 20;
+
+pub(crate) struct Memory(Mutex<Entries>);
+
+struct Entries {
+    verdicts: LruCache<Key, (Remembered, Instant)>,
+    bytes: usize,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self(Mutex::new(Entries { verdicts: LruCache::unbounded(), bytes: 0 }))
+    }
+}
+
+impl Memory {
+    /// Whatever was kept under `key` goes, even if nothing takes its place.
+    pub(crate) fn store(&self, key: Key, verdict: Option<Remembered>) {
+        let Entries { verdicts, bytes } = &mut *self.0.lock();
+        *bytes -= verdicts.pop(&key).map_or(0, |(old, _)| old.size());
+        let Some(verdict) = verdict.filter(|verdict| verdict.size() <= MOST_BYTES / 4) else {
+            return;
+        };
+        *bytes += verdict.size();
+        verdicts.put(key, (verdict, Instant::now()));
+        while *bytes > MOST_BYTES
+            && let Some((_, (oldest, _))) = verdicts.pop_lru()
+        {
+            *bytes -= oldest.size();
+        }
+    }
+
+    pub(crate) fn find(&self, key: &Key, within: Duration) -> Option<Remembered> {
+        let entries = self.0.lock();
+        let (verdict, stored) = entries.verdicts.peek(key)?;
+        (stored.elapsed() <= within).then(|| verdict.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::Verdict;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    #[tokio::test(start_paused = true)]
+    async fn verdicts_go_when_they_are_old_replaced_or_in_the_way() {
+        let memory = Memory::default();
+        for n in 0..100 {
+            let large = Verdict { message: "y".repeat(100_000), ..Verdict::default() };
+            memory.store([n; 32], Some(large.into()));
+        }
+        memory.store([98; 32], None);
+        assert!(memory.0.lock().bytes <= MOST_BYTES);
+        let kept = || [0, 98, 99].map(|n| memory.find(&[n; 32], MINUTE).is_some());
+        tokio::time::advance(MINUTE).await;
+        assert_eq!(kept(), [false, false, true]);
+        tokio::time::advance(Duration::from_secs(1)).await;
+        assert_eq!(kept(), [false; 3]);
+    }
+}

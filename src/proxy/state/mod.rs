@@ -1,0 +1,24 @@
+//! What the layers keep from one request to the next. Each part has its own lock.
+
+mod breakers;
+mod budgets;
+mod gate;
+mod memory;
+
+use std::collections::HashMap;
+
+pub(super) use self::breakers::{Breakers, Position};
+pub(super) use self::budgets::Budgets;
+pub(super) use self::gate::{Capacity, Entry, Gate};
+pub(super) use self::memory::Memory;
+
+/// By path, and then by rule.
+type ByPath<T> = HashMap<String, HashMap<String, T>>;
+
+const MOST_PATHS: usize = 1024;
+const LONGEST_PATH: usize = 1024;
+
+/// Paths come from requests, so there is a bound on them.
+fn has_room<T>(paths: &ByPath<T>, path: &str) -> bool {
+    paths.contains_key(path) || (paths.len() < MOST_PATHS && path.len() <= LONGEST_PATH)
+}

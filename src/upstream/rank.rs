@@ -1,0 +1,84 @@
+//! Which of several attempts at one review counts.
+
+use super::{Answered, Called, Failure};
+use crate::admission::{Answer, Doubt};
+use crate::policy::Cause;
+
+/// The highest wins.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) enum Rank {
+    Unreachable,
+    BadAnswer,
+    /// It might yet have denied. This cause and the next are ones that a caller can bring about,
+    /// so another replica's failure must not stand in for them.
+    Stopped,
+    Overloaded,
+    /// `allowed: false` with a code of 500 or more, under a rule that takes it for a failure.
+    InternalError,
+    Unreadable,
+    /// Left to the apiserver.
+    Undecided,
+    Allow,
+    UnreadableDenial,
+    Denial,
+}
+
+impl Rank {
+    pub(super) fn of(called: &Called, internal_error_is_failure: bool) -> Self {
+        match called {
+            Ok(Answered { answer: Some(Answer::Verdict(verdict)), .. }) => match verdict.allowed {
+                true => Self::Allow,
+                false if internal_error_is_failure && verdict.is_internal_error() => {
+                    Self::InternalError
+                }
+                false => Self::Denial,
+            },
+            Ok(_) => Self::Undecided,
+            Err(failed) => match (failed.evidence.doubt(), &failed.failure, failed.failure.cause())
+            {
+                (Some(Doubt::Denial), ..) => Self::UnreadableDenial,
+                (Some(_), ..) => Self::Unreadable,
+                (None, Failure::Stopped(_), _) => Self::Stopped,
+                (None, _, Cause::Overloaded) => Self::Overloaded,
+                (None, _, Cause::Unavailable) => Self::Unreachable,
+                (None, ..) => Self::BadAnswer,
+            },
+        }
+    }
+
+    /// Whether a rule might allow on it, so that another replica is worth asking.
+    pub(super) fn is_no_verdict(self) -> bool {
+        self <= Self::InternalError
+    }
+
+    /// Whether no other attempt need be waited for.
+    pub(super) fn is_final(self) -> bool {
+        matches!(self, Self::Undecided | Self::Allow | Self::Denial)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::Verdict;
+    use crate::upstream::Stage;
+
+    #[test]
+    fn a_denial_beats_an_unreadable_answer_which_beats_no_verdict() {
+        let denial = |code| Answered::for_test(Verdict { code, ..Verdict::default() });
+        let stopped = || Failure::Stopped(Stage::Answer);
+        let ascending = [
+            Err(Failure::BreakerOpen(Cause::Unavailable).unsent()),
+            Err(stopped().unsent()),
+            Ok(denial(500)),
+            Err(stopped().in_doubt(Doubt::Framing)),
+            Ok(Answered::for_test(Verdict::allow())),
+            Err(stopped().in_doubt(Doubt::Denial)),
+            Ok(denial(403)),
+        ];
+        let ranks = ascending.each_ref().map(|called| Rank::of(called, true));
+        assert!(ranks.is_sorted_by(|a, b| a < b), "{ranks:?}");
+        assert_eq!(ranks.map(Rank::is_no_verdict), [true, true, true, false, false, false, false]);
+        assert_eq!(Rank::of(&ascending[2], false), Rank::Denial);
+    }
+}

@@ -1,0 +1,115 @@
+//! When an outage starts, when it ends, and what a rule spends meanwhile.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use futures_util::future::join_all;
+use serde_json::json;
+
+use crate::support::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pooled_connections_that_go_silent_cost_one_timeout_and_not_one_each() {
+    let (webhook, proxy) = start("").await;
+    let ask = async || proxy.ask(&review_in("a", "deny")).await.summary();
+    webhook.script(|seen| seen.by_name().after(1000));
+    eventually("a large pool", async || {
+        join_all((0..60).map(|_| ask())).await;
+        webhook.state.most_in_flight.load(SeqCst) == 60
+    })
+    .await;
+    proxy.configure("rules: [{name: r, timeout: 2s, breaker: {after: 1}, fallback: allow}]").await;
+    let pooled = webhook.state.connections.load(SeqCst);
+    webhook.script(move |seen| if seen.connection < pooled { HANG } else { seen.by_name() });
+
+    assert_eq!(ask().await, "allowed by r allow timeout");
+    eventually("a verdict", async || ask().await == "denied").await;
+    assert_eq!(webhook.seen().len(), 2, "the first half-open call took a new connection");
+}
+
+#[tokio::test]
+async fn a_retry_after_is_honoured_while_it_can_succeed_and_is_a_failure_after_that() {
+    let rules = "rules: [{name: closed, match: {namespaces: closed}, fallback: deny}, {name: open, timeout: 1s, fallback: allow}]";
+    let (webhook, proxy) = start(rules).await;
+    let busy = |seconds: u32| Act::Send(http(503, &format!("Retry-After: {seconds}\r\n"), ""));
+    for (seconds, attempts) in [(5, 1), (0, 11)] {
+        for (namespace, expected) in [
+            ("closed", "denied by closed deny badResponse"),
+            ("a", "allowed by open allow badResponse"),
+        ] {
+            webhook.script(move |_| busy(seconds));
+            let reply = proxy
+                .server
+                .caller()
+                .post("/?timeout=3s", review_in(namespace, "x").to_string())
+                .await;
+            assert_eq!(
+                (reply.unwrap().summary().as_str(), webhook.seen().len()),
+                (expected, attempts)
+            );
+        }
+    }
+    proxy.until_events("fallback", 4).await;
+
+    let first = std::sync::atomic::AtomicBool::new(true);
+    webhook.script(move |seen| if first.swap(false, SeqCst) { busy(1) } else { seen.deny("no") });
+    assert_eq!(proxy.ask(&review_in("a", "x")).await.summary(), "denied");
+}
+
+#[tokio::test]
+async fn an_outage_ends_at_a_verdict_and_at_nothing_else() {
+    let rules = |per| {
+        format!(
+            "rules: [{{name: r, timeout: 5s, fallback: {{action: allow, budget: {{per: {per}, outage: 300ms}}}}}}]"
+        )
+    };
+    let (webhook, proxy) = start(&rules("1h")).await;
+    webhook.script(|seen| {
+        if seen.name() == "fails" { Act::Send(http(500, "", "")) } else { seen.allow() }
+    });
+    let ask = async |name| proxy.ask(&review_in("a", name)).await.summary();
+    for _ in 0..3 {
+        assert_eq!(ask("fails").await, "allowed by r allow badResponse", "a stray failure");
+        assert_eq!(ask("fine").await, "allowed");
+        sleep(ms(350)).await;
+    }
+    proxy.configure(&rules("50ms")).await;
+    assert_eq!(ask("fails").await, "allowed by r allow badResponse");
+    sleep(ms(350)).await;
+    assert_eq!(ask("fails").await, "HTTP 500", "a dead webhook with little traffic");
+    assert_eq!(proxy.metric("budget_refusals_total", &[]).await, 1.0);
+}
+
+#[tokio::test]
+async fn neither_a_time_as_a_shadow_nor_a_removal_refills_a_budget() {
+    let rules = |shadow| {
+        format!(
+            "rules: [{{name: r, shadow: {shadow}, timeout: 5s, fallback: {{action: allow, budget: {{allows: 1, per: 1h}}}}}}]"
+        )
+    };
+    let (webhook, proxy) = start(&rules(false)).await;
+    webhook.refuse().await;
+    let ask = async || proxy.ask(&review("secret-create")).await.summary();
+    assert_eq!(ask().await, "allowed by r allow unavailable");
+    for between in [rules(true), "rules: []".into()] {
+        proxy.configure(&between).await;
+        assert_eq!(ask().await, "HTTP 502");
+        proxy.configure(&rules(false)).await;
+        assert_eq!(ask().await, "HTTP 502");
+    }
+    assert_eq!(proxy.events("shadow")[0]["action"], "allow", "a shadow has a budget of its own");
+}
+
+#[tokio::test]
+async fn a_webhooks_panic_is_not_replayed_as_a_denial() {
+    let (webhook, proxy) =
+        start("rules: [{name: r, timeout: 5s, fallback: {action: allow, remember: 1h}}]").await;
+    webhook.script(|seen| {
+        seen.answer(json!({"allowed": false, "status": {"code": 500, "message": "panic"}}))
+    });
+    assert_eq!(proxy.ask(&review("secret-create")).await.summary(), "denied");
+    webhook.refuse().await;
+    assert_eq!(
+        proxy.ask(&review("secret-create")).await.summary(),
+        "allowed by r allow unavailable"
+    );
+}
