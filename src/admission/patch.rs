@@ -95,7 +95,7 @@ impl Patch {
 
 impl Operation {
     fn parse(mut fields: Value) -> Option<Self> {
-        let value = fields.get_mut("value").map(Value::take).unwrap_or_default();
+        let value = fields.get_mut("value").map(Value::take);
         let path = |key: &str| match fields[key].as_str()? {
             "" => Some(Path::new()),
             // Whatever comes before the first slash is ignored.
@@ -106,10 +106,10 @@ impl Operation {
         };
         let to = path("path")?;
         Some(match fields["op"].as_str()? {
-            "add" => Self::Add(to, value),
+            "add" => Self::Add(to, value.unwrap_or_default()),
             "remove" => Self::Remove(to),
-            "replace" => Self::Replace(to, value),
-            "test" => Self::Test(to, value),
+            "replace" => Self::Replace(to, value.unwrap_or_default()),
+            "test" => Self::Test(to, value?),
             "move" => Self::Move { from: path("from")?, to },
             "copy" => Self::Copy { from: path("from")?, to },
             _ => return None,
@@ -214,6 +214,7 @@ mod tests {
             (json!({"op": "copy", "from": "/a", "path": "/l"}), Some(json!({"l": null}))),
             (json!({"op": "move", "from": "/a", "path": "/l"}), None),
             (json!({"op": "test", "path": "/a", "value": null}), Some(json!({"l": [1, 2]}))),
+            (json!({"op": "test", "path": "/a"}), None),
             (json!({"op": "replace", "path": "", "value": {}}), Some(json!({}))),
             (json!({"op": "add", "path": "", "value": {}}), None),
             (json!({"op": "add", "path": "/a/b", "value": 0}), None),

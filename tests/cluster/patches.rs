@@ -85,7 +85,7 @@ async fn a_patch_means_to_the_proxy_what_it_means_to_the_apiserver() {
         let (direct, named, protect) = tokio::join!(direct, named, protect);
         // The apiserver's patch library panics on a few of these, and the connection is dropped.
         let Ok(direct) = direct else {
-            println!("figure: the apiserver panics on {patch}");
+            assert!(protect.is_err(), "{patch}");
             continue;
         };
         let (named, protect) = (named.unwrap(), protect.unwrap());
