@@ -70,9 +70,11 @@ macro_rules! patterns {
 
 patterns! {
     /// In JSON, YAML or a quoted copy of either, even if it breaks off.
-    SAYS_DENIED = r#"allowed[\\"']*\s*:\s*[\\"']*((false|no|n|off|0)\b|f(a(ls?)?)?\z)"#;
+    SAYS_DENIED = r#"allowed[\\"']*\s*:\s*[\\"']*((false|no|n|off|0|deny|denied)\b|f(a(ls?)?)?\z)"#;
     SAYS_ALLOWED = r#""allowed"\s*:\s*true"#;
     HAS_STATUS = r#""status"\s*:"#;
+    /// Any 4xx but 404 and 429, which are what a webhook says of itself: no route yet, or too busy.
+    BLAMES_REQUEST = r"\A(\s*HTTP/\S+ +)?4(0[^4]|2[^9]|[^02]\d)";
     /// A `response` with no `allowed` in it is a denial too.
     HAS_RESPONSE = r#"(["']|(\A|[\r\n{,])\s*)response["']?\s*:"#;
     /// Its words, or a status code with more lines after it.
@@ -96,6 +98,14 @@ impl Evidence {
     /// Of two attempts at one review. A doubt about either stays.
     pub(crate) fn and(self, other: Self) -> Self {
         if other.0 == Some(Doubt::Denial) { other } else { Self(self.0.or(other.0)) }
+    }
+}
+
+impl Doubt {
+    /// Whether the webhook did send something for this review.
+    pub(crate) fn is_about_the_answer(self) -> bool {
+        use Doubt::{AnswerUnread, Denial, Encoding, Framing, Head, RequestBlamed};
+        matches!(self, Denial | RequestBlamed | Head | Framing | Encoding | AnswerUnread)
     }
 }
 
@@ -130,18 +140,18 @@ impl Received<'_> {
         doubt_if(SAYS_DENIED.is_match(&wire), Doubt::Denial)?;
         let Some((status, headers)) = self.head else {
             // Go is more lenient with a head, and might have found a denial behind it.
-            let is_more_than_a_head = self.ending == Ending::Misframed
-                || has_stray_head_line(self.wire)
-                || HAS_RESPONSE.is_match(&wire);
+            let has_response = HAS_RESPONSE.is_match(&wire);
+            doubt_if(has_response && (is_json(&wire) || HAS_STATUS.is_match(&wire)), Doubt::Head)?;
+            doubt_if(BLAMES_REQUEST.is_match(self.wire), Doubt::RequestBlamed)?;
+            let is_more_than_a_head =
+                self.ending == Ending::Misframed || has_stray_head_line(self.wire) || has_response;
             doubt_if(is_more_than_a_head && LOOKS_LIKE_HTTP.is_match(self.wire), Doubt::Head)?;
             return doubt_if(is_binary(self.wire) || !self.wire_is_whole, Doubt::Encoding);
         };
 
         let (body, intact) = inflate(headers, self.body);
         inspect_body(&body, status.is_success(), review)?;
-        // 404 and 429 are what a webhook says of itself: no route yet, or too busy.
-        let blames = status.is_client_error() && !matches!(status.as_u16(), 404 | 429);
-        doubt_if(blames, Doubt::RequestBlamed)?;
+        doubt_if(BLAMES_REQUEST.is_match(status.as_str().as_bytes()), Doubt::RequestBlamed)?;
 
         let is_broken_gzip = !intact && self.body.starts_with(&[0x1f]);
         let is_unknown = !self.body.is_empty() && !has_known_encodings(headers);
@@ -170,6 +180,7 @@ fn inspect_body(body: &[u8], is_success: bool, review: &Review) -> Result<(), Do
         // An absent `allowed` is false. Such an answer is cleared only if it gives no reason and is
         // plainly no verdict: JSON with no kind at all, or with a field of the wrong type.
         let is_stub = is_json(text)
+            && !HAS_STATUS.is_match(text)
             && (fields.mistyped || (fields.kind.is_empty() && fields.api_version.is_empty()));
         let may_deny =
             |v: &Verdict| !v.allowed && (!is_stub || v.code != 0 || !v.message.is_empty());
@@ -240,6 +251,10 @@ mod tests {
             (500, v1(r#""allowed":false"#)),
             (500, v1(r#""status":{"message":"no"}"#)),
             (200, v1(r#""allowed":"false""#)),
+            (200, v1(r#""allowed":"denied""#)),
+            (200, v1(r#""status":{"code":"403","reason":"Forbidden"}"#)),
+            (200, v1(r#""status":"denied by policy""#)),
+            (200, r#"{"response":{"uid":"u","status":{"reason":"Forbidden"}}}"#.into()),
             (200, v1(r#""\u0061llowed":false,"uid":"other""#)),
             (200, v1(r#""allowed":false"#) + "trailing"),
             (200, r#"{"response":{"allowed" : false"#.into()),
@@ -275,6 +290,19 @@ mod tests {
                 doubt(status, b"", Ending::Complete),
                 blames.then_some(Doubt::RequestBlamed)
             );
+        }
+    }
+
+    #[test]
+    fn what_comes_without_a_whole_head_is_inspected_too() {
+        for (wire, expected) in [
+            (v1(r#""status":{"code":403}"#), Some(Doubt::Head)),
+            ("HTTP/1.1 413 Too Large\r\n".into(), Some(Doubt::RequestBlamed)),
+            ("HTTP/1.1 503 Busy\r\n".into(), None),
+        ] {
+            let (wire, ending) = (wire.as_bytes(), Ending::CutShort);
+            let received = Received { wire, wire_is_whole: true, head: None, body: &[], ending };
+            assert_eq!(Evidence::of(&received, &fixtures::review_u()).doubt(), expected);
         }
     }
 

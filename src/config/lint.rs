@@ -60,6 +60,7 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
     for (cause, risk) in [
         (Cause::CallerDeadline, "any user can provoke with `kubectl --request-timeout`"),
         (Cause::Overloaded, "any user can provoke with a flood"),
+        (Cause::BadPatch, "a user can provoke with an object that the patch does not fit"),
         (Cause::InternalError, "some webhooks use for ordinary denials"),
     ] {
         if fallback.can_allow() && fallback.causes.contains(&cause) {

@@ -59,7 +59,8 @@ pub(crate) fn decide(
         Outcome::NoVerdict(cause) => case.on_failure(cause, case.clear()),
         Outcome::Unreadable(cause, doubt) => {
             // One request can bring this about, so it is no sign of an outage.
-            Plan { health: None, ..case.on_failure(cause, Err(doubt.into())) }
+            let remember = doubt.is_about_the_answer().then(|| case.forget_allow()).flatten();
+            Plan { health: None, remember, ..case.on_failure(cause, Err(doubt.into())) }
         }
         Outcome::TooLarge if !rule.protect.is_empty() => {
             case.refuse(Trigger::Patch, Some(Reason::AnswerTooLarge)).into()
@@ -162,6 +163,13 @@ impl Case<'_> {
         };
         let then = if fallback.refusal() == Refusal::Deny { Refusal::Deny } else { budget.then };
         Decision::refuse(self.rule, self.subject, then, decision.trigger, Some(reason))
+    }
+
+    /// The webhook may have denied what it once allowed.
+    fn forget_allow(&self) -> Option<(Key, Option<Remembered>)> {
+        self.clear().ok()?;
+        let key = self.rule.fallback.remember().and_then(|_| Identity::of(self.subject))?.key;
+        (self.state.recall)(&key)?.allows().then_some((key, None))
     }
 
     /// A remembered verdict passes through `waive` and `protect` as they stand today.

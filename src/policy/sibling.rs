@@ -87,6 +87,10 @@ impl Identity {
 }
 
 impl Remembered {
+    pub(super) fn allows(&self) -> bool {
+        self.verdict.allowed
+    }
+
     /// The verdict as it fits a sibling; `None` if its patch does not apply there.
     pub(super) fn fit_to(self, sibling: Identity) -> Option<Verdict> {
         let mut verdict = self.verdict;

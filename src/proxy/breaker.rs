@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::state::{Breakers, Position};
 use super::{Call, Next};
-use crate::admission::Answer;
+use crate::admission::{Answer, Doubt};
 use crate::policy::Cause;
 use crate::upstream::{Answered, Called, Failed, Failure};
 
@@ -24,6 +24,13 @@ pub(super) async fn breaker(
     let called = next.call(call.clone()).await;
     match (&called, guarded) {
         (Ok(Answered { answer: Some(Answer::Verdict(_)), .. }), _) => breakers.close(path),
+        // The webhook may be denying, so the reviews that it is not asked about cannot be cleared.
+        (Err(failed), _)
+            if position == Position::HalfOpen
+                && failed.evidence.doubt().is_some_and(Doubt::is_about_the_answer) =>
+        {
+            breakers.close(path);
+        }
         // A half-open call that fails after a later one has succeeded says nothing of the present.
         (Err(failed), Some((rule, breaker)))
             if position == Position::Closed
@@ -51,7 +58,7 @@ mod tests {
     use tower::service_fn;
 
     use super::*;
-    use crate::admission::{Doubt, Verdict};
+    use crate::admission::Verdict;
     use crate::upstream::Stage;
 
     #[tokio::test(start_paused = true)]
@@ -73,5 +80,10 @@ mod tests {
         tokio::time::advance(Duration::from_secs(1)).await;
         assert!(reaches_the_webhook("pod-create", allow).await);
         assert!(reaches_the_webhook("pod-create", allow).await);
+
+        assert!(reaches_the_webhook("pod-create", hang).await);
+        tokio::time::advance(Duration::from_secs(1)).await;
+        assert!(reaches_the_webhook("pod-create", doubt).await);
+        assert!(reaches_the_webhook("pod-create", doubt).await, "a possible denial closes it too");
     }
 }

@@ -213,8 +213,13 @@ impl Worker<'_> {
             let verdict = self.ask(&snapshot, &pending, &body).await;
             if let Some(verdict) = &verdict {
                 self.breakers.close(path);
-                if let Some(rule) =
-                    snapshot.rule(&pending.rule).filter(|_| !verdict.is_internal_error())
+                // A recheck gets more time than a live review. An answer that only it could wait
+                // for does not end the outage.
+                let in_time =
+                    |rule: &&Rule| rule.timeout().is_none_or(|it| started.elapsed() <= it);
+                if let Some(rule) = snapshot
+                    .rule(&pending.rule)
+                    .filter(|rule| in_time(rule) && !verdict.is_internal_error())
                 {
                     self.budgets.note(rule, path, Health::Answering);
                     self.budgets.note_verdict(path);

@@ -13,7 +13,6 @@ use tokio_util::sync::CancellationToken;
 use super::deadline::Attempt;
 use super::{Call, Next};
 use crate::admission::{Answer, retry_after};
-use crate::policy::Cause;
 use crate::upstream::{Answered, Called, Failed, Failure};
 
 /// As many as the apiserver makes (`client-go/rest/request.go`).
@@ -47,10 +46,6 @@ pub(super) async fn retry(
         attempts += 1;
         let again = next.call(Attempt { call: call.clone(), retried: Some(Instant::now()) });
         called = match Box::pin(again).await {
-            // It was the webhook that used up the caller's time.
-            Err(later) if later.failure.cause() == Cause::CallerDeadline => {
-                return Err(failed.with(later.evidence));
-            }
             Err(later) => Err(later.with(failed.evidence)),
             Ok(Answered { answer: Some(Answer::Verdict(verdict)), .. })
                 if verdict.is_internal_error()
@@ -72,6 +67,7 @@ mod tests {
 
     use super::*;
     use crate::admission::{Defect, Doubt, Verdict};
+    use crate::policy::Cause;
 
     /// What it does at each attempt, counted from 0.
     type Webhook = fn(usize) -> Called;

@@ -109,8 +109,10 @@ impl Failure {
             (Self::RequestTooLarge(_), _) => StatusCode::PAYLOAD_TOO_LARGE,
             (Self::RequestBrokeOff, _) => StatusCode::BAD_REQUEST,
             (Self::RequestTooSlow, _) => StatusCode::REQUEST_TIMEOUT,
-            (_, Cause::Timeout | Cause::CallerDeadline) => StatusCode::GATEWAY_TIMEOUT,
-            (_, Cause::Overloaded | Cause::Shutdown) => StatusCode::SERVICE_UNAVAILABLE,
+            (_, Cause::Timeout | Cause::CallerDeadline | Cause::Shutdown) => {
+                StatusCode::GATEWAY_TIMEOUT
+            }
+            (_, Cause::Overloaded) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::BAD_GATEWAY,
         }
     }

@@ -9,12 +9,12 @@ use crate::policy::Cause;
 pub(super) enum Rank {
     Unreachable,
     BadAnswer,
+    /// `allowed: false` with a code of 500 or more, under a rule that takes it for a failure.
+    InternalError,
     /// It might yet have denied. This cause and the next are ones that a caller can bring about,
     /// so another replica's failure must not stand in for them.
     Stopped,
     Overloaded,
-    /// `allowed: false` with a code of 500 or more, under a rule that takes it for a failure.
-    InternalError,
     Unreadable,
     /// Left to the apiserver.
     Undecided,
@@ -48,7 +48,7 @@ impl Rank {
 
     /// Whether a rule might allow on it, so that another replica is worth asking.
     pub(super) fn is_no_verdict(self) -> bool {
-        self <= Self::InternalError
+        self <= Self::Overloaded
     }
 
     /// Whether no other attempt need be waited for.
@@ -69,8 +69,8 @@ mod tests {
         let stopped = || Failure::Stopped(Stage::Answer);
         let ascending = [
             Err(Failure::BreakerOpen(Cause::Unavailable).unsent()),
-            Err(stopped().unsent()),
             Ok(denial(500)),
+            Err(stopped().unsent()),
             Err(stopped().in_doubt(Doubt::Framing)),
             Ok(Answered::for_test(Verdict::allow())),
             Err(stopped().in_doubt(Doubt::Denial)),
@@ -79,6 +79,6 @@ mod tests {
         let ranks = ascending.each_ref().map(|called| Rank::of(called, true));
         assert!(ranks.is_sorted_by(|a, b| a < b), "{ranks:?}");
         assert_eq!(ranks.map(Rank::is_no_verdict), [true, true, true, false, false, false, false]);
-        assert_eq!(Rank::of(&ascending[2], false), Rank::Denial);
+        assert_eq!(Rank::of(&ascending[1], false), Rank::Denial);
     }
 }

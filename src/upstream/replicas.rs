@@ -114,7 +114,10 @@ impl Replicas {
             let why = tokio::select! {
                 Some((index, called)) = running.next() => {
                     let rank = Rank::of(&called, outgoing.internal_error_is_failure);
-                    note_health(&order[..=index], &ranks, rank, &called);
+                    // Losing the race is no failure.
+                    if rank != Rank::Stopped || !ranks.iter().flatten().any(|rank| rank.is_final()) {
+                        note_health(&order[..=index], &ranks, rank, &called);
+                    }
                     ranks[index] = Some(rank);
                     if rank.is_final() {
                         stop.cancel();
@@ -146,8 +149,8 @@ impl Replicas {
         }
     }
 
-    /// An ejected endpoint that is due a probe, the first choice, the replicas in turn, and as a
-    /// last resort the other ejected ones.
+    /// An ejected endpoint that is due a probe, the first choice, the replicas in turn with those
+    /// that last failed behind, and as a last resort the other ejected ones.
     fn order(&self, first: &Arc<Endpoint>) -> Vec<Arc<Endpoint>> {
         let mut order: Vec<_> =
             self.endpoints.load().iter().map(|(_, endpoint)| endpoint.clone()).collect();
@@ -157,6 +160,9 @@ impl Replicas {
         order.sort_by_cached_key(|endpoint| endpoint.health.is_ejected());
         if let Some(due) = order.iter().position(|endpoint| endpoint.health.take_probe()) {
             order[..=due].rotate_right(1);
+        }
+        if let Some((_, rest)) = order.split_first_mut() {
+            rest.sort_by_cached_key(|at| (at.health.is_ejected(), at.health.last_failed()));
         }
         order.truncate(MOST_ATTEMPTS);
         order

@@ -54,3 +54,18 @@ async fn a_shadow_rule_has_the_same_doubts() {
     assert_eq!(proxy.ask(&review("secret-create")).await.status, 500);
     assert_eq!(proxy.until_events("shadow", 1).await[0]["action"], "defer");
 }
+
+#[tokio::test]
+async fn a_possible_denial_makes_a_rule_forget_an_allow() {
+    let (webhook, proxy) =
+        start("rules: [{name: r, timeout: 5s, fallback: {action: deny, remember: 1h}}]").await;
+    let ask = async |act: fn(&Seen) -> Act| {
+        webhook.script(act);
+        proxy.ask(&review("secret-create")).await.summary()
+    };
+    let fails = |_: &Seen| Act::Send(http(500, "", ""));
+    assert_eq!(ask(Seen::allow).await, "allowed");
+    assert_eq!(ask(fails).await, "allowed by r remembered badResponse");
+    ask(|seen| Act::Send(http(403, "", seen.body_with(json!({"allowed": false}))))).await;
+    assert_eq!(ask(fails).await, "denied by r deny badResponse");
+}

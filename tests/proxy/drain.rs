@@ -55,7 +55,7 @@ async fn the_hook_drains_and_the_proxy_then_waits_for_its_sigterm() {
 async fn the_timeout_or_a_second_sigterm_gives_reviews_their_fallback() {
     // The webhook may be healthy and about to deny, so this is no `timeout`.
     for (timeout, signals, fallback, expected) in [
-        ("1s", 1, "allow", "HTTP 503"),
+        ("1s", 1, "allow", "HTTP 504"),
         ("1s", 1, "deny", "denied by r deny shutdown"),
         ("1s", 1, "{action: allow, causes: shutdown}", "allowed by r allow shutdown"),
         ("1h", 2, "{action: allow, causes: shutdown}", "allowed by r allow shutdown"),

@@ -113,3 +113,26 @@ async fn a_webhooks_panic_is_not_replayed_as_a_denial() {
         "allowed by r allow unavailable"
     );
 }
+
+#[tokio::test]
+async fn a_retry_that_the_caller_cuts_short_is_not_the_webhooks_failure() {
+    let (webhook, proxy) = start("rules: [{name: r, timeout: 8s, fallback: allow}]").await;
+    webhook.script(|seen| match seen.turn {
+        0 => Act::Send(http(503, "Retry-After: 0\r\n", "")),
+        _ => seen.deny("no").after(5000),
+    });
+    let reply = proxy.server.caller().post("/?timeout=2s", review_in("a", "x").to_string()).await;
+    assert_eq!(reply.unwrap().summary(), "HTTP 504");
+}
+
+#[tokio::test]
+async fn a_recheck_that_is_slower_than_the_rule_allows_does_not_end_the_outage() {
+    let fallback = "{action: allow, recheck: true, budget: {outage: 500ms}}";
+    let (webhook, proxy) =
+        start(&format!("rules: [{{name: r, timeout: 300ms, fallback: {fallback}}}]")).await;
+    webhook.script(|seen| seen.deny("no").after(550));
+    let ask = async || proxy.ask(&review("secret-create")).await.summary();
+    assert_eq!(ask().await, "allowed by r allow timeout");
+    proxy.until_events("recheck", 1).await;
+    assert_eq!(ask().await, "HTTP 504");
+}

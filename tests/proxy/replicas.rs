@@ -140,3 +140,27 @@ async fn when_every_replica_fails_extra_attempts_stay_a_fraction_of_the_calls() 
     assert!((100..=most).contains(&extra), "{extra}");
     assert!(proxy.events("replica_ejected").is_empty(), "none is worse than the others");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replica_that_lost_a_race_is_still_asked_when_the_winner_fails() {
+    let (webhooks, proxy) = three(", hedgeAfter: 200ms", None).await;
+    webhooks[0].script(|seen| seen.deny("no").after(1000));
+    webhooks[1..].iter().for_each(|webhook| webhook.script(|seen| seen.deny("no").after(2000)));
+    let ask = async |_| proxy.ask(&review_in("a", "x")).await.summary();
+    assert_eq!(ask(0).await, "denied");
+    webhooks[0].script(|_| Act::Send(http(500, "", "")));
+    assert_eq!(join_all((0..200).map(ask)).await, ["denied"; 200]);
+}
+
+#[tokio::test]
+async fn a_hedges_panic_and_a_short_request_timeout_buy_no_allow() {
+    let (webhooks, proxy) = three(", hedgeAfter: 50ms", None).await;
+    let rule = "{name: all, timeout: 8s, fallback: {action: allow, causes: internalError}}";
+    proxy.configure(&format!("rules: [{rule}]")).await;
+    webhooks[0].script(|seen| seen.deny("no").after(5000));
+    for webhook in &webhooks[1..] {
+        webhook.script(|seen| seen.answer(json!({"allowed": false, "status": {"code": 500}})));
+    }
+    let reply = proxy.server.caller().post("/?timeout=1s", review_in("a", "x").to_string()).await;
+    assert_eq!(reply.unwrap().summary(), "HTTP 504");
+}

@@ -64,7 +64,7 @@ impl Breakers {
         }
     }
 
-    /// The webhook gave a verdict on `path`.
+    /// The webhook gave a verdict on `path`, or what may be one.
     pub(crate) fn close(&self, path: &str) {
         let rules = self.0.lock().remove(path);
         for (rule, state) in rules.iter().flatten() {
