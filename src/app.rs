@@ -16,7 +16,7 @@ use crate::control::admin::Admin;
 use crate::control::reload::Reloader;
 use crate::control::supervisor::Supervisor;
 use crate::net::drain::{self, Drain};
-use crate::net::{Listener, server};
+use crate::net::{Connections, Listener, server};
 use crate::proxy::Proxy;
 use crate::telemetry::log;
 
@@ -32,9 +32,11 @@ pub(crate) enum Error {
     TaskFailed(&'static str),
 }
 
-/// `log_writer` is run on a thread, and supervised like the rest.
+/// `standby` names the Service of which this is a standby. `log_writer` is run on a thread, and
+/// supervised like the rest.
 pub(crate) async fn run(
     config: &Path,
+    standby: Option<String>,
     log_writer: impl FnOnce() + Send + 'static,
 ) -> Result<(), Error> {
     // First of all: PID 1 has no default action for a signal, so an early one would be lost.
@@ -42,7 +44,7 @@ pub(crate) async fn run(
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut supervisor = Supervisor::default();
     supervisor.thread("log", log_writer)?;
-    let admin = start(config, &mut supervisor)?;
+    let admin = start(config, standby, &mut supervisor)?;
 
     let (drain, told_to_stop) = (&admin.drain, CancellationToken::new());
     let signals = async {
@@ -90,10 +92,14 @@ pub(crate) async fn run(
 }
 
 /// Opens the configuration and the ports, and starts every task.
-fn start(config: &Path, supervisor: &mut Supervisor) -> Result<Arc<Admin>, Error> {
+fn start(
+    config: &Path,
+    standby: Option<String>,
+    supervisor: &mut Supervisor,
+) -> Result<Arc<Admin>, Error> {
     let descriptors =
         rlimit::increase_nofile_limit(1 << 20).map_or(1024, |limit| limit.min(1 << 20) as usize);
-    let (reloader, snapshot) = Reloader::open(std::path::absolute(config)?)?;
+    let (reloader, snapshot) = Reloader::open(std::path::absolute(config)?, standby)?;
     let bind = |field, address| {
         Listener::bind(address).map_err(|error| Error::Listen {
             config: config.into(),
@@ -115,14 +121,13 @@ fn start(config: &Path, supervisor: &mut Supervisor) -> Result<Arc<Admin>, Error
         drain: drain.clone(),
         callers: callers.connections.clone(),
         probes: probes.connections.clone(),
-        webhook_seen: Default::default(),
         failed_task: Default::default(),
     });
     let reloaded = proxy.clone();
     supervisor.thread("reload", move || reloader.run(&reloaded))?;
     supervisor.job("server", serve(proxy.clone(), drain.clone(), callers, descriptors));
     supervisor.task("admin", admin.clone().run(probes, descriptors));
-    supervisor.job("readiness", admin.clone().await_webhook());
+    supervisor.task("presence", follow_webhook(proxy.clone(), admin.callers.clone()));
     supervisor.task("tidy", tidy(proxy.clone()));
     supervisor.job("recheck", async move {
         drain.finished.run_until_cancelled(proxy.run_rechecks()).await
@@ -141,6 +146,28 @@ async fn serve(proxy: Arc<Proxy>, drain: Arc<Drain>, listener: Listener, descrip
     };
     let stack = proxy.stack(&drain);
     server::run(listener, limit, || proxy.snapshot().server_tls.clone(), drain, stack).await;
+}
+
+/// While the webhook is away, every answer asks its caller to leave. This sees to the callers that
+/// ask nothing. Closing on them loses a call that is sent at that very instant, so it is done only to
+/// connections that have been idle for a while; left open, each would bring a call to this pod.
+async fn follow_webhook(proxy: Arc<Proxy>, callers: Arc<Connections>) {
+    loop {
+        let upstream = proxy.snapshot().upstream.clone();
+        let dismiss = async {
+            loop {
+                upstream.presence.until_sending_callers_away().await;
+                callers.close_idle();
+                sleep(Duration::from_millis(500)).await;
+                callers.close_idle();
+                sleep(Duration::from_millis(500)).await;
+            }
+        };
+        upstream
+            .retired
+            .run_until_cancelled(async { tokio::join!(upstream.follow(), dismiss) })
+            .await;
+    }
 }
 
 async fn tidy(proxy: Arc<Proxy>) {
@@ -179,7 +206,7 @@ mod tests {
                 sleep(Duration::from_millis(10)).await;
             }
         };
-        let proxy = run(config.path(), move || killed.recv().unwrap());
+        let proxy = run(config.path(), None, move || killed.recv().unwrap());
         let both = async { tokio::join!(biased; proxy, probes).0 };
         let ended = timeout(Duration::from_secs(60), both).await.unwrap();
         assert!(matches!(ended, Err(Error::TaskFailed("log"))), "{ended:?}");

@@ -13,6 +13,9 @@ webhook:
   # Only this one key is mounted.
   caSecret: ""
   caKey: ca.crt
+  # Watch the pods of the Service that `url` names, which takes a Role in its namespace. Without
+  # that, a new proxy is not ready until it has reached the webhook, so it cannot start in an outage.
+  watch: true
 
 # Laid over the generated configuration: rules, limits, upstream.replicas and so on.
 # The RBAC that it needs is added.

@@ -4,7 +4,7 @@
 #   - the certificate in the Secret webhook-server-cert;
 #   - the webhook's port first in the Service.
 # Patch what differs, or use `failopen inject`, which finds these by itself and keeps the old
-# pods in the Service during the first rollout.
+# pods in the Service during the first rollout. ../standby adds the standby.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:

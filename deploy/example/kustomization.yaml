@@ -7,6 +7,7 @@ resources:
   - webhook.yaml
 components:
   - ../component
+  - ../standby
 patches:
   - path: rules.yaml
 images:

@@ -17,6 +17,7 @@ spec:
         - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels: {app: webhook}
       containers:
@@ -65,6 +66,7 @@ kind: PodDisruptionBudget
 metadata:
   name: webhook
   namespace: failopen-demo
+  labels: {failopen/sidecar: "true"}
 spec:
   maxUnavailable: 1
   selector:

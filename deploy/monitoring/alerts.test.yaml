@@ -74,3 +74,15 @@ tests:
           - exp_labels: {namespace: n1, source: config, severity: warning}
             exp_annotations:
               summary: The latest config is unusable, and a new pod would not come up with it.
+  - interval: 1m
+    input_series:
+      - series: 'failopen_webhook_state{namespace="n1",state="unreached"}'
+        values: 1 0x9 1x10
+    alert_rule_test:
+      - {alertname: FailopenWebhookUnreached, eval_time: 12m, exp_alerts: []}
+      - alertname: FailopenWebhookUnreached
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {namespace: n1, severity: critical}
+            exp_annotations:
+              summary: A proxy cannot reach a webhook that may be healthy, so it is out of its Service.

@@ -35,3 +35,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The latest {{ $labels.source }} is unusable, and a new pod would not come up with it.
+      - alert: FailopenWebhookUnreached
+        expr: max by (namespace) (failopen_webhook_state{state="unreached"}) == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: A proxy cannot reach a webhook that may be healthy, so it is out of its Service.

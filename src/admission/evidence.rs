@@ -39,6 +39,8 @@ pub(crate) enum Doubt {
     NotSent,
     #[error("the proxy is not ready")]
     NotReady,
+    #[error("the proxy cannot reach the webhook, which may be healthy")]
+    Unreached,
     #[error("the proxy failed")]
     ProxyFault,
 }
@@ -158,7 +160,10 @@ impl Received<'_> {
         doubt_if(is_broken_gzip || is_unknown, Doubt::Encoding)?;
 
         // A damaged head or chunk line can swallow the body without any parse error.
+        let has_open_chunk =
+            self.ending == Ending::CutShort && headers.contains_key(TRANSFER_ENCODING);
         let is_swallowed = has_stray_head_line(self.wire)
+            || (has_open_chunk && self.body.contains(&b'\r'))
             || (HAS_RESPONSE.is_match(&wire) && !HAS_RESPONSE.is_match(self.body))
             || (is_binary(self.wire) && !is_binary(self.body));
         let is_unseen = self.ending == Ending::CutShort && !self.wire_is_whole;

@@ -40,15 +40,19 @@ pub(super) fn run(args: &Args) -> Outcome {
 
 fn render(examinations: &[Examination]) -> String {
     let mut lines = Vec::new();
-    for Examination { configuration, webhook, proxied, findings, unchecked } in examinations {
+    for Examination { configuration, webhook, proxied, findings, warnings, unchecked } in
+        examinations
+    {
         let state = if findings.is_empty() { "ok  " } else { "FAIL" };
         lines.push(format!(
             "{state} {configuration} {webhook} ({})",
             if *proxied { "behind failopen" } else { "no proxy" }
         ));
-        lines.extend(findings.iter().map(|Finding { check, problem, fix }| {
-            format!("     {check}: {problem}\n       fix: {fix}")
-        }));
+        for (kind, all) in [("", findings), ("warning: ", warnings)] {
+            lines.extend(all.iter().map(|Finding { check, problem, fix }| {
+                format!("     {kind}{check}: {problem}\n       fix: {fix}")
+            }));
+        }
         lines.extend(unchecked.iter().map(|why| format!("     not checked: {why}")));
     }
     let findings: usize = examinations.iter().map(|examination| examination.findings.len()).sum();

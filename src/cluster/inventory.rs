@@ -36,10 +36,23 @@ impl Inventory {
 
     /// The object at an API path; `None` if there is none.
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, String> {
+        self.read(path, |request| self.0.request(request)).await
+    }
+
+    /// The same, for what is not an object, such as a log.
+    pub(crate) async fn text(&self, path: &str) -> Result<Option<String>, String> {
+        self.read(path, |request| self.0.request_text(request)).await
+    }
+
+    async fn read<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        path: &str,
+        send: impl FnOnce(http::Request<Vec<u8>>) -> F,
+    ) -> Result<Option<T>, String> {
         let request = http::Request::get(path)
             .body(Vec::new())
             .map_err(|error| format!("{path}: {error}"))?;
-        match tokio::time::timeout(TIMEOUT, self.0.request(request)).await {
+        match tokio::time::timeout(TIMEOUT, send(request)).await {
             Ok(Ok(object)) => Ok(Some(object)),
             Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(None),
             Ok(Err(kube::Error::Api(status))) => Err(status.message),

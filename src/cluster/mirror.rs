@@ -12,9 +12,11 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::StreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource, ResourceExt};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::task::AbortHandle;
+use tokio::time::Instant;
 
 use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
@@ -28,12 +30,20 @@ const BACK_OFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_jitter()
     .without_max_times();
 
-/// By name. `None` until the first list has come.
-type Objects<T> = ArcSwapOption<BTreeMap<String, Arc<T>>>;
+/// A watch that has been failing for less than this still counts as current. That outlasts the
+/// restart of one apiserver.
+const CURRENT_FOR: Duration = Duration::from_secs(15);
+
+struct Shared<T> {
+    /// By name. `None` until the first list has come.
+    objects: ArcSwapOption<BTreeMap<String, Arc<T>>>,
+    /// Since when the watch has been failing, and the latest error.
+    failing: Mutex<Option<(Instant, String)>>,
+}
 
 /// What is kept of each watched object. The watch ends with the last clone.
 pub(crate) struct Mirror<T> {
-    objects: Arc<Objects<T>>,
+    shared: Arc<Shared<T>>,
     task: Arc<Task>,
 }
 
@@ -53,7 +63,7 @@ pub(super) struct Plan {
 
 impl<T> Mirror<T> {
     pub(crate) fn get(&self, name: &str) -> Option<Arc<T>> {
-        self.objects.load().as_ref()?.get(name).cloned()
+        self.shared.objects.load().as_ref()?.get(name).cloned()
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -61,7 +71,18 @@ impl<T> Mirror<T> {
     }
 
     pub(super) fn all(&self) -> Option<Vec<Arc<T>>> {
-        Some(self.objects.load().as_ref()?.values().cloned().collect())
+        Some(self.shared.objects.load().as_ref()?.values().cloned().collect())
+    }
+
+    /// Why the copy may be out of date, if it may.
+    pub(super) fn stale(&self) -> Option<String> {
+        let is_listed = self.shared.objects.load().is_some();
+        match &*self.shared.failing.lock() {
+            Some((since, error)) if !is_listed || since.elapsed() > CURRENT_FOR => {
+                Some(error.clone())
+            }
+            _ => (!is_listed).then(|| "the API has not answered yet".into()),
+        }
     }
 }
 
@@ -74,16 +95,17 @@ impl<T: Send + Sync + 'static> Mirror<T> {
     where
         K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
     {
-        let objects = Arc::new(Objects::empty());
+        let shared =
+            Arc::new(Shared { objects: ArcSwapOption::empty(), failing: Mutex::default() });
         let (label, runtime) = (plan.label.clone(), plan.runtime.clone());
-        let handle = runtime.spawn(follow(plan, api, keep, objects.clone())).abort_handle();
-        Self { objects, task: Arc::new(Task { label, handle }) }
+        let handle = runtime.spawn(follow(plan, api, keep, shared.clone())).abort_handle();
+        Self { shared, task: Arc::new(Task { label, handle }) }
     }
 }
 
 impl<T> Clone for Mirror<T> {
     fn clone(&self) -> Self {
-        Self { objects: self.objects.clone(), task: self.task.clone() }
+        Self { shared: self.shared.clone(), task: self.task.clone() }
     }
 }
 
@@ -98,7 +120,7 @@ async fn follow<K, T>(
     plan: Plan,
     api: impl Fn(Client) -> Api<K>,
     keep: impl Fn(K) -> T,
-    objects: Arc<Objects<T>>,
+    shared: Arc<Shared<T>>,
 ) where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
@@ -135,7 +157,8 @@ async fn follow<K, T>(
                         None => break "the watch ended".into(),
                     }
                     (failures, delays) = (0, BACK_OFF.build());
-                    objects.store(Some(Arc::new(known.clone())));
+                    shared.objects.store(Some(Arc::new(known.clone())));
+                    *shared.failing.lock() = None;
                     let _ = plan.changed.try_send(());
                 }
             }
@@ -148,6 +171,7 @@ async fn follow<K, T>(
             );
         }
         failures += 1;
+        shared.failing.lock().get_or_insert((Instant::now(), String::new())).1 = error;
         tokio::time::sleep(delays.next().unwrap_or(LONGEST_DELAY)).await;
     }
 }

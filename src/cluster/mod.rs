@@ -2,8 +2,9 @@
 
 mod inventory;
 mod mirror;
+pub(crate) mod pods;
 mod watches;
 
 pub(crate) use inventory::Inventory;
 pub(crate) use mirror::Mirror;
-pub(crate) use watches::{SecretPair, Watches, caller, ready_addresses};
+pub(crate) use watches::{SecretPair, Watches, caller};

@@ -1,19 +1,19 @@
 //! The watches that a configuration asks for.
 
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
 use k8s_openapi::api::admissionregistration::v1::{
     MutatingWebhookConfiguration, ValidatingWebhookConfiguration, WebhookClientConfig,
 };
-use k8s_openapi::api::core::v1::{Namespace, Secret};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::core::v1::{Namespace, Secret, Service};
 use kube::Api;
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher;
 
 use super::mirror::{Mirror, Plan};
+use super::pods::{self, Pods, Slice, Target};
 use crate::config::address::WebhookRef;
 use crate::config::{Config, SecretRef};
 use crate::net::tls::{Caller, Trust};
@@ -25,7 +25,11 @@ pub(crate) struct Watches {
     changed: SyncSender<()>,
     secret: Option<(SecretRef, Mirror<SecretPair>)>,
     bundles: Vec<(WebhookRef, Mirror<Vec<Caller>>)>,
-    endpoints: Option<(ServiceRef, Mirror<Vec<Replica>>)>,
+    /// Of every webhook configuration, mutating or not. Only a standby needs these.
+    all_bundles: Vec<(bool, Mirror<Vec<Caller>>)>,
+    endpoints: Option<(ServiceRef, Mirror<Slice>)>,
+    /// The name of each of that Service's ports.
+    port_names: Option<(ServiceRef, Mirror<BTreeMap<i32, String>>)>,
     namespaces: Option<((), Mirror<Labels>)>,
 }
 
@@ -40,11 +44,6 @@ pub(crate) struct SecretPair {
 /// A namespace and a name.
 type ServiceRef = (String, String);
 
-struct Replica {
-    ip: IpAddr,
-    is_this_pod: bool,
-}
-
 impl Watches {
     /// `changed` is told whenever a watched object may have changed.
     pub(crate) fn new(changed: SyncSender<()>) -> Self {
@@ -56,7 +55,9 @@ impl Watches {
             changed,
             secret: None,
             bundles: Vec::new(),
+            all_bundles: Vec::new(),
             endpoints: None,
+            port_names: None,
             namespaces: None,
         }
     }
@@ -68,7 +69,22 @@ impl Watches {
             secret.map(|wanted| reuse(&self.secret, wanted, |secret| self.watch_secret(secret)));
         let bundles = config.tls.trusted_by.iter().cloned();
         self.bundles = bundles
-            .map(|wanted| reuse(&self.bundles, wanted, |named| self.watch_bundles(named)))
+            .map(|wanted| {
+                reuse(&self.bundles, wanted, |named| {
+                    watch_bundles(
+                        named.mutating,
+                        self.plan(named.to_string(), by_name(&named.name)),
+                    )
+                })
+            })
+            .collect();
+        let kinds = [(true, "mutating"), (false, "validating")].into_iter();
+        self.all_bundles = kinds
+            .filter(|_| config.upstream.is_standby)
+            .map(|(mutating, kind)| {
+                let plan = self.plan(format!("{kind}webhookconfigurations"), Default::default());
+                reuse(&self.all_bundles, mutating, |_| watch_bundles(mutating, plan))
+            })
             .collect();
         let service = config.upstream.replicas.as_ref().and_then(|replicas| {
             Some((
@@ -76,6 +92,9 @@ impl Watches {
                 replicas.service.clone()?,
             ))
         });
+        let by_name = config.upstream.replicas.iter().any(|of| of.service_port.is_some());
+        self.port_names = (service.clone().filter(|_| by_name))
+            .map(|wanted| reuse(&self.port_names, wanted, |service| self.watch_ports(service)));
         self.endpoints = service
             .map(|wanted| reuse(&self.endpoints, wanted, |service| self.watch_endpoints(service)));
         self.namespaces = config
@@ -87,6 +106,8 @@ impl Watches {
     pub(crate) fn are_running(&self) -> bool {
         self.secret.iter().all(|(_, mirror)| mirror.is_running())
             && self.bundles.iter().all(|(_, mirror)| mirror.is_running())
+            && self.all_bundles.iter().all(|(_, mirror)| mirror.is_running())
+            && self.port_names.iter().all(|(_, mirror)| mirror.is_running())
             && self.endpoints.iter().all(|(_, mirror)| mirror.is_running())
             && self.namespaces.iter().all(|(_, mirror)| mirror.is_running())
     }
@@ -104,22 +125,40 @@ impl Watches {
         Some(all.concat()).filter(|found| !found.is_empty())
     }
 
-    /// The ready replicas, less the one that a sidecar already has as its first choice.
-    pub(crate) fn replicas(&self, config: &Config) -> Option<Vec<SocketAddr>> {
-        let (url, port) = (&config.upstream.url, config.upstream.replicas.as_ref()?.port());
-        let slices = self.endpoints.as_ref()?.1.all()?;
-        let is_first =
-            |replica: &Replica| replica.is_this_pod && url.is_loopback() && url.port == port;
-        let others =
-            slices.iter().flat_map(|slice| slice.iter()).filter(|replica| !is_first(replica));
-        let mut addresses: Vec<SocketAddr> =
-            others.map(|replica| (replica.ip, port).into()).collect();
-        addresses.sort_unstable();
-        addresses.dedup();
-        // A dual-stack Service lists each pod twice.
-        let family = addresses.first().map(SocketAddr::is_ipv4);
-        addresses.retain(|address| Some(address.is_ipv4()) == family);
-        Some(addresses)
+    /// For a standby, the caBundles with which the apiserver verifies its Service.
+    pub(crate) fn service_bundles(&self) -> Vec<Trust> {
+        let Some(((namespace, service), _)) = &self.endpoints else { return Vec::new() };
+        let name = format!("{service}.{namespace}.svc").try_into().ok();
+        let all: Vec<_> = self.all_bundles.iter().filter_map(|(_, mirror)| mirror.all()).collect();
+        let callers = all.iter().flatten().flat_map(|callers| callers.iter());
+        callers
+            .filter(|caller| caller.name == name)
+            .filter_map(|caller| caller.trust.clone())
+            .collect()
+    }
+
+    /// The pods of `upstream.replicas.service`.
+    pub(crate) fn pods(&self, config: &Config) -> Option<Pods> {
+        let (upstream, replicas) = (&config.upstream, config.upstream.replicas.as_ref()?);
+        let ((namespace, service), mirror) = self.endpoints.as_ref()?;
+        let target = match replicas.service_port.zip(self.port_names.as_ref()) {
+            Some((port, (_, names))) => Target::Named(
+                names.get(service).and_then(|names| names.get(&port.0.into()).cloned()),
+            ),
+            None => Target::Number(replicas.port()),
+        };
+        let slices = mirror.all().unwrap_or_default();
+        let any_ready = match (pods::any_ready(&slices, upstream.is_standby), mirror.stale()) {
+            // Pods on an old list can be tried. An old list without any proves nothing.
+            (Ok(true), _) => Ok(true),
+            (_, Some(why)) => Err(format!("its EndpointSlices cannot be listed: {why}")),
+            (found, None) => found.map_err(String::from),
+        };
+        let own_port = upstream.is_local().then_some(upstream.url.port);
+        Some(Pods {
+            addresses: pods::addresses(&slices, &target, own_port),
+            any_ready: any_ready.map_err(|why| format!("Service {namespace}/{service}: {why}")),
+        })
     }
 
     pub(crate) fn namespaces(&self) -> Option<Mirror<Labels>> {
@@ -151,42 +190,23 @@ impl Watches {
         )
     }
 
-    fn watch_bundles(&self, named: &WebhookRef) -> Mirror<Vec<Caller>> {
-        let plan = self.plan(named.to_string(), by_name(&named.name));
-        if named.mutating {
-            Mirror::watch(plan, Api::all, |found: MutatingWebhookConfiguration| {
-                found
-                    .webhooks
-                    .iter()
-                    .flatten()
-                    .map(|webhook| caller(&webhook.client_config))
-                    .collect()
-            })
-        } else {
-            Mirror::watch(plan, Api::all, |found: ValidatingWebhookConfiguration| {
-                found
-                    .webhooks
-                    .iter()
-                    .flatten()
-                    .map(|webhook| caller(&webhook.client_config))
-                    .collect()
-            })
-        }
-    }
-
-    fn watch_endpoints(&self, (namespace, service): &ServiceRef) -> Mirror<Vec<Replica>> {
+    fn watch_endpoints(&self, (namespace, service): &ServiceRef) -> Mirror<Slice> {
         let selection =
             watcher::Config::default().labels(&format!("kubernetes.io/service-name={service}"));
         let (plan, namespace) =
             (self.plan(format!("endpointslices/{service}"), selection), namespace.clone());
+        Mirror::watch(plan, move |client| Api::namespaced(client, &namespace), Slice::of)
+    }
+
+    fn watch_ports(&self, (namespace, name): &ServiceRef) -> Mirror<BTreeMap<i32, String>> {
+        let (plan, namespace) =
+            (self.plan(format!("service/{name}"), by_name(name)), namespace.clone());
         Mirror::watch(
             plan,
             move |client| Api::namespaced(client, &namespace),
-            |slice: EndpointSlice| {
-                // Only an address of our own can be bound. Nothing is sent.
-                ready_addresses(&slice)
-                    .map(|ip| Replica { ip, is_this_pod: UdpSocket::bind((ip, 0)).is_ok() })
-                    .collect()
+            |service: Service| {
+                let ports = service.spec.and_then(|spec| spec.ports).into_iter().flatten();
+                ports.map(|port| (port.port, port.name.unwrap_or_default())).collect()
             },
         )
     }
@@ -195,6 +215,18 @@ impl Watches {
         let plan = self.plan("namespaces".into(), watcher::Config::default());
         Mirror::watch(plan, Api::all, |namespace: PartialObjectMeta<Namespace>| {
             namespace.metadata.labels.unwrap_or_default()
+        })
+    }
+}
+
+fn watch_bundles(mutating: bool, plan: Plan) -> Mirror<Vec<Caller>> {
+    if mutating {
+        Mirror::watch(plan, Api::all, |found: MutatingWebhookConfiguration| {
+            found.webhooks.iter().flatten().map(|webhook| caller(&webhook.client_config)).collect()
+        })
+    } else {
+        Mirror::watch(plan, Api::all, |found: ValidatingWebhookConfiguration| {
+            found.webhooks.iter().flatten().map(|webhook| caller(&webhook.client_config)).collect()
         })
     }
 }
@@ -237,14 +269,4 @@ pub(crate) fn caller(client: &WebhookClientConfig) -> Caller {
         name: by_service.or_else(by_url).and_then(|name| name.try_into().ok()),
         trust: client.ca_bundle.as_ref().and_then(|bundle| Trust::from_pem(&bundle.0).ok()),
     }
-}
-
-pub(crate) fn ready_addresses(slice: &EndpointSlice) -> impl Iterator<Item = IpAddr> {
-    let ready = slice.endpoints.iter().filter(|endpoint| {
-        endpoint
-            .conditions
-            .as_ref()
-            .is_none_or(|is| is.ready != Some(false) && is.terminating != Some(true))
-    });
-    ready.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok())
 }

@@ -43,6 +43,20 @@ impl fmt::Display for Listen {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Port(pub(crate) u16);
+
+scalar!(Port, any, {"type": ["integer", "string"], "pattern": "^[0-9]+$", "minimum": 1, "maximum": 65535});
+
+impl FromStr for Port {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let port = text.trim().parse().ok().filter(|port| *port > 0).map(Self);
+        port.ok_or_else(|| format!("`{text}` is not a port; write its number, at most 65535"))
+    }
+}
+
 /// A webhook's scheme, host and port.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Url {

@@ -7,6 +7,7 @@ mod invalid;
 mod lint;
 mod load;
 mod matcher;
+pub(crate) mod probe;
 mod rule;
 #[cfg(test)]
 mod tests;
@@ -19,9 +20,10 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use self::address::{HostName, Listen, Url, WebhookRef};
+use self::address::{HostName, Listen, Port, Url, WebhookRef};
 pub(crate) use self::load::{KEY, load_all};
 pub(crate) use self::matcher::selector;
+use self::probe::Probe;
 use self::value::{Count, List, Size, Span, scalar};
 use crate::policy::Rule;
 use crate::words::words;
@@ -107,9 +109,14 @@ pub(crate) struct Upstream {
     pub(crate) max_in_flight: Count,
     /// Other replicas to ask before falling back.
     pub(crate) replicas: Option<Replicas>,
+    /// For a sidecar: a webhook that has restarted gets no review until this probe passes.
+    pub(crate) readiness: Option<Probe>,
+    /// There is no webhook at `url`, only the replicas.
+    #[serde(skip)]
+    pub(crate) is_standby: bool,
 }
 
-#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Replicas {
     /// The Service whose EndpointSlices list the replicas.
@@ -117,7 +124,9 @@ pub(crate) struct Replicas {
     /// That Service's namespace. Default: the proxy's own.
     pub(crate) namespace: Option<String>,
     /// The webhook's own port in each pod, never that of its proxy. Default 9443.
-    pub(crate) port: Option<Count>,
+    pub(crate) port: Option<Port>,
+    /// Instead of `port`: a port of the Service, whose target is looked up.
+    pub(crate) service_port: Option<Port>,
     /// A fixed list of IP:PORT, instead of `service`.
     #[serde(default)]
     pub(crate) addresses: List<SocketAddr>,
@@ -159,6 +168,26 @@ impl Config {
             .into_root_schema_for::<File>()
     }
 
+    /// What a sidecar's configuration means to a standby of `service`. The standby listens on the
+    /// webhook's own port, so that all that leads to the webhook by number leads to it too.
+    pub(crate) fn for_standby(mut self, service: &str) -> Result<Self, &'static str> {
+        let upstream = &mut self.upstream;
+        if !upstream.url.is_loopback() {
+            return Err(
+                "upstream.url: a standby shares a sidecar's configuration; give a loopback URL",
+            );
+        }
+        upstream.replicas = Some(Replicas {
+            service: Some(service.into()),
+            port: Some(Port(upstream.url.port)),
+            hedge_after: upstream.replicas.as_ref().and_then(|replicas| replicas.hedge_after),
+            ..Replicas::default()
+        });
+        (upstream.readiness, upstream.is_standby) = (None, true);
+        self.listen.port = upstream.url.port;
+        Ok(self)
+    }
+
     /// The files that it names besides the serving pair, each with its key.
     pub(crate) fn other_files(&self) -> impl Iterator<Item = (&'static str, &Path)> {
         let files = [
@@ -170,14 +199,25 @@ impl Config {
         files.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?)))
     }
 
+    pub(crate) fn can_allow(&self) -> bool {
+        self.rules.iter().any(|rule| !rule.shadow && rule.fallback.can_allow())
+    }
+
     pub(crate) fn needs_namespaces(&self) -> bool {
         self.rules.iter().flat_map(Rule::matchers).any(|m| m.namespace_selector.is_some())
     }
 }
 
+impl Upstream {
+    /// Whether the webhook is in the proxy's own pod.
+    pub(crate) fn is_local(&self) -> bool {
+        self.url.is_loopback() && !self.is_standby
+    }
+}
+
 impl Replicas {
     pub(crate) fn port(&self) -> u16 {
-        self.port.map_or(9443, |port| port.0 as u16)
+        self.port.map_or(9443, |port| port.0)
     }
 }
 

@@ -69,6 +69,14 @@ fn check_upstream(upstream: &Upstream, listen_port: u16) -> Checked {
         "url",
         "certificate files have no effect with http://; use https:// or remove them",
     )?;
+    if let Some(probe) = &upstream.readiness {
+        let remedy = "is for a sidecar; remove it, since Kubernetes reports on other pods";
+        require(url.is_loopback(), "readiness", remedy)?;
+        let is_one = probe.http_get.is_some() != probe.tcp_socket.is_some();
+        require(is_one, "readiness", "set exactly one of `httpGet` and `tcpSocket`")?;
+        let remedy = "probes the proxy; give the port that the webhook's own probe has";
+        require(probe.port() != listen_port, "readiness", remedy)?;
+    }
     let Some(replicas) = &upstream.replicas else { return Ok(()) };
     require(
         ca_file.is_some(),
@@ -76,6 +84,11 @@ fn check_upstream(upstream: &Upstream, listen_port: u16) -> Checked {
         "is required with `replicas`, whose certificates are always verified",
     )?;
     within("replicas", check_replicas(replicas))?;
+    require(
+        replicas.service_port.is_none() || !url.is_loopback(),
+        "replicas.servicePort",
+        "leads to other sidecars; give the webhook's own `port` instead",
+    )?;
     require(
         replicas.service.is_none() || !url.is_loopback() || replicas.port() != listen_port,
         "replicas.port",
@@ -95,7 +108,11 @@ fn check_replicas(replicas: &Replicas) -> Checked {
         "addresses",
         "`port` and `namespace` only go with `service`; remove them",
     )?;
-    require(replicas.port.is_none_or(|port| port.0 < 65536), "port", "must be at most 65535")?;
+    require(
+        replicas.service_port.is_none() || (by_service && replicas.port.is_none()),
+        "servicePort",
+        "goes with `service`, in place of `port`; remove one of them",
+    )?;
     object_name(replicas.service.as_ref(), "service")?;
     object_name(replicas.namespace.as_ref(), "namespace")?;
     replicas.hedge_after.map_or(Ok(()), |after| positive(after, "hedgeAfter").map(drop))

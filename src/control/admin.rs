@@ -1,7 +1,6 @@
 //! The plain HTTP port for probes, metrics and the drain.
 
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -10,15 +9,13 @@ use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use serde_json::json;
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::net::drain::Drain;
 use crate::net::server::Response;
 use crate::net::{ConnectionGuard, Connections, Listener};
 use crate::proxy::Proxy;
-use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
 
 /// The kubelet also runs preStop before a liveness restart, when no drain is coming.
@@ -30,8 +27,6 @@ pub(crate) struct Admin {
     /// The connections on `listen`, and those on this port.
     pub(crate) callers: Arc<Connections>,
     pub(crate) probes: Arc<Connections>,
-    /// A loopback webhook has accepted a connection, or the webhook is elsewhere.
-    pub(crate) webhook_seen: AtomicBool,
     /// The first supervised task to have ended.
     pub(crate) failed_task: OnceLock<&'static str>,
 }
@@ -41,24 +36,6 @@ impl Admin {
     pub(crate) async fn run(self: Arc<Self>, listener: Listener, descriptors: usize) {
         let limit = || (descriptors / 8).clamp(4, 1024);
         listener.run(limit, |tcp, guard| self.clone().serve(tcp, guard)).await;
-    }
-
-    /// Holds back readiness until a sidecar's webhook has started.
-    pub(crate) async fn await_webhook(self: Arc<Self>) {
-        loop {
-            let snapshot = Arc::clone(&self.proxy.snapshot());
-            if !snapshot.config.upstream.url.is_loopback() {
-                return self.webhook_seen.store(true, Relaxed);
-            }
-            if let Ok(handshake) = snapshot.upstream.probe().await {
-                self.webhook_seen.store(true, Relaxed);
-                if let Err(failure) = handshake.await {
-                    log::warn("webhook_unusable", json!({"error": failure.to_string()}));
-                }
-                return;
-            }
-            sleep(Duration::from_millis(100)).await;
-        }
     }
 
     async fn serve(self: Arc<Self>, tcp: TcpStream, _guard: ConnectionGuard) {
@@ -129,12 +106,11 @@ impl Admin {
     }
 
     fn unready(&self) -> Option<String> {
-        let waiting = || {
-            (!self.webhook_seen.load(Relaxed))
-                .then(|| "the webhook has not accepted a connection yet".into())
-        };
+        let snapshot = self.proxy.snapshot();
         let draining = self.drain.started.is_cancelled().then(|| "draining".into());
-        draining.or_else(|| self.proxy.snapshot().unready.clone()).or_else(waiting)
+        draining
+            .or_else(|| snapshot.unready.clone())
+            .or_else(|| snapshot.upstream.presence.unready())
     }
 
     fn metrics(&self) -> String {

@@ -10,6 +10,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::Notify;
 
 const SAMPLE: Duration = Duration::from_millis(2500);
 const LONGEST_HEAD: Duration = Duration::from_secs(10);
@@ -25,10 +26,14 @@ pub(crate) struct Activity {
     ended: AtomicU64,
     /// Bytes have come since the last request ended.
     mid_head: AtomicBool,
+    /// One more than `begun` was when [`Self::leave_if_idle`] last found no request in progress.
+    idle_at: AtomicU64,
+    /// Closes the connection, gracefully.
+    pub(super) leave: Notify,
 }
 
 /// A request in progress, until it is dropped.
-pub(super) struct Busy(Arc<Activity>);
+pub(super) struct Busy(pub(super) Arc<Activity>);
 
 impl Activity {
     pub(crate) fn prove(&self) {
@@ -47,6 +52,14 @@ impl Activity {
             is_idle.then(|| u64::MAX - self.idle_seconds.load(Relaxed))
         } else {
             Some(0)
+        }
+    }
+
+    /// Closes the connection if it has had no request since the last call of this.
+    pub(super) fn leave_if_idle(&self) {
+        let begun = self.begun.load(Relaxed);
+        if begun == self.ended.load(Relaxed) && self.idle_at.swap(begun + 1, Relaxed) == begun + 1 {
+            self.leave.notify_one();
         }
     }
 

@@ -106,6 +106,11 @@ impl Connections {
         self.0.lock().len()
     }
 
+    /// Closes those that have had no request since the last call of this.
+    pub(crate) fn close_idle(&self) {
+        self.0.lock().values().for_each(|entry| entry.activity.leave_if_idle());
+    }
+
     /// Closes the connection that is least needed, and the oldest of equals, if any can be spared.
     async fn evict(&self) -> bool {
         let task = {

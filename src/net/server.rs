@@ -10,6 +10,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use http::Request;
+use http::header::CONNECTION;
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
@@ -18,7 +19,6 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::{AlertDescription, ServerConfig};
 use serde_json::json;
 use tokio::net::TcpStream;
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -92,12 +92,12 @@ async fn serve(
     let born = Instant::now();
     let Some(tls) = Box::pin(handshake(tls, tcp)).await else { return };
     let is_h2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
-    let (activity, leave) = (guard.activity.clone(), Arc::new(Notify::new()));
+    let activity = guard.activity.clone();
     let io = TokioIo::new(Watched::new(tls, activity.clone(), !is_h2));
-    let service = session(handler, activity.clone(), is_h2.then(|| (leave.clone(), drain.clone())));
+    let service = session(handler, activity.clone(), is_h2);
     let closing = async {
         tokio::select! {
-            () = leave.notified() => {}
+            () = activity.leave.notified() => {}
             () = drain.closing.cancelled() => if !activity.is_proven() {
                 drain.cut.run_until_cancelled(sleep_until(born + FIRST_REQUEST_GRACE)).await;
             }
@@ -118,23 +118,23 @@ async fn serve(
     }
 }
 
-/// Hands one connection's requests to the handler. `leave` is for HTTP/2, where GOAWAY stands in for
-/// `Connection: close` and like it comes with a response.
+/// Hands one connection's requests to the handler. In HTTP/2, GOAWAY stands in for the handler's
+/// `Connection: close`.
 fn session(
     handler: impl Handler,
     activity: Arc<Activity>,
-    leave: Option<(Arc<Notify>, Arc<Drain>)>,
+    is_h2: bool,
 ) -> impl Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send> + Send {
     service_fn(move |mut request: Request<Incoming>| {
         if !activity.is_proven() {
             request.extensions_mut().insert(activity.clone());
         }
-        let (busy, leave) = (activity.begin(), leave.clone());
-        handler.clone().call(request).inspect(move |_| {
-            if let Some((leave, _)) = leave.filter(|(_, drain)| drain.started.is_cancelled()) {
-                leave.notify_one();
+        let busy = activity.begin();
+        handler.clone().call(request).map(move |Ok(mut response)| {
+            if is_h2 && response.headers_mut().remove(CONNECTION).is_some() {
+                busy.0.leave.notify_one();
             }
-            drop(busy);
+            Ok(response)
         })
     })
 }

@@ -7,6 +7,7 @@ mod fallback;
 mod intake;
 mod layer;
 mod observe;
+mod reach;
 mod recheck;
 mod respond;
 mod retry;
@@ -29,7 +30,7 @@ use crate::net::buffer::Buffers;
 use crate::net::drain::Drain;
 use crate::net::server::Handler;
 use crate::telemetry::metrics::METRICS;
-use crate::upstream::{Called, Outgoing};
+use crate::upstream::{Called, Outgoing, State};
 
 /// Owns what outlives a reload, and hands each layer its own part. No layer sees this type.
 pub(crate) struct Proxy {
@@ -59,11 +60,13 @@ impl Proxy {
         let buffers = self.buffers.clone();
         ServiceBuilder::new()
             // Sees every request and response, so the drain misses none and a panic drops none.
-            .layer(layer!(observe::observe, drain.clone()))
+            .layer(layer!(observe::observe, (drain.clone(), self.snapshot.clone())))
             // Reads the body and finds the rule, which all that follows depends on.
             .layer(layer!(intake::intake, (self.snapshot.clone(), self.buffers.clone())))
             // The one place where a failure becomes a response.
             .layer(layer!(fallback::fallback, (self.budgets.clone(), self.rechecks.clone())))
+            // Outside the breaker, whose failures never get to the webhook.
+            .layer(layer!(reach::reach, ()))
             // Outside the deadline, so that it counts timeouts and spares callers the wait.
             .layer(layer!(breaker::breaker, self.breakers.clone()))
             // Outside the deadline and the queue, so that a wait holds no slot.
@@ -82,6 +85,9 @@ impl Proxy {
     pub(crate) fn replace(&self, next: Snapshot) {
         let next = Arc::new(next);
         let previous = self.snapshot.swap(next.clone());
+        if !Arc::ptr_eq(&previous.upstream, &next.upstream) {
+            previous.upstream.retired.cancel();
+        }
         let unchanged = |name: &str| previous.rule(name) == next.rule(name);
         self.breakers.retain_rules(unchanged);
         for rule in previous.config.rules.iter().filter(|rule| !unchanged(&rule.name)) {
@@ -116,6 +122,13 @@ impl Proxy {
             (&METRICS.rechecks_pending, self.rechecks.len()),
         ] {
             gauge.set(value as i64);
+        }
+        let current = self.snapshot().upstream.presence.state();
+        for state in State::ALL {
+            METRICS
+                .webhook_state
+                .with_label_values(&[state.as_str()])
+                .set((*state == current).into());
         }
         for rule in self.snapshot().config.rules.iter().filter(|rule| rule.breaker.is_some()) {
             let is_open = self.breakers.is_open(&rule.name);

@@ -1,25 +1,28 @@
-//! Tells the drain of each request and callers of the drain, and answers even after a panic.
+//! Tells the drain of each request, asks callers to leave when they should, and answers even after
+//! a panic.
 
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use futures_util::FutureExt;
 use http::header::CONNECTION;
-use http::{HeaderValue, Request, Version};
+use http::{HeaderValue, Request};
 
-use super::{Next, respond};
+use super::{Next, Snapshot, respond};
 use crate::net::drain::Drain;
 use crate::net::server::Response;
 
 pub(super) async fn observe<B>(
-    drain: &Drain,
+    (drain, snapshot): &(Arc<Drain>, Arc<ArcSwap<Snapshot>>),
     request: Request<B>,
     mut next: impl Next<Request<B>, Response, Infallible>,
 ) -> Result<Response, Infallible> {
-    let (_in_flight, version) = (drain.enter(), request.version());
+    let _in_flight = drain.enter();
     let answered = AssertUnwindSafe(next.call(request)).catch_unwind().await;
     let mut response = answered.unwrap_or_else(|_| Ok(respond::proxy_fault()))?;
-    if version != Version::HTTP_2 && drain.started.is_cancelled() {
+    if drain.started.is_cancelled() || snapshot.load().upstream.presence.sends_callers_away() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     Ok(response)
@@ -33,14 +36,14 @@ mod tests {
 
     #[tokio::test]
     async fn a_panic_is_answered_and_a_drain_asks_the_caller_to_leave() {
-        let drain = Drain::default();
+        let state = (Arc::default(), Arc::new(ArcSwap::from_pointee(Snapshot::for_test("[]"))));
         let panics = service_fn(async |_| panic!("a fault"));
-        let response = observe(&drain, Request::new(()), panics).await.unwrap();
+        let response = observe(&state, Request::new(()), panics).await.unwrap();
         assert_eq!((response.status().as_u16(), response.headers().get(CONNECTION)), (502, None));
 
-        drain.started.cancel();
+        state.0.started.cancel();
         let answers = service_fn(async |_| Ok(Response::default()));
-        let response = observe(&drain, Request::new(()), answers).await.unwrap();
+        let response = observe(&state, Request::new(()), answers).await.unwrap();
         assert_eq!(response.headers()[CONNECTION], "close");
     }
 }

@@ -73,7 +73,7 @@ impl Snapshot {
 impl Snapshot {
     pub(super) fn for_test(rules: &str) -> Self {
         let config = crate::fixtures::config(rules);
-        let upstream = Arc::new(Upstream::new(&config.upstream, None, ""));
+        let upstream = Arc::new(Upstream::new(&config.upstream, None, "", false));
         Self::new(config, upstream, None)
     }
 }

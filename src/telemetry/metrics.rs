@@ -25,6 +25,7 @@ pub(crate) struct Metrics {
     pub(crate) upstream_queued: IntGauge,
     pub(crate) extra_attempts: IntCounterVec,
     pub(crate) replicas: IntGaugeVec,
+    pub(crate) webhook_state: IntGaugeVec,
     pub(crate) reloads: IntCounterVec,
     pub(crate) last_reload_successful: IntGaugeVec,
     pub(crate) config_info: IntGaugeVec,
@@ -112,6 +113,11 @@ impl Metrics {
                 "replicas",
                 &["state"],
                 "Known webhook endpoints, the first choice included.",
+            ),
+            webhook_state: gauges(
+                "webhook_state",
+                &["state"],
+                "1 for how this proxy finds its webhook.",
             ),
             reloads: counters(
                 "reloads_total",

@@ -40,6 +40,7 @@ pub(super) struct Connection {
     tap: Arc<Mutex<Tap>>,
     /// hyper's parts wake one another. Were those wakes the task's, each answer would cost it a poll.
     wakes: WakeFilter,
+    _counted: Arc<()>,
 }
 
 struct Driver {
@@ -56,7 +57,7 @@ struct Partial {
 }
 
 impl Connection {
-    pub(super) async fn new(io: Box<dyn Duplex>) -> Result<Box<Self>, Failure> {
+    pub(super) async fn new(io: Box<dyn Duplex>, counted: Arc<()>) -> Result<Box<Self>, Failure> {
         let tap = Arc::<Mutex<Tap>>::default();
         let (sender, driver) = http1::Builder::new()
             // Go reads past these, so a denial may come with them.
@@ -68,7 +69,7 @@ impl Connection {
             .await
             .map_err(Failure::Http)?;
         let driver = Driver { running: Some(driver), ended: None };
-        Ok(Box::new(Self { sender, driver, tap, wakes: WakeFilter::new() }))
+        Ok(Box::new(Self { sender, driver, tap, wakes: WakeFilter::new(), _counted: counted }))
     }
 
     /// Whether it can take another request, as far as is known without waiting.
@@ -83,7 +84,7 @@ impl Connection {
     }
 
     pub(super) async fn exchange(&mut self, outgoing: Outgoing<'_>, host: &HeaderValue) -> Called {
-        let Self { sender, driver, wakes, tap } = self;
+        let Self { sender, driver, wakes, tap, .. } = self;
         tap.lock().clear();
         let mut partial = Partial::default();
         let read = {

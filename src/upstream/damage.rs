@@ -190,7 +190,8 @@ async fn deliver(wire: &[u8], pause_at: usize, closes: bool) -> Called {
         sleep(Duration::from_millis(800)).await;
         stop.cancel();
     };
-    let mut connection = Connection::new(Box::new(ours)).await.expect("a handshake does no I/O");
+    let mut connection =
+        Connection::new(Box::new(ours), Arc::default()).await.expect("a handshake does no I/O");
     let host = http::HeaderValue::from_static("webhook");
     tokio::join!(connection.exchange(outgoing, &host), webhook).0
 }
@@ -203,6 +204,11 @@ mod tests {
     use proptest::test_runner::TestRunner;
 
     use super::*;
+
+    #[test]
+    fn a_chunk_that_swallows_damaged_chunk_lines_is_in_doubt() {
+        check(&[65, 88, 32, 73, 199, 243, 1, 194, 144, 115, 103, 148, 25, 47, 122, 207, 15, 83]);
+    }
 
     #[test]
     fn no_damage_to_the_framing_or_encoding_of_a_denial_admits_it() {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::HeaderValue;
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
@@ -14,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::connection::Connection;
 use super::dial::Dialer;
 use super::health::Health;
+use super::presence::Local;
 use super::stream::Duplex;
 use super::{Called, Failed, Failure, Outgoing, Stage};
 use crate::admission::Doubt;
@@ -25,14 +27,21 @@ const LONGEST_IDLE: Duration = Duration::from_secs(30);
 /// No caller waits longer.
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(30);
 
+/// For a handshake that only checks whether the webhook is there.
+const LONGEST_GREETING: Duration = Duration::from_secs(2);
+
 pub(super) struct Endpoint {
     dialer: Dialer,
     /// `host:port`.
-    authority: HeaderValue,
+    pub(super) authority: HeaderValue,
     security: Security,
     /// The most recently used last. Bounded by `maxInFlight`, since each was once in flight.
     idle: Mutex<Vec<(Box<Connection>, Instant)>>,
+    /// Each open connection holds a clone.
+    open: Arc<()>,
     pub(super) health: Health,
+    /// Set if this is a sidecar's own webhook.
+    pub(super) local: Option<Arc<Local>>,
 }
 
 #[derive(Clone)]
@@ -57,7 +66,9 @@ impl Endpoint {
             authority: authority.parse().expect("a DNS name or an IP address"),
             security,
             idle: Mutex::default(),
+            open: Arc::default(),
             health: Health::new(&authority),
+            local: None,
         }
     }
 
@@ -88,9 +99,17 @@ impl Endpoint {
         }
     }
 
-    pub(super) async fn probe(&self) -> Result<impl Future<Output = Result<(), Failure>>, Failure> {
-        let tcp = self.dialer.connect(self.dialer.resolve().await?).await?;
-        Ok(async { self.secure(tcp).await.map(drop) })
+    pub(super) async fn dial(&self) -> Result<TcpStream, Failure> {
+        self.dialer.connect(self.dialer.resolve().await?).await
+    }
+
+    /// Makes a handshake and leaves in good order, so that the webhook has no error to log.
+    pub(super) async fn greet(&self, tcp: TcpStream) -> Result<(), Failure> {
+        let handshake = timeout(LONGEST_GREETING, self.secure(tcp)).await;
+        let mut stream = handshake.unwrap_or(Err(Failure::Stopped(Stage::Handshake)))?;
+        let leave = async { (stream.shutdown().await, stream.read_u8().await) };
+        let _ = timeout(LONGEST_GREETING / 20, leave).await;
+        Ok(())
     }
 
     pub(super) fn tidy(&self) {
@@ -112,18 +131,27 @@ impl Endpoint {
         if matches!(self.security, Security::NotLoaded) {
             return Err(Failure::NotReady.in_doubt(Doubt::NotReady));
         }
+        let mut stage = Stage::Lookup;
         let connect = async {
-            let addresses = stop.run_until_cancelled(self.dialer.resolve()).await;
-            let addresses = addresses.ok_or(Failure::Stopped(Stage::Lookup))??;
-            let connection = stop.run_until_cancelled(async {
-                Connection::new(self.secure(self.dialer.connect(addresses).await?).await?).await
-            });
-            connection.await.ok_or(Failure::Stopped(Stage::Connect))?
+            let addresses = self.dialer.resolve().await?;
+            stage = Stage::Connect;
+            if let Some(local) = &self.local {
+                local.admit(Arc::strong_count(&self.open) > 1).await?;
+            }
+            let tcp = self.dialer.connect(addresses).await?;
+            stage = Stage::Handshake;
+            Connection::new(self.secure(tcp).await?, self.open.clone()).await
         };
-        connect.await.map_err(Failure::unsent)
+        let connected = stop.run_until_cancelled(connect).await;
+        connected.unwrap_or(Err(Failure::Stopped(stage))).map_err(|failure| {
+            if let Some(local) = self.local.as_ref().filter(|_| failure.is_refusal()) {
+                local.note_refusal();
+            }
+            failure.unsent()
+        })
     }
 
-    async fn secure(&self, tcp: TcpStream) -> Result<Box<dyn Duplex>, Failure> {
+    pub(super) async fn secure(&self, tcp: TcpStream) -> Result<Box<dyn Duplex>, Failure> {
         let socket = Socket::from(tcp);
         match &self.security {
             Security::Plain => Ok(Box::new(socket)),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
+use rustls::CertificateError;
 
 use super::Reply;
 use crate::admission::{Defect, Doubt, Evidence};
@@ -47,6 +48,10 @@ pub(crate) enum Failure {
     #[error("a fault in the proxy; please report it")]
     ProxyFault,
 
+    #[error("the webhook has not passed upstream.readiness since it was last unreachable")]
+    WebhookUnready,
+    #[error("the webhook has no ready pod")]
+    NoReadyPod,
     #[error("looking up {host}: {error}")]
     Lookup { host: String, error: Arc<io::Error> },
     #[error("connecting to {address}: {error}")]
@@ -76,6 +81,8 @@ pub(crate) enum Stage {
     Lookup,
     #[error(": still connecting")]
     Connect,
+    #[error(": still in the TLS handshake")]
+    Handshake,
     #[error("")]
     Answer,
 }
@@ -95,11 +102,40 @@ impl Failure {
             Self::Lookup { error, .. } => cause_of(error),
             Self::Connect { error, .. } | Self::Handshake(error) => cause_of(error),
             Self::Http(error) if error.is_parse() => Cause::BadResponse,
-            Self::Http(_) | Self::NotReady | Self::ProxyFault => Cause::Unavailable,
+            Self::Http(_)
+            | Self::NotReady
+            | Self::ProxyFault
+            | Self::WebhookUnready
+            | Self::NoReadyPod => Cause::Unavailable,
             Self::BadAnswer { .. } => Cause::BadResponse,
             Self::BreakerOpen(cause) | Self::Deadline { cause, .. } => *cause,
             Self::Stopped(_) => Cause::Timeout,
             Self::Shutdown => Cause::Shutdown,
+        }
+    }
+
+    pub(super) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Connect { error, .. } if error.kind() == io::ErrorKind::ConnectionRefused)
+    }
+
+    /// What we found wrong with the webhook's certificate, if that is the failure.
+    pub(super) fn certificate_error(&self) -> Option<&CertificateError> {
+        let Self::Handshake(error) = self else { return None };
+        match error.get_ref()?.downcast_ref()? {
+            rustls::Error::InvalidCertificate(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// Whether a healthy webhook fails in this way too, behind wrong DNS, a firewall or a wrong CA.
+    pub(super) fn may_be_ours(&self) -> bool {
+        match self {
+            Self::Lookup { .. } => true,
+            Self::Connect { .. } => !self.is_refusal(),
+            Self::Stopped(stage) | Self::Deadline { stage, .. } => {
+                matches!(stage, Stage::Lookup | Stage::Connect)
+            }
+            _ => self.certificate_error().is_some_and(|error| *error != CertificateError::Expired),
         }
     }
 

@@ -9,6 +9,7 @@ mod endpoint;
 mod failure;
 pub(crate) mod headers;
 mod health;
+mod presence;
 mod rank;
 mod replicas;
 mod stream;
@@ -22,14 +23,23 @@ use tokio_util::sync::CancellationToken;
 
 use self::endpoint::{Endpoint, Security};
 pub(crate) use self::failure::{Failed, Failure, Stage};
-pub(crate) use self::replicas::Replicas;
-use crate::admission::{Answer, Review};
+use self::presence::{Local, Remote};
+pub(crate) use self::presence::{Presence, State};
+use self::replicas::Replicas;
+use crate::admission::{Answer, Doubt, Review};
+use crate::cluster::pods::Pods;
 use crate::config::{self, Limits};
 use crate::net::buffer::Buffers;
 
 pub(crate) struct Upstream {
-    first: Arc<Endpoint>,
-    pub(crate) replicas: Option<Replicas>,
+    /// The webhook at `upstream.url`. A standby has none.
+    first: Option<Arc<Endpoint>>,
+    replicas: Option<Replicas>,
+    pub(crate) presence: Arc<Presence>,
+    /// Set unless the webhook is in this pod.
+    remote: Option<Remote>,
+    /// Cancelled once a reload has replaced this.
+    pub(crate) retired: CancellationToken,
 }
 
 /// A request for the webhook.
@@ -61,11 +71,13 @@ pub(crate) struct Answered {
 pub(crate) type Reply = http::Response<Bytes>;
 
 impl Upstream {
-    /// `tls` is `None` while a file that it needs is unusable.
+    /// `tls` is `None` while a file that it needs is unusable. `proven` says that this webhook has
+    /// been reached before.
     pub(crate) fn new(
         config: &config::Upstream,
         tls: Option<Arc<rustls::ClientConfig>>,
         namespace: &str,
+        proven: bool,
     ) -> Self {
         let url = &config.url;
         // A sidecar's webhook has a certificate for its Service and not for 127.0.0.1.
@@ -84,38 +96,71 @@ impl Upstream {
         // 1 s with replicas, for fast failover. Otherwise 30 s, the longest that a caller waits.
         let connect_timeout = Duration::from_secs(if config.replicas.is_some() { 1 } else { 30 });
         let security = if url.tls { secured.clone() } else { Security::Plain };
+        let is_local = config.is_local();
+        let state = if is_local { State::Starting } else { State::Unreached };
+        let presence = Arc::new(Presence::new(state, proven));
+        let mut first = Endpoint::new(&url.host.0.to_str(), url.port, security, connect_timeout);
+        first.local = is_local.then(|| Arc::new(Local::new(config, presence.clone())));
         Self {
-            first: Arc::new(Endpoint::new(
-                &url.host.0.to_str(),
-                url.port,
-                security,
-                connect_timeout,
-            )),
+            first: (!config.is_standby).then(|| first.into()),
             replicas: config
                 .replicas
                 .as_ref()
                 .map(|replicas| Replicas::new(replicas, secured, connect_timeout)),
+            remote: (!is_local).then(|| Remote::new(config.is_standby, presence.clone())),
+            presence,
+            retired: CancellationToken::new(),
         }
     }
 
-    /// Only a review may go to more than one replica: anything else is just forwarded.
+    /// Only a review may reach more than one replica. Anything else goes to a sidecar's own webhook,
+    /// or else to the first that takes a connection.
     pub(crate) async fn send(&self, outgoing: Outgoing<'_>) -> Called {
-        match self.replicas.as_ref().filter(|_| outgoing.review.is_some()) {
-            Some(replicas) => Box::pin(replicas.race(&self.first, outgoing)).await,
-            None => self.first.send(outgoing).await,
+        let first = self.first.as_ref();
+        match (&self.replicas, first) {
+            (Some(replicas), _) if outgoing.review.is_some() => {
+                Box::pin(replicas.race(first, outgoing)).await
+            }
+            (Some(replicas), _) if self.remote.is_some() => {
+                Box::pin(replicas.forward(first, outgoing)).await
+            }
+            (_, Some(first)) => first.send(outgoing).await,
+            (_, None) => Err(Failure::NoReadyPod.unsent()),
         }
     }
 
-    /// Connects to the first choice, and returns the TLS handshake that would come next.
-    pub(crate) async fn probe(&self) -> Result<impl Future<Output = Result<(), Failure>>, Failure> {
-        self.first.probe().await
+    /// Puts a failure in doubt if it may only mean that this proxy cannot reach the webhook.
+    pub(crate) fn doubt_if_unreached(&self, failed: Failed) -> Failed {
+        match &self.remote {
+            Some(remote) if remote.doubts(&failed.failure) => failed.with(Doubt::Unreached.into()),
+            _ => failed,
+        }
+    }
+
+    pub(crate) fn set_pods(&self, pods: Pods) {
+        let moved = self.replicas.as_ref().is_some_and(|replicas| replicas.set(&pods.addresses));
+        if let Some(remote) = &self.remote {
+            remote.set_pods(pods.any_ready, moved);
+        }
+    }
+
+    /// Keeps `presence` current for as long as it is polled.
+    pub(crate) async fn follow(&self) {
+        if let Some(remote) = &self.remote {
+            let replicas = || self.replicas.iter().flat_map(Replicas::endpoints);
+            remote.follow(|| self.first.iter().cloned().chain(replicas()).collect()).await;
+        } else if let Some((first, Some(local))) = self.first.as_ref().map(|it| (it, &it.local)) {
+            local.follow(first).await;
+        }
     }
 
     /// Closes pooled connections that are stale or dead.
     pub(crate) fn tidy(&self) {
-        self.first.tidy();
+        if let Some(first) = &self.first {
+            first.tidy();
+        }
         if let Some(replicas) = &self.replicas {
-            replicas.tidy(&self.first);
+            replicas.tidy(self.first.as_deref());
         }
     }
 }

@@ -13,7 +13,7 @@ use tower::retry::budget::{Budget, TpsBudget};
 
 use super::endpoint::{Endpoint, Security};
 use super::rank::Rank;
-use super::{Answered, Called, Outgoing};
+use super::{Answered, Called, Failed, Failure, Outgoing};
 use crate::admission::Answer;
 use crate::config;
 use crate::telemetry::metrics::METRICS;
@@ -61,8 +61,8 @@ impl Replicas {
         replicas
     }
 
-    /// Addresses that stay keep their connections and their health.
-    pub(crate) fn set(&self, addresses: &[SocketAddr]) {
+    /// Addresses that stay keep their connections and their health. Says whether any changed.
+    pub(super) fn set(&self, addresses: &[SocketAddr]) -> bool {
         let known = self.endpoints.load();
         let endpoint = |address: &SocketAddr| {
             known.iter().find(|(known, _)| known == address).cloned().unwrap_or_else(|| {
@@ -79,22 +79,54 @@ impl Replicas {
             })
         };
         self.endpoints.store(Arc::new(addresses.iter().map(endpoint).collect()));
+        !known.iter().map(|(address, _)| address).eq(addresses)
     }
 
-    pub(super) fn tidy(&self, first: &Endpoint) {
+    pub(super) fn endpoints(&self) -> Vec<Arc<Endpoint>> {
+        self.endpoints.load().iter().map(|(_, endpoint)| endpoint.clone()).collect()
+    }
+
+    pub(super) fn tidy(&self, first: Option<&Endpoint>) {
         let endpoints = self.endpoints.load();
         endpoints.iter().for_each(|(_, endpoint)| endpoint.tidy());
-        let all = || endpoints.iter().map(|(_, endpoint)| &**endpoint).chain([first]);
+        let all = || endpoints.iter().map(|(_, endpoint)| &**endpoint).chain(first);
         for (state, ejected) in [("healthy", false), ("ejected", true)] {
             let count = all().filter(|endpoint| endpoint.health.is_ejected() == ejected).count();
             METRICS.replicas.with_label_values(&[state]).set(count as i64);
         }
     }
 
+    /// For a request that must not be sent twice.
+    pub(super) async fn forward(
+        &self,
+        first: Option<&Arc<Endpoint>>,
+        outgoing: Outgoing<'_>,
+    ) -> Called {
+        let mut called = Err(Failure::NoReadyPod.unsent());
+        for endpoint in self.order(first) {
+            called = endpoint.send(outgoing).await;
+            let Err(Failed {
+                failure: Failure::Lookup { .. } | Failure::Connect { .. } | Failure::Handshake(_),
+                ..
+            }) = called
+            else {
+                break;
+            };
+        }
+        called
+    }
+
     /// The first verdict ends the race. Whatever the other attempts have read by then is ranked too.
-    pub(super) async fn race(&self, first: &Arc<Endpoint>, outgoing: Outgoing<'_>) -> Called {
+    pub(super) async fn race(
+        &self,
+        first: Option<&Arc<Endpoint>>,
+        outgoing: Outgoing<'_>,
+    ) -> Called {
         self.extra_attempts.deposit();
         let (order, stop) = (self.order(first), outgoing.stop.child_token());
+        if order.is_empty() {
+            return Err(Failure::NoReadyPod.unsent());
+        }
         let outgoing = Outgoing { stop: &stop, ..outgoing };
         let attempt = async |index: usize| (index, order[index].send(outgoing).await);
         let mut running: FuturesUnordered<_> = [attempt(0)].into_iter().collect();
@@ -122,7 +154,8 @@ impl Replicas {
                     if rank.is_final() {
                         stop.cancel();
                     }
-                    let better = best.take().filter(|(best, _)| *best > rank).unwrap_or((rank, called));
+                    let ended = (rank, called);
+                    let better = best.take().filter(|best| weight(best) > weight(&ended)).unwrap_or(ended);
                     let fails_over = better.0.is_no_verdict()
                         && !stop.is_cancelled()
                         && next.is_some_and(|next| !next.last_failed() || self.extra_attempts.withdraw());
@@ -151,12 +184,11 @@ impl Replicas {
 
     /// An ejected endpoint that is due a probe, the first choice, the replicas in turn with those
     /// that last failed behind, and as a last resort the other ejected ones.
-    fn order(&self, first: &Arc<Endpoint>) -> Vec<Arc<Endpoint>> {
-        let mut order: Vec<_> =
-            self.endpoints.load().iter().map(|(_, endpoint)| endpoint.clone()).collect();
+    fn order(&self, first: Option<&Arc<Endpoint>>) -> Vec<Arc<Endpoint>> {
+        let mut order = self.endpoints();
         let turn = self.turn.fetch_add(1, Relaxed) % order.len().max(1);
         order.rotate_left(turn);
-        order.insert(0, first.clone());
+        order.splice(..0, first.cloned());
         order.sort_by_cached_key(|endpoint| endpoint.health.is_ejected());
         if let Some(due) = order.iter().position(|endpoint| endpoint.health.take_probe()) {
             order[..=due].rotate_right(1);
@@ -167,6 +199,11 @@ impl Replicas {
         order.truncate(MOST_ATTEMPTS);
         order
     }
+}
+
+/// Within a rank, a failure that is surely the webhook's says more than one that may be ours.
+fn weight((rank, called): &(Rank, Called)) -> (Rank, bool) {
+    (*rank, !called.as_ref().is_err_and(|failed| failed.failure.may_be_ours()))
 }
 
 /// The last of `asked` has ended with `called`. `ranks` are of the attempts that ended before it.

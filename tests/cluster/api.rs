@@ -199,11 +199,16 @@ pub(crate) fn define(plural: &str, kind: &str, conversion: Value) {
 
 /// Writers that create ConfigMaps, half of which the webhook must deny, so a skipped check shows.
 pub(crate) fn writers(namespace: &str) -> Load {
+    writers_ending(namespace, "")
+}
+
+/// The same, with this ending on each name.
+pub(crate) fn writers_ending(namespace: &str, ending: &'static str) -> Load {
     let path = config_maps(namespace);
     Load::of(8, ms(150), &API.0, move |mut caller| {
         let (path, denied) = (path.clone(), fastrand::bool());
         async move {
-            let body = json!({"metadata": {"name": format!("{}-{}", if denied { "deny" } else { "fine" }, fastrand::u64(..))}});
+            let body = json!({"metadata": {"name": format!("{}-{}{ending}", if denied { "deny" } else { "fine" }, fastrand::u64(..))}});
             let outcome = match caller.send(request("POST", &path, &body)).await {
                 Ok(reply)
                     if reply.status == if denied { 403 } else { 201 }
@@ -217,4 +222,32 @@ pub(crate) fn writers(namespace: &str) -> Load {
             (caller, outcome)
         }
     })
+}
+
+/// What became of the [`writers`]' calls that did not get the webhook's own verdict.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Harm {
+    pub(crate) failed: Vec<String>,
+    pub(crate) fell_back: usize,
+    /// Admitted without a word, though the webhook's policy denies them.
+    pub(crate) silent: usize,
+}
+
+impl Outcomes {
+    pub(crate) fn harm(&self, what: &str) -> Harm {
+        let mut harm = Harm::default();
+        for (_, outcome) in self.bad() {
+            match (outcome.starts_with("201"), outcome.contains("failopen: rule")) {
+                (true, true) => harm.fell_back += 1,
+                (true, false) => harm.silent += 1,
+                (false, _) => harm.failed.push(outcome.clone()),
+            }
+        }
+        let (calls, failed, Harm { fell_back, silent, .. }) =
+            (self.0.len(), harm.failed.len(), &harm);
+        println!(
+            "figure: {what}: of {calls} writes {failed} failed, {fell_back} fell back, {silent} got in silently"
+        );
+        harm
+    }
 }

@@ -25,7 +25,9 @@ async fn it_finds_each_planted_fault_and_nothing_on_a_healthy_installation() {
     let site = Installation::new("doctor", 1).await;
     for manifests in [site.manifests.clone(), site.injected("", ALLOWING)] {
         site.install(&manifests).await;
-        assert!(failopen(&["doctor", "doctor"], "").ok().ends_with(")\n1 webhook, 0 findings\n"));
+        let report = failopen(&["doctor", "doctor"], "").ok();
+        assert!(report.ends_with("\n1 webhook, 0 findings\n") && !report.contains("not checked"));
+        assert_eq!(report.contains("warning: no-standby"), manifests != site.manifests, "{report}");
     }
 
     let (other, key) = (Ca::new(), rcgen::KeyPair::generate().unwrap());
@@ -89,4 +91,17 @@ async fn it_finds_each_planted_fault_and_nothing_on_a_healthy_installation() {
     .await;
     site.settle("webhook").await;
     assert_eq!(findings(), ["hooks", "hooks"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_finds_what_selects_a_standby_from_outside_the_manifests() {
+    let site = Installation::new("selected", 1).await;
+    site.install(&site.injected("--standby=1", ALLOWING)).await;
+    site.settle("webhook-standby").await;
+    site.kubectl("expose deployment/webhook --name=metrics --port=8080");
+    site.kubectl("create poddisruptionbudget other --selector=app=webhook --min-available=1");
+    let report = failopen(&["doctor", "selected"], "").out;
+    for expected in ["Service metrics sends port 8080", "(other, webhook-standby)", "2 findings"] {
+        assert!(report.contains(expected), "{report}");
+    }
 }

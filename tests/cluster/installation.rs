@@ -15,6 +15,7 @@ pub(crate) struct Installation {
     /// Without the proxy.
     pub(crate) manifests: String,
     pub(crate) ca: Ca,
+    is_opa: bool,
 }
 
 impl Installation {
@@ -39,9 +40,69 @@ impl Installation {
                 "    clientConfig:",
                 &format!("    clientConfig:\n      caBundle: {}", base64(ca.pem())),
             );
-        let installation = Self { name: name.into(), manifests, ca };
+        let installation = Self { name: name.into(), manifests, ca, is_opa: false };
         installation.issue(&installation.ca).await;
         installation
+    }
+
+    /// Changes the first object of this kind in the manifests.
+    pub(crate) fn edit(&mut self, kind: &str, change: impl FnOnce(&mut Value)) {
+        let mut objects = documents(&self.manifests);
+        change(objects.iter_mut().find(|object| object["kind"] == kind).unwrap());
+        self.manifests = objects.iter().map(|object| format!("---\n{object}\n")).collect();
+    }
+
+    pub(crate) fn edit_container(&mut self, changes: Value) {
+        self.edit("Deployment", |it| {
+            json_patch::merge(&mut it["spec"]["template"]["spec"]["containers"][0], &changes)
+        });
+    }
+
+    pub(crate) fn add_flag(&mut self, flag: &str) {
+        self.manifests = self.manifests.replacen(
+            "- --control=:9080",
+            &format!("- --control=:9080\n            - {flag}"),
+            1,
+        );
+    }
+
+    /// Gives the webhook HTTP readiness and liveness probes.
+    pub(crate) fn add_probes(&mut self) {
+        let [ready, live] = if self.is_opa { ["/health"; 2] } else { ["/readyz", "/"] };
+        let probe = |path, period| json!({"tcpSocket": null, "httpGet": {"port": 9080, "path": path}, "periodSeconds": period, "timeoutSeconds": 2});
+        self.edit_container(
+            json!({"readinessProbe": probe(ready, 2), "livenessProbe": probe(live, 5)}),
+        );
+    }
+
+    /// Puts Open Policy Agent in the demo webhook's place, with the same policy.
+    pub(crate) async fn use_opa(&mut self) {
+        self.is_opa = true;
+        let policy = json!({"metadata": {"name": "policy"}, "data": {"main.rego": read("tests/cluster/policy.rego")}});
+        must("POST", &self.core("configmaps"), policy).await;
+        let args = "run --server --addr=:9443 --diagnostic-addr=http://:9080 --skip-version-check --log-level=error \
+            --tls-cert-file=/tls/tls.crt --tls-private-key-file=/tls/tls.key /policy/main.rego";
+        let mounts = json!([{"name": "tls", "mountPath": "/tls"}, {"name": "policy", "mountPath": "/policy"}]);
+        self.edit_container(json!({"image": "opa:local", "args": args.split(' ').collect::<Vec<_>>(), "volumeMounts": mounts}));
+        self.edit("Deployment", |it| {
+            let volumes = it["spec"]["template"]["spec"]["volumes"].as_array_mut().unwrap();
+            volumes.push(json!({"name": "policy", "configMap": {"name": "policy"}}));
+        });
+        self.edit("ValidatingWebhookConfiguration", |it| {
+            it["webhooks"][0]["clientConfig"]["service"]["path"] = "/".into()
+        });
+    }
+
+    /// Adds a second entry for names that end in `-steady`, whose connections nothing renews.
+    pub(crate) fn add_steady_entry(&mut self) {
+        self.edit("ValidatingWebhookConfiguration", |it| {
+            let steady = json!({
+                "name": "steady.example.com", "clientConfig": {"service": {"path": "/validate-steady"}},
+                "matchConditions": [{"name": "steady", "expression": "request.name.endsWith('-steady')"}],
+            });
+            let webhooks = it["webhooks"].as_array_mut().unwrap();
+            webhooks.push(merged(webhooks[0].clone(), &steady));
+        });
     }
 
     pub(crate) fn core(&self, rest: &str) -> String {
@@ -119,8 +180,11 @@ impl Installation {
     }
 
     pub(crate) async fn pods(&self, deployment: &str) -> Vec<Value> {
-        let label =
-            if deployment == "webhook" { "app=webhook" } else { "app.kubernetes.io/name=failopen" };
+        let label = match deployment {
+            "webhook" => "app=webhook,!failopen/standby",
+            "webhook-standby" => "failopen/standby",
+            _ => "app.kubernetes.io/name=failopen",
+        };
         get(&self.core(&format!("pods?labelSelector={label}"))).await["items"]
             .as_array()
             .unwrap()
@@ -139,17 +203,42 @@ impl Installation {
         .await;
     }
 
+    pub(crate) async fn evict_one(&self, deployment: &str) {
+        let pod = name(&self.pods(deployment).await[0]).to_owned();
+        let eviction =
+            json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
+        let path = self.core(&format!("pods/{pod}/eviction"));
+        eventually("the eviction", async || {
+            call("POST", &path, eviction.clone()).await.status == 201
+        })
+        .await;
+        self.settle(deployment).await;
+    }
+
+    /// Waits until this many of a Deployment's pods are ready.
+    pub(crate) async fn until_ready(&self, deployment: &str, count: usize) {
+        eventually(&format!("{count} ready in {deployment}"), async || {
+            self.pods(deployment).await.iter().filter(|pod| is_ready(pod)).count() == count
+        })
+        .await;
+    }
+
     /// The kubelet takes up to 90 s to update a volume, unless the pod changes.
     pub(crate) fn hurry_volumes(&self) {
         self.kubectl(&format!("annotate pods --all --overwrite poke={}", fastrand::u64(..)));
     }
 
-    /// The apiserver keeps a pool for each path, so a new path means new connections.
+    /// The apiserver keeps a pool for each path, so a new path means new connections. OPA serves
+    /// one path only, and a comment in the caBundle does the same.
     pub(crate) fn force_connections(&self) -> Load {
-        let configuration = self.configuration();
+        let (configuration, bundle) = (self.configuration(), self.is_opa.then(|| self.ca.pem()));
         Load::of(1, ms(250), &API.0, move |mut caller| {
-            let path = json!([{"op": "add", "path": "/webhooks/0/clientConfig/service/path", "value": format!("/validate-{}", fastrand::u32(..))}]);
-            let request = request("PATCH", &configuration, &path);
+            let (field, value) = match &bundle {
+                Some(bundle) => ("caBundle", base64(format!("{bundle}# {}\n", fastrand::u32(..)))),
+                None => ("service/path", format!("/validate-{}", fastrand::u32(..))),
+            };
+            let patch = json!([{"op": "add", "path": format!("/webhooks/0/clientConfig/{field}"), "value": value}]);
+            let request = request("PATCH", &configuration, &patch);
             async move {
                 let status = caller.send(request).await.unwrap().status;
                 (caller, if status == 200 { "ok".into() } else { status.to_string() })
@@ -196,6 +285,22 @@ pub(crate) fn address(pod: &Value, port: u16) -> SocketAddr {
 
 pub(crate) fn name(pod: &Value) -> &str {
     pod["metadata"]["name"].as_str().unwrap()
+}
+
+pub(crate) fn is_ready(pod: &Value) -> bool {
+    let conditions = pod["status"]["conditions"].as_array();
+    conditions.into_iter().flatten().any(|it| it["type"] == "Ready" && it["status"] == "True")
+}
+
+/// Signals the webhook's process in each of `pods`, and not the proxy's.
+pub(crate) fn signal(pods: &[Value], signal: &str) {
+    for process in std::fs::read_dir("/proc").unwrap().flatten() {
+        let file = |name| std::fs::read_to_string(process.path().join(name)).unwrap_or_default();
+        let is_in = |pod: &Value| file("cgroup").contains(pod["metadata"]["uid"].as_str().unwrap());
+        if file("cmdline").contains("/tls/tls.key") && pods.iter().any(is_in) {
+            run("sh", &["-c", &format!("kill -{signal} {}", process.file_name().display())], "");
+        }
+    }
 }
 
 pub(crate) async fn set_fault(pod: &Value, fault: &str) {

@@ -3,14 +3,18 @@
 
 mod api;
 mod apiserver;
+mod crashes;
 mod differential;
 mod doctor;
 mod incidents;
 mod installation;
 mod manifests;
+mod migration;
 mod monitoring;
 mod patches;
 mod rollout;
+mod standby;
 #[path = "../support/mod.rs"]
 mod support;
 mod survival;
+mod unreached;

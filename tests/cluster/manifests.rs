@@ -12,13 +12,13 @@ async fn the_example_installs_as_documented() {
     kubectl("-n failopen-demo rollout status deployment/webhook --timeout=180s", "");
     namespace("shop", json!({"failopen-demo": "checked"})).await;
     eventually("a verdict", async || create("shop", "deny-me").await.status == 403).await;
-    kubectl(
-        "-n failopen-demo patch deployment webhook --type json --patch-file /dev/stdin",
-        r#"[{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--fault=hang"}]"#,
+    kubectl("-n failopen-demo rollout status deployment/failopen-standby --timeout=180s", "");
+    assert!(
+        failopen(&["doctor", "failopen-demo"], "").ok().ends_with(")\n1 webhook, 0 findings\n")
     );
-    kubectl("-n failopen-demo rollout status deployment/webhook --timeout=180s", "");
+    kubectl("-n failopen-demo scale deployment/webhook --replicas=0", "");
     let pods = async || kubectl("-n failopen-demo get pods -o name", "").lines().count();
-    eventually("the old pods to go", async || pods().await == 2).await;
+    eventually("only the standby to be left", async || pods().await == 2).await;
     let admitted = async || {
         warnings(&create("shop", &format!("deny-{}", fastrand::u32(..))).await)
             .contains(r#"rule "shop""#)
@@ -36,8 +36,9 @@ async fn the_example_installs_as_documented() {
 async fn the_apiserver_accepts_each_injected_shape_and_reads_it_as_the_original() {
     namespace("ops", json!({})).await;
     let dry_run = |manifests: &str| {
-        let known: Vec<&str> =
-            manifests.split("---\n").filter(|text| !text.contains("cert-manager.io/v1")).collect();
+        let is_known =
+            |text: &&str| !text.contains("cert-manager.io/v1") && !text.contains("coreos.com/v1");
+        let known: Vec<&str> = manifests.split("---\n").filter(is_known).collect();
         kubectl(
             "-n ops apply --dry-run=server --validate=strict -o jsonpath={..spec} -f -",
             &known.join("---\n"),

@@ -16,15 +16,7 @@ async fn churn(label: &str, flags: Option<&str>) -> Outcomes {
         site.kubectl("rollout restart deployment/webhook");
         site.settle("webhook").await;
     }
-    let pod = name(&site.pods("webhook").await[0]).to_owned();
-    let eviction =
-        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}});
-    eventually("the eviction", async || {
-        call("POST", &site.core(&format!("pods/{pod}/eviction")), eviction.clone()).await.status
-            == 201
-    })
-    .await;
-    site.settle("webhook").await;
+    site.evict_one("webhook").await;
     let outcomes = load.finish().await;
     outcomes.report(&format!("{label}: {rollouts} rollouts and an eviction"));
     outcomes

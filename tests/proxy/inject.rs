@@ -4,21 +4,21 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn inject(flags: &str, manifests: &str) -> Ran {
+pub(crate) fn inject(flags: &str, manifests: &str) -> Ran {
     failopen(
         &format!("inject --image failopen:local {flags} -").split_whitespace().collect::<Vec<_>>(),
         manifests,
     )
 }
 
-fn find(stream: &str, kind: &str) -> Value {
+pub(crate) fn find(stream: &str, kind: &str) -> Value {
     let all = documents(stream)
         .into_iter()
         .flat_map(|document| document["items"].as_array().cloned().unwrap_or(vec![document]));
     all.into_iter().find(|object| object["kind"] == kind).unwrap()
 }
 
-fn pod(stream: &str) -> Value {
+pub(crate) fn pod(stream: &str) -> Value {
     find(stream, "Deployment")["spec"]["template"]["spec"].take()
 }
 

@@ -9,11 +9,13 @@ mod fallback;
 mod inject;
 mod outages;
 mod overload;
+mod presence;
 mod records;
 mod released;
 mod reload;
 mod replicas;
 mod soak;
+mod standby;
 mod structure;
 #[path = "../support/mod.rs"]
 mod support;

@@ -118,9 +118,12 @@ pub(crate) fn failopen(args: &[&str], input: &str) -> Ran {
 }
 
 /// The manifests for `inject`, each with flags that settle it.
-pub(crate) const SHAPES: [(&str, &str); 4] = [
+pub(crate) const SHAPES: [(&str, &str); 7] = [
     ("tests/manifests/numbered.yaml", ""),
     ("tests/manifests/named.yaml", "--replace-prestop"),
     ("tests/manifests/named.yaml", "--keep-prestop --no-native-sidecar"),
     ("tests/manifests/unmounted.yaml", "--service admission --secret pair --watch-secret --rbac"),
+    ("tests/manifests/numbered.yaml", "--standby --rbac"),
+    ("tests/manifests/named.yaml", "--standby=3 --replace-prestop"),
+    ("tests/manifests/crowded.yaml", "--standby"),
 ];

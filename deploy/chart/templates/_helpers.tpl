@@ -9,9 +9,31 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "failopen.labels" . | nindent 2 }}
 {{- end -}}
 
+{{/*
+The proxy's configuration. Where the URL or serverName is a Service's, the proxy also watches that
+Service's pods, to tell a webhook that is down from one that it cannot reach, and to do without DNS.
+*/}}
+{{- define "failopen.config" -}}
+{{- $upstream := dict "url" .Values.webhook.url "caFile" "/etc/failopen/upstream/ca.crt" -}}
+{{- $config := mergeOverwrite (dict "version" 1 "upstream" $upstream) (deepCopy .Values.config) -}}
+{{- $address := splitList ":" (urlParse $config.upstream.url).host -}}
+{{- $replicas := $config.upstream.replicas | default dict -}}
+{{- range list (first $address) ($config.upstream.serverName | default "") -}}
+{{- if and (dig "watch" true $.Values.webhook) (regexMatch "^[^.]+\\.[^.]+\\.svc(\\.|$)" .) (not $replicas.service) (not $replicas.addresses) -}}
+{{- $_ := set $replicas "service" (index (splitList "." .) 0) -}}
+{{- $_ := set $replicas "namespace" (index (splitList "." .) 1) -}}
+{{- if not $replicas.port -}}
+{{- $_ := set $replicas "servicePort" (last $address | atoi | default 443) -}}
+{{- end -}}
+{{- $_ := set $config.upstream "replicas" $replicas -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml $config -}}
+{{- end -}}
+
 {{/* The read-only rules that the configuration needs, by namespace; "*" is the cluster. */}}
 {{- define "failopen.grants" -}}
-{{- $config := .Values.config -}}
+{{- $config := include "failopen.config" . | fromYaml -}}
 {{- $all := list -}}
 {{- with dig "tls" "secret" nil $config -}}
 {{- $all = append $all (list (.namespace | default $.Release.Namespace) "" "secrets" .name) -}}
@@ -22,6 +44,9 @@ labels: {{- include "failopen.labels" . | nindent 2 }}
 {{- end -}}
 {{- if dig "upstream" "replicas" "service" nil $config -}}
 {{- $all = append $all (list (dig "upstream" "replicas" "namespace" .Release.Namespace $config) "discovery.k8s.io" "endpointslices" "") -}}
+{{- end -}}
+{{- if dig "upstream" "replicas" "servicePort" nil $config -}}
+{{- $all = append $all (list (dig "upstream" "replicas" "namespace" .Release.Namespace $config) "" "services" $config.upstream.replicas.service) -}}
 {{- end -}}
 {{- if contains "\"namespaceSelector\":" (toJson $config.rules) -}}
 {{- $all = append $all (list "*" "" "namespaces" "") -}}

@@ -1,9 +1,8 @@
-{{- $generated := dict "version" 1 "upstream" (dict "url" .Values.webhook.url "caFile" "/etc/failopen/upstream/ca.crt") }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "failopen.metadata" . | nindent 2 }}
 data:
-  config.yaml: | {{- mergeOverwrite $generated .Values.config | toYaml | nindent 4 }}
+  config.yaml: | {{- include "failopen.config" . | nindent 4 }}
 ---
 apiVersion: v1
 kind: Service

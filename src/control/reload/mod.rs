@@ -17,7 +17,7 @@ use self::sources::{Sources, usable};
 use crate::cluster::{SecretPair, Watches};
 use crate::config::Config;
 use crate::config::document::Problem;
-use crate::net::tls::{self, Keyring, Pair, Standing};
+use crate::net::tls::{self, Keyring, Pair, Standing, Trust};
 use crate::proxy::{Proxy, Snapshot};
 use crate::telemetry::log;
 use crate::upstream::Upstream;
@@ -25,6 +25,10 @@ use crate::upstream::Upstream;
 pub(crate) struct Reloader {
     file: Files,
     config: Config,
+    /// The Service of which this is a standby.
+    standby: Option<String>,
+    /// What a standby verifies the webhook with.
+    standby_trust: Option<Arc<Trust>>,
     /// A valid configuration that waits for a file it names, and whether that has been reported.
     candidate: Option<(Config, bool)>,
     sources: Sources,
@@ -39,17 +43,22 @@ pub(crate) struct Reloader {
 
 impl Reloader {
     /// Fails only on the configuration itself. Certificates may come later.
-    pub(crate) fn open(path: PathBuf) -> Result<(Self, Snapshot), Problem> {
+    pub(crate) fn open(
+        path: PathBuf,
+        standby: Option<String>,
+    ) -> Result<(Self, Snapshot), Problem> {
         let file = Files::open(vec![path]);
-        let config = parse(&file)?;
+        let config = parse(&file, standby.as_deref())?;
         let (sources, hints) = (Sources::open(&config, &folder(&file), None), Hints::new());
         let watches = Watches::new(hints.sender.clone());
-        let upstream = upstream(&config, &sources, &watches);
+        let upstream = Upstream::new(&config.upstream, None, "", false).into();
         outcome::opened(Kind::Config, None);
         sources.each().for_each(|(name, _, missing)| outcome::opened(name, missing));
         let mut reloader = Self {
             file,
             config,
+            standby,
+            standby_trust: None,
             candidate: None,
             sources,
             keyring: Keyring::default(),
@@ -61,6 +70,8 @@ impl Reloader {
         };
         reloader.take_up_config(true);
         reloader.choose_pair();
+        reloader.refresh_standby_trust();
+        reloader.replace_upstream(false);
         let snapshot = reloader.snapshot(None);
         Ok((reloader, snapshot))
     }
@@ -76,11 +87,10 @@ impl Reloader {
             let changed = self.refresh_config()
                 | self.refresh_files()
                 | self.refresh_secret()
-                | self.choose_pair();
-            if let Some((replicas, addresses)) =
-                self.upstream.replicas.as_ref().zip(self.watches.replicas(&self.config))
-            {
-                replicas.set(&addresses);
+                | self.choose_pair()
+                | self.refresh_standby_trust();
+            if let Some(pods) = self.watches.pods(&self.config) {
+                self.upstream.set_pods(pods);
             }
             if changed {
                 proxy.replace(self.snapshot(Some(&proxy.snapshot())));
@@ -90,7 +100,7 @@ impl Reloader {
 
     fn refresh_config(&mut self) -> bool {
         if self.file.refresh() {
-            let parsed = parse(&self.file)
+            let parsed = parse(&self.file, self.standby.as_deref())
                 .inspect_err(|problem| outcome::reloaded(Kind::Config, Err(problem.summary())));
             self.candidate = parsed.ok().map(|config| (config, false));
         }
@@ -124,10 +134,11 @@ impl Reloader {
             outcome::opened(name, missing);
             new_certificate |= name == Kind::Certificate;
         }
-        if config.upstream != self.config.upstream {
-            self.upstream = upstream(&config, &sources, &self.watches);
+        let before = std::mem::replace(&mut self.config, config).upstream;
+        self.sources = sources;
+        if before != self.config.upstream {
+            self.replace_upstream(before.url == self.config.upstream.url);
         }
-        (self.config, self.sources) = (config, sources);
         self.take_up_config(new_certificate);
         outcome::reloaded(Kind::Config, Ok::<_, Problem>(()));
         true
@@ -161,8 +172,7 @@ impl Reloader {
         let theirs = upstream_ca.as_mut().is_some_and(|source| source.refresh(|_| Ok(())))
             | upstream_certificate.as_mut().is_some_and(|source| source.refresh(|_| Ok(())));
         if theirs {
-            // A new pool, so that no connection outlives the trust that it was made under.
-            self.upstream = upstream(&self.config, &self.sources, &self.watches);
+            self.replace_upstream(true);
         }
         ours | theirs
     }
@@ -204,6 +214,34 @@ impl Reloader {
             .is_some()
     }
 
+    /// A standby takes what the apiserver would, whichever pod sees a renewal first. It also takes
+    /// its own certificates, which is all there is to go by for a conversion webhook.
+    fn refresh_standby_trust(&mut self) -> bool {
+        if self.standby.is_none() {
+            return false;
+        }
+        let mut bundles = self.watches.service_bundles();
+        bundles.extend(usable(&self.sources.upstream_ca).flatten().as_deref().cloned());
+        let trust = Arc::new(Trust::union(bundles, self.keyring.chains()));
+        let changed = self.standby_trust.replace(trust.clone()) != Some(trust);
+        if changed {
+            self.replace_upstream(true);
+        }
+        changed
+    }
+
+    /// With new pools, so that no connection outlives the trust that it was made under.
+    fn replace_upstream(&mut self, is_same_webhook: bool) {
+        let Self { config, sources, watches, .. } = self;
+        let files = usable(&sources.upstream_ca).zip(usable(&sources.upstream_certificate));
+        let tls = files.map(|(ca, identity)| {
+            tls::client_config(self.standby_trust.clone().or(ca), identity.as_deref())
+        });
+        let proven =
+            self.upstream.presence.is_proven() && (is_same_webhook || config.upstream.is_local());
+        self.upstream = Upstream::new(&config.upstream, tls, &watches.own_namespace, proven).into();
+    }
+
     fn snapshot(&self, previous: Option<&Snapshot>) -> Snapshot {
         let (pair, client_ca) = (self.keyring.current(), usable(&self.sources.client_ca));
         let no_pair = || pair.is_none().then(|| "tls.secret has no usable pair yet".to_owned());
@@ -220,20 +258,15 @@ fn folder(file: &Files) -> PathBuf {
     file.paths[0].parent().map(Into::into).unwrap_or_default()
 }
 
-fn parse(file: &Files) -> Result<Config, Problem> {
+fn parse(file: &Files, standby: Option<&str>) -> Result<Config, Problem> {
     let name = file.paths[0].display().to_string();
     let contents = file.contents().map_err(|unreadable| Problem::new(&name, &unreadable.why))?;
     let (config, warnings) = Config::parse(&name, &contents.concat())?;
     for warning in warnings {
         log::warn("config_warning", json!({"warning": warning.summary()}));
     }
-    Ok(config)
-}
-
-fn upstream(config: &Config, sources: &Sources, watches: &Watches) -> Arc<Upstream> {
-    let files = usable(&sources.upstream_ca).zip(usable(&sources.upstream_certificate));
-    let tls = files.map(|(ca, identity)| tls::client_config(ca, identity.as_deref()));
-    Arc::new(Upstream::new(&config.upstream, tls, &watches.own_namespace))
+    let Some(service) = standby else { return Ok(config) };
+    config.for_standby(service).map_err(|why| Problem::new(&name, why))
 }
 
 #[cfg(test)]
@@ -263,7 +296,7 @@ mod tests {
             |n| fs::write(path("new"), text(n)).and(fs::rename(path("new"), path("config")));
         as_the_kubelet(1).and(symlink("..data/config", path("config"))).unwrap();
 
-        let (mut reloader, snapshot) = Reloader::open(path("config")).unwrap();
+        let (mut reloader, snapshot) = Reloader::open(path("config"), None).unwrap();
         reloader.hints.poll = Duration::from_secs(3600);
         let proxy = Arc::new(Proxy::new(snapshot));
         let reloaded = proxy.clone();

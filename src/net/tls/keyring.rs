@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use rustls::pki_types::ServerName;
 
-use super::{Error, Pair, Trust};
+use super::{Chain, Error, Pair, Trust};
 use crate::words::words;
 
 const MOST_PAIRS: usize = 4;
@@ -30,6 +30,10 @@ words!(
 impl Keyring {
     pub(crate) fn current(&self) -> Option<&Pair> {
         self.current.as_ref()
+    }
+
+    pub(crate) fn chains(&self) -> impl Iterator<Item = &Chain> {
+        self.pairs.iter().map(|pair| &pair.chain)
     }
 
     pub(crate) fn offer(&mut self, pair: Pair) -> Result<(), Error> {

@@ -11,7 +11,7 @@ use x509_parser::prelude::{X509Certificate, X509Version};
 use super::Error;
 use super::{Chain, PROVIDER, pair};
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Trust {
     roots: Vec<CertificateDer<'static>>,
 }
@@ -27,6 +27,15 @@ impl Trust {
         let mut roots = pair::certificates(text)?;
         roots.retain(|root| parse(root).is_some());
         if roots.is_empty() { Err(Error::NoneIsX509) } else { Ok(Self { roots }) }
+    }
+
+    /// Takes all that any of `bundles` takes, and the leaves of `chains` themselves.
+    pub(crate) fn union<'a>(bundles: Vec<Self>, chains: impl Iterator<Item = &'a Chain>) -> Self {
+        let leaves = chains.map(|chain| chain.certificates[0].clone());
+        let mut roots: Vec<_> = bundles.into_iter().flat_map(|of| of.roots).chain(leaves).collect();
+        roots.sort_by(|a, b| a.as_ref().cmp(b));
+        roots.dedup();
+        Self { roots }
     }
 
     /// Whether a server may present `chain` now, names aside.

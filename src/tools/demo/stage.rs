@@ -61,6 +61,7 @@ impl Stage {
             control: loopback,
             cert_file: Some(folder.path().join("tls.crt")),
             key_file: Some(folder.path().join("tls.key")),
+            warm_up: Default::default(),
             behaviour: Behaviour::HEALTHY,
         })?;
         let config = format!(

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited, StreamBody};
@@ -20,7 +21,7 @@ use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_rustls::TlsAcceptor;
 
 use super::{Print, verdicts};
@@ -39,7 +40,8 @@ pub(crate) struct Args {
     /// Where reviews arrive: /validate, /mutate and /convert
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9443")]
     pub(super) listen: Listen,
-    /// Plain HTTP: POST /?fault=hang&latency=50ms&percent=30 sets the behaviour, GET / shows it
+    /// Plain HTTP: POST /?fault=hang&latency=50ms&percent=30 sets the behaviour, GET / shows it,
+    /// and GET /readyz is a readiness probe
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9080")]
     pub(super) control: Listen,
     /// Serve TLS with this certificate, read anew for each connection
@@ -48,6 +50,9 @@ pub(crate) struct Args {
     /// The certificate's key
     #[arg(long, value_name = "FILE", requires = "cert_file")]
     pub(super) key_file: Option<PathBuf>,
+    /// For this long after it starts it is unready and, as if it had no policies yet, allows everything
+    #[arg(long, value_name = "DURATION", default_value = "0")]
+    pub(super) warm_up: Span,
     #[command(flatten)]
     pub(super) behaviour: Behaviour,
 }
@@ -74,6 +79,7 @@ pub(super) struct Webhook {
     pub(super) address: SocketAddr,
     pub(super) control: SocketAddr,
     pub(super) behaviour: watch::Sender<Behaviour>,
+    warm_at: Instant,
     files: Option<(PathBuf, PathBuf)>,
     /// The PEM last read, and the configuration made from it.
     tls: Mutex<Option<([Vec<u8>; 2], TlsAcceptor)>>,
@@ -130,6 +136,7 @@ impl Webhook {
             address: reviews.address,
             control: control.address,
             behaviour: watch::Sender::new(args.behaviour),
+            warm_at: Instant::now() + args.warm_up.0,
             files: args.cert_file.zip(args.key_file),
             tls: Mutex::new(None),
         });
@@ -141,9 +148,8 @@ impl Webhook {
             move |tcp, guard| {
                 let webhook = controlled.clone();
                 async move {
-                    let service = service_fn(|request| {
-                        std::future::ready(Ok::<_, Infallible>(webhook.steer(&request)))
-                    });
+                    let service =
+                        service_fn(|request| webhook.steer(request).map(Ok::<_, Infallible>));
                     let _ =
                         http1::Builder::new().serve_connection(TokioIo::new(tcp), service).await;
                     drop(guard);
@@ -153,7 +159,7 @@ impl Webhook {
         Ok(webhook)
     }
 
-    fn steer(&self, request: &Request<Incoming>) -> Response<Body> {
+    async fn steer(&self, request: Request<Incoming>) -> Response<Body> {
         if request.method() == Method::POST {
             match Behaviour::from_query(request.uri().query().unwrap_or_default()) {
                 Ok(behaviour) => drop(self.behaviour.send_replace(behaviour)),
@@ -161,6 +167,13 @@ impl Webhook {
             }
         }
         let Behaviour { fault, latency, percent } = *self.behaviour.borrow();
+        if request.uri().path() == "/readyz" {
+            if fault == Fault::Hang {
+                return std::future::pending().await;
+            } else if fault == Fault::Refuse || Instant::now() < self.warm_at {
+                return whole(StatusCode::SERVICE_UNAVAILABLE, "text/plain", "not ready\n");
+            }
+        }
         whole(
             StatusCode::OK,
             "text/plain",
@@ -255,6 +268,7 @@ impl Webhook {
                 }
                 .encode(&review),
             ),
+            Some(review) if Instant::now() < self.warm_at => Some(Verdict::allow().encode(&review)),
             Some(mut review) => {
                 review.request.uid += if fault == Fault::WrongUid { "-wrong" } else { "" };
                 Some(verdicts::admit(head.uri.path(), &review).encode(&review))

@@ -6,7 +6,8 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
 use super::pod::{Container, Pod, PodSpec};
-use crate::cluster::{Inventory, ready_addresses};
+use super::standby::{Neighbours, Waiting};
+use crate::cluster::{Inventory, pods};
 use crate::config::Config;
 use crate::net::tls::Chain;
 use crate::policy::Labels;
@@ -15,7 +16,13 @@ pub(super) struct Backend {
     /// `namespace/name`.
     pub(super) name: String,
     pub(super) service: Option<Service>,
+    /// Its ready endpoints, and how many of those are standbys.
     pub(super) ready: usize,
+    pub(super) ready_standbys: usize,
+    /// The proxies that are running and not ready.
+    pub(super) waiting: Vec<Waiting>,
+    /// `None` without a standby.
+    pub(super) neighbours: Option<Result<Neighbours, String>>,
     pub(super) namespace_labels: Labels,
     pub(super) members: Vec<Member>,
     /// By the Secret's name, the certificates that the pods may be serving.
@@ -59,13 +66,19 @@ impl Backend {
         // Pods of one revision are alike.
         let revision = |pod: &Pod| pod.metadata.labels.clone();
         pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+        let mut waiting = Vec::new();
+        for pod in &pods {
+            if let Some(proxy) = containers(&pod.spec).find(|it| flag(it, "--config").is_some()) {
+                waiting.extend(Waiting::read(cluster, &base, pod, &proxy.name).await);
+            }
+        }
         pods.sort_by_key(revision);
         pods.dedup_by_key(|pod| revision(pod));
         let mut members = Vec::new();
         for pod in pods {
             let spec = pod.spec;
             let proxy = match containers(&spec)
-                .find_map(|container| Some((container, config_path(container)?)))
+                .find_map(|container| Some((container, flag(container, "--config")?)))
             {
                 Some((container, path)) => Some(Proxy {
                     container: container.clone(),
@@ -75,10 +88,18 @@ impl Backend {
             };
             members.push(Member { labels: pod.metadata.labels.unwrap_or_default(), spec, proxy });
         }
+        let ready = || slices.iter().flat_map(|it| &it.endpoints).filter(|it| pods::is_ready(it));
+        let neighbours = match members.iter().any(Member::is_standby) {
+            true => Some(Neighbours::read(cluster, namespace).await),
+            false => None,
+        };
         Ok(Self {
             name: format!("{namespace}/{name}"),
             service,
-            ready: slices.iter().flat_map(ready_addresses).count(),
+            ready: ready().count(),
+            ready_standbys: ready().filter(|it| pods::is_standby(it)).count(),
+            waiting,
+            neighbours,
             namespace_labels: cluster
                 .get::<Namespace>(&base)
                 .await?
@@ -90,12 +111,18 @@ impl Backend {
     }
 }
 
+impl Member {
+    pub(super) fn is_standby(&self) -> bool {
+        self.proxy.as_ref().is_some_and(|proxy| flag(&proxy.container, "--standby").is_some())
+    }
+}
+
 pub(super) fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     spec.containers.iter().chain(spec.init_containers.iter().flatten())
 }
 
-/// The `--config` of a container that runs `failopen serve`.
-fn config_path(container: &Container) -> Option<&str> {
+/// The value of a flag, in a container that runs `failopen serve`.
+fn flag<'a>(container: &'a Container, name: &str) -> Option<&'a str> {
     let is_ours = container.name.contains("failopen")
         || container.image.as_ref().is_some_and(|image| image.contains("failopen"));
     let mut words = container
@@ -104,8 +131,8 @@ fn config_path(container: &Container) -> Option<&str> {
         .chain(&container.args)
         .flatten()
         .skip_while(|word| *word != "serve");
-    let flag = words.find(|word| word.starts_with("--config")).filter(|_| is_ours)?;
-    flag.strip_prefix("--config=").or_else(|| words.next().map(String::as_str))
+    let rest = words.find_map(|word| word.strip_prefix(name)).filter(|_| is_ours)?;
+    rest.strip_prefix('=').or_else(|| words.next().map(String::as_str))
 }
 
 async fn read_config(
@@ -145,7 +172,10 @@ async fn read_config(
         Config::parse(&format!("ConfigMap {name}, {key}"), text.as_bytes())
             .map_err(|problem| problem.summary().to_owned())
     };
-    Ok(text.and_then(parse).map(|(config, _)| config))
+    Ok(text.and_then(parse).and_then(|(config, _)| match flag(container, "--standby") {
+        Some(service) => Ok(config.for_standby(service)?),
+        None => Ok(config),
+    }))
 }
 
 /// The Secret that the proxy watches or mounts or, without a proxy, those that the pod mounts.

@@ -47,6 +47,7 @@ impl Examination {
         };
         let Some(target) = self.check_service(webhook, backend) else { return };
         self.check_certificate(webhook, backend);
+        self.check_cover(backend);
         for member in &backend.members {
             if !ignores {
                 self.check_own_pods(webhook, backend, member);
@@ -69,7 +70,16 @@ impl Examination {
         }
     }
 
-    fn find(&mut self, check: &'static str, problem: impl Into<String>, fix: impl Into<String>) {
+    pub(super) fn warn(&mut self, check: &'static str, problem: &str, fix: &str) {
+        self.warnings.push(Finding { check, problem: problem.into(), fix: fix.into() });
+    }
+
+    pub(super) fn find(
+        &mut self,
+        check: &'static str,
+        problem: impl Into<String>,
+        fix: impl Into<String>,
+    ) {
         let finding = Finding { check, problem: problem.into(), fix: fix.into() };
         if !self.findings.contains(&finding) {
             self.findings.push(finding);
@@ -102,10 +112,12 @@ impl Examination {
             );
             return None;
         };
-        if backend.ready == 0 {
+        if backend.ready == backend.ready_standbys {
+            let but =
+                if backend.ready > 0 { " but standbys, so only the rules answer" } else { "" };
             self.find(
                 "endpoints",
-                format!("Service {name} has no ready endpoints"),
+                format!("Service {name} has no ready endpoints{but}"),
                 "check its selector, and why its pods are absent or unready (kubectl describe pod)",
             );
         }
@@ -243,9 +255,7 @@ impl Examination {
                     && get.port == IntOrString::Int(admin.into())
             }) || hook.sleep.is_some_and(|sleep| sleep.seconds >= timeout.0.as_secs() as i64)
         };
-        if config.upstream.url.is_loopback()
-            && !member.spec.containers.iter().map(hook).any(outlasts)
-        {
+        if config.upstream.is_local() && !member.spec.containers.iter().map(hook).any(outlasts) {
             let fix = format!(
                 "give its container the preStop hook httpGet: {{path: /drained, port: {admin}}}, with the port as a number"
             );

@@ -3,6 +3,7 @@
 mod backend;
 mod checks;
 mod pod;
+mod standby;
 
 use std::collections::HashMap;
 
@@ -28,6 +29,8 @@ pub(crate) struct Examination {
     pub(crate) webhook: String,
     pub(crate) proxied: bool,
     pub(crate) findings: Vec<Finding>,
+    /// Risks that may have been chosen. They do not change the exit code.
+    pub(crate) warnings: Vec<Finding>,
     /// What could not be checked, and why.
     pub(crate) unchecked: Vec<String>,
 }

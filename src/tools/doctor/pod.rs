@@ -5,11 +5,28 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 #[derive(Deserialize)]
 pub(super) struct Pod {
     pub(super) metadata: ObjectMeta,
     pub(super) spec: PodSpec,
+    #[serde(default)]
+    pub(super) status: PodStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct PodStatus {
+    pub(super) container_statuses: Vec<ContainerStatus>,
+    pub(super) init_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ContainerStatus {
+    pub(super) name: String,
+    pub(super) ready: bool,
+    pub(super) started: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -31,6 +48,7 @@ pub(super) struct Container {
     pub(super) ports: Option<Vec<ContainerPort>>,
     pub(super) volume_mounts: Option<Vec<VolumeMount>>,
     pub(super) lifecycle: Option<Lifecycle>,
+    pub(super) readiness_probe: Option<IgnoredAny>,
     pub(super) restart_policy: Option<String>,
 }
 

@@ -1,14 +1,15 @@
 //! Follows a stream's webhook configurations to the Service, workload, container and Secret.
 //! Where that is ambiguous, the error names the flag that settles it.
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::Args;
 use super::stream::Stream;
-use super::tree::{WORKLOADS, list, name, namespace, pod, same_namespace, text, title};
+use super::tree::{
+    WORKLOADS, list, name, namespace, pod, pod_labels, same_namespace, selects, target_port, text,
+    title,
+};
 use crate::config;
-use crate::policy::Labels;
 
 /// The webhook's way in. Numbers are indexes, but for `port`.
 pub(super) struct Target {
@@ -98,14 +99,8 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
         "--service-port",
     )?;
 
-    let selector = Labels::deserialize(&service["spec"]["selector"]).unwrap_or_default();
     let mut selected = stream.of_kind(&WORKLOADS);
-    selected.retain(|index| {
-        let (workload, labels) = (&stream.objects[*index], pod_labels(&stream.objects[*index]));
-        !selector.is_empty()
-            && same_namespace(namespace(workload), namespace(service))
-            && selector.iter().all(|(key, value)| labels.get(key) == Some(value))
-    });
+    selected.retain(|index| selects(service, &stream.objects[*index]));
     let named = |index: &usize| (name(&stream.objects[*index]).to_owned(), *index);
     let wanted = args.workload.as_deref().map(|given| given.rsplit('/').next().unwrap_or(given));
     let candidates =
@@ -116,9 +111,7 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
         "--workload",
     )?;
 
-    let aim = Some(&ports[service_port]["targetPort"])
-        .filter(|aim| !aim.is_null())
-        .unwrap_or(&ports[service_port]["port"]);
+    let aim = target_port(&ports[service_port]);
     let containers = list(&pod(&stream.objects[workload])["containers"]);
     let declared = |container: &Value| {
         list(&container["ports"])
@@ -242,8 +235,4 @@ pub(super) fn network_policies(stream: &Stream, workload: &Value) -> Vec<usize> 
             && selector.is_none_or(|selector| selector.matches(Some(&pod_labels(workload))))
     });
     policies
-}
-
-fn pod_labels(workload: &Value) -> Labels {
-    Labels::deserialize(&workload["spec"]["template"]["metadata"]["labels"]).unwrap_or_default()
 }

@@ -1,11 +1,17 @@
-//! Adds the sidecar to a stream of manifests, or takes it out.
+//! Adds the sidecar and its standby to a stream of manifests, or takes them out.
 
 mod add;
+mod advice;
 mod discover;
+mod edit;
+mod neighbours;
+mod ports;
+mod probe;
 mod rbac;
 mod remove;
 mod settings;
 mod sidecar;
+mod standby;
 mod stream;
 mod tree;
 
@@ -23,6 +29,9 @@ const NAME: &str = "failopen";
 /// The webhook's own port, once the proxy has taken its name.
 const DIRECT_PORT: &str = "failopen-direct";
 
+/// On a standby's pods, with the name of their Service.
+pub(crate) const STANDBY_LABEL: &str = "failopen/standby";
+
 /// The injection's mark keeps these, so that a later `--config` does not have to repeat them.
 #[derive(clap::Args, Clone, Default, serde::Deserialize, serde::Serialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -36,6 +45,9 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     config: Option<PathBuf>,
+    /// Also add N proxy-only pods, which answer while no webhook pod is ready [default N: 2]
+    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "2")]
+    standby: Option<u8>,
     /// The webhook's Service, if the stream has no webhook configuration or names several
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
     service: Option<String>,
@@ -78,6 +90,10 @@ pub(crate) struct Args {
     /// Undo an earlier injection
     #[arg(long)]
     remove: bool,
+    /// Print what to apply first, where a change takes two applies to lose no call
+    #[arg(long)]
+    #[serde(skip)]
+    prepare: bool,
     /// A stream of manifests; - for standard input
     #[arg(default_value = "-")]
     #[serde(skip)]
@@ -96,7 +112,12 @@ impl Args {
         let mut choices = earlier.clone();
         json_patch::merge(&mut choices, &self.choices());
         let merged = serde_json::from_value(choices).unwrap_or_else(|_| self.clone());
-        Self { image: self.image.clone(), config: self.config.clone(), ..merged }
+        Self {
+            image: self.image.clone(),
+            config: self.config.clone(),
+            prepare: self.prepare,
+            ..merged
+        }
     }
 }
 
@@ -107,10 +128,10 @@ pub(crate) fn transform(
     bytes: &[u8],
 ) -> Result<(String, Vec<String>), Error> {
     let mut stream = Stream::parse(name, bytes)?;
-    let summary = if args.remove {
-        remove::all(&mut stream, args.service.as_deref())
-    } else {
-        add::sidecar(&mut stream, args)
+    let summary = match (args.remove, args.prepare) {
+        (true, true) => remove::prepare(&mut stream, args.service.as_deref()),
+        (true, false) => remove::all(&mut stream, args.service.as_deref()),
+        (false, _) => add::sidecar(&mut stream, args),
     };
     let summary = summary.map_err(|why| format!("{name}: {why}"))?;
     Ok((stream.render()?, summary))
@@ -121,8 +142,11 @@ pub(crate) fn fuzz(manifests: &[u8]) {
     let args = Args { image: Some("i".into()), replace_prestop: true, ..Args::default() };
     let remove = Args { remove: true, ..Args::default() };
     let _ = transform(&remove, "-", manifests);
+    let standby = Args { standby: Some(2), namespace: Some("n".into()), ..args.clone() };
+    let args = if manifests.len() % 2 == 0 { args } else { standby };
     if let Ok((once, _)) = transform(&args, "-", manifests) {
         let _ = transform(&args, "-", once.as_bytes());
         let _ = transform(&remove, "-", once.as_bytes());
+        let _ = transform(&Args { prepare: true, ..remove }, "-", once.as_bytes());
     }
 }

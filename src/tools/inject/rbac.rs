@@ -30,9 +30,15 @@ pub(super) fn grants(config: &Config) -> Vec<(Scope, Value)> {
             watch("admissionregistration.k8s.io", &named.resource(), Some(&named.name)),
         )
     });
-    // EndpointSlices have generated names, so these cannot be narrowed.
+    // A standby finds its caBundles by Service, since some webhooks register themselves.
+    let all_bundles =
+        ["mutating", "validating"].into_iter().filter(|_| config.upstream.is_standby).map(|kind| {
+            let resource = format!("{kind}webhookconfigurations");
+            (Scope::Cluster, watch("admissionregistration.k8s.io", &resource, None))
+        });
     let replicas = config.upstream.replicas.iter().filter(|replicas| replicas.service.is_some());
     let replicas = replicas.map(|replicas| {
+        // EndpointSlices have generated names, so this cannot be narrowed.
         (
             Scope::Namespace(replicas.namespace.clone()),
             watch("discovery.k8s.io", "endpointslices", None),
@@ -40,7 +46,7 @@ pub(super) fn grants(config: &Config) -> Vec<(Scope, Value)> {
     });
     let namespaces =
         config.needs_namespaces().then(|| (Scope::Cluster, watch("", "namespaces", None)));
-    secret.chain(bundles).chain(replicas).chain(namespaces).collect()
+    secret.chain(bundles).chain(all_bundles).chain(replicas).chain(namespaces).collect()
 }
 
 /// A role and a binding for each scope, for the pod's service account.

@@ -1,56 +1,71 @@
 //! Undoes an injection. It goes by names, so it also works on manifests read back from a cluster.
 
-use serde_json::Value;
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
 
 use super::discover::is_named;
 use super::sidecar::{CONFIG_VOLUME, TLS_VOLUME};
 use super::stream::Stream;
-use super::tree::{self, WORKLOADS, each_mut, prune, remove_items, restore, slot, text, title};
-use super::{DIRECT_PORT, MARK, NAME};
+use super::tree::{
+    self, WORKLOADS, each_mut, list, pod, prune, remove_items, restore, slot, text, title,
+};
+use super::{DIRECT_PORT, MARK, NAME, neighbours, ports};
 use crate::tools::Error;
+
+const POD: &[&str] = &["spec", "template", "spec"];
 
 pub(super) fn is_marked(object: &Value, service: &str) -> bool {
     tree::record(object).is_some_and(|record| is_named(text(&record["service"]), service))
 }
 
+/// The mark on `object`, if it is from the injection for `service`, or from any.
+fn record(object: &Value, service: Option<&str>) -> Result<Option<Value>, String> {
+    let mark = tree::mark(object).filter(|_| service.is_none_or(|it| is_marked(object, it)));
+    mark.map(serde_json::from_str).transpose().map_err(|_| {
+        format!(
+            "{}: the annotation {MARK} is damaged; use the manifests from before the injection",
+            title(object)
+        )
+    })
+}
+
+fn restore_selectors(object: &mut Value, service: Option<&str>) {
+    neighbours::restore(object, |name| service.is_none_or(|service| is_named(name, service)));
+}
+
 /// Undoes the injection for `service`, or all of them.
 pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<String>, Error> {
-    let mut summary = Vec::new();
-    for object in stream
-        .objects
-        .iter_mut()
-        .filter(|object| service.is_none_or(|service| is_marked(object, service)))
-    {
-        let (title, Some(mark)) = (title(object), tree::mark(object)) else { continue };
-        let record: Value = serde_json::from_str(mark).map_err(|_| format!("{title}: the annotation {MARK} is damaged; use the manifests from before the injection"))?;
-        if record["added"] == true {
-            *object = Value::Null;
-            summary.push(format!(
-                "{title}: left out; delete it from the cluster once the rollout has finished"
-            ));
-            continue;
-        }
-        match text(&object["kind"]) {
-            kind if WORKLOADS.contains(&kind) => {
-                restore_pod(slot(object, &["spec", "template", "spec"]), &record)
+    let (mut summary, mut left_out) = (Vec::new(), BTreeMap::<String, Vec<String>>::new());
+    let (mut has_proxies, mut has_routes) = (false, false);
+    for object in &mut stream.objects {
+        let (title, before) = (title(object), object.clone());
+        restore_selectors(object, service);
+        if let Some(record) = record(object, service)? {
+            let is_workload = WORKLOADS.contains(&text(&object["kind"]));
+            has_proxies |= record["container"].is_string();
+            if record["added"] == true {
+                has_routes |= is_workload;
+                left_out.entry(tree::namespace(object).into()).or_default().push(title);
+                *object = Value::Null;
+                continue;
             }
-            "Service" => {
-                let ports =
-                    each_mut(object, "/spec/ports").filter(|port| port["port"] == record["port"]);
-                ports.for_each(|port| restore(port, "targetPort", &record["targetPort"]));
-            }
-            _ => each_mut(object, "/spec/ingress").for_each(|rule| {
-                // Never the last entry: a rule without ports admits every port.
-                if tree::list(&rule["ports"]).iter().any(|entry| entry["port"] != record["port"]) {
-                    remove_items(rule, "ports", |entry| {
-                        entry["port"] == record["port"] && entry["endPort"].is_null()
-                    });
-                }
-            }),
+            has_routes |= !is_workload;
+            restore_object(object, &record);
         }
-        restore(slot(object, &["metadata", "annotations"]), MARK, &Value::Null);
-        prune(slot(object, &["metadata"]), "annotations");
-        summary.push(format!("{title}: restored"));
+        if *object != before {
+            summary.push(format!("{title}: restored"));
+        }
+    }
+    if has_proxies && has_routes {
+        summary.push("warning: this changes the way to pods that still have the proxy. To lose no call, first apply the output of this command with --prepare, and wait for its rollout".into());
+    }
+    for (namespace, titles) in left_out.into_iter().rev() {
+        let flag = if namespace.is_empty() { namespace } else { format!(" -n {namespace}") };
+        summary.push(format!(
+            "left out; once the rollout has finished, run: kubectl{flag} delete {}",
+            titles.join(" ")
+        ));
     }
     if summary.is_empty() {
         summary.push("nothing here was injected".into());
@@ -58,7 +73,77 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
     Ok(summary)
 }
 
+/// The first of two applies: the proxies go, and drain, while all that leads to them stays.
+pub(super) fn prepare(stream: &mut Stream, service: Option<&str>) -> Result<Vec<String>, Error> {
+    let mut summary = Vec::new();
+    for index in stream.of_kind(&WORKLOADS) {
+        let Some(mut record) = record(&stream.objects[index], service)? else { continue };
+        let reference = text(&record["service"]).to_owned();
+        // The number by which the Service used to target the webhook, if it did.
+        let number = (stream
+            .objects
+            .iter()
+            .filter(|it| it["kind"] == "Service" && is_marked(it, &reference)))
+        .find_map(|it| tree::target_port(&tree::record(it)?).as_u64());
+        let workload = &mut stream.objects[index];
+        if record["added"] == true {
+            *slot(workload, &["spec", "replicas"]) = json!(0);
+            summary.push(format!("{}: scaled to zero", title(workload)));
+        } else if record["container"].is_string() {
+            let mut named = list(&slot(&mut record, &["namedPorts"]).take()).to_vec();
+            restore_selectors(workload, service);
+            restore_object(workload, &record);
+            if let Some(number) =
+                number.filter(|it| ports::name_of(pod(workload), *it, "TCP").is_none())
+            {
+                named.push(ports::name(
+                    slot(workload, POD),
+                    number,
+                    "TCP",
+                    text(&record["portName"]),
+                ));
+            }
+            if !named.is_empty() {
+                tree::extend_mark(workload, &reference, "namedPorts", named);
+            }
+            summary.push(format!("{}: took the sidecar out", title(workload)));
+        }
+    }
+    summary.push(match summary.len() {
+        0 => "nothing here has the sidecar".into(),
+        _ => "note: once this has rolled out, run the same command without --prepare".into(),
+    });
+    Ok(summary)
+}
+
+fn restore_object(object: &mut Value, record: &Value) {
+    match text(&object["kind"]) {
+        kind if WORKLOADS.contains(&kind) => restore_pod(slot(object, POD), record),
+        "Service" => {
+            for port in each_mut(object, "/spec/ports") {
+                let mut changed = std::iter::once(record).chain(list(&record["otherPorts"]));
+                if let Some(was) = changed.find(|it| {
+                    it["port"] == port["port"] && ports::protocol(it) == ports::protocol(port)
+                }) {
+                    restore(port, "targetPort", &was["targetPort"]);
+                }
+            }
+        }
+        _ => each_mut(object, "/spec/ingress").for_each(|rule| {
+            // Never the last entry: a rule without ports admits every port.
+            if list(&rule["ports"]).iter().any(|entry| entry["port"] != record["port"]) {
+                remove_items(rule, "ports", |entry| {
+                    entry["port"] == record["port"] && entry["endPort"].is_null()
+                });
+            }
+        }),
+    }
+    restore(slot(object, &["metadata", "annotations"]), MARK, &Value::Null);
+    prune(slot(object, &["metadata"]), "annotations");
+}
+
 fn restore_pod(pod: &mut Value, record: &Value) {
+    list(&record["namedPorts"]).iter().for_each(|named| ports::unname(pod, named));
     for key in ["containers", "initContainers"] {
         remove_items(pod, key, |container| container["name"] == NAME);
     }

@@ -1,24 +1,27 @@
 //! The configuration that goes into the injected ConfigMap.
 
-use std::path::Path;
+use std::sync::LazyLock;
 
+use regex::Regex;
 use serde_json::{Value, json};
 
-use super::discover::Certificate;
+use super::discover::{Certificate, Target};
 use super::stream::to_yaml;
 use super::tree::restore;
-use super::{Args, sidecar};
+use super::{Args, probe, sidecar};
 use crate::config::Config;
 use crate::config::document::Source;
 use crate::tools::{Error, input};
 
-/// The configuration and its text. It is checked against the pod.
+/// The configuration and its text. It is checked against the pod. `own` is the user's, and its name.
 pub(super) fn for_pod(
     pod: &Value,
-    webhook_port: u16,
+    target: &Target,
+    own: Option<&(String, Vec<u8>)>,
     certificate: &Certificate,
     args: &Args,
 ) -> Result<(Config, String), Error> {
+    let webhook_port = target.port;
     // Ports hide in arguments and probes as well as in `ports`.
     let pod_text = pod.to_string();
     let is_free = |port: &u16| {
@@ -27,16 +30,18 @@ pub(super) fn for_pod(
     };
     let mut free = (9543..u16::MAX).filter(is_free).map(|port| format!(":{port}"));
     let mut generated = json!({"version": 1, "listen": free.next(), "admin": free.next(), "upstream": {"url": format!("https://127.0.0.1:{webhook_port}")}});
+    let readiness = probe::readiness(&pod["containers"][target.container], webhook_port);
+    restore(&mut generated["upstream"], "readiness", &readiness.unwrap_or_default());
     if args.watch_secret {
         generated["tls"] = json!({"secret": {"name": certificate.secret, "certKey": certificate.cert_key, "keyKey": certificate.key_key}});
     }
-    let (config, text) = match &args.config {
+    let (config, text) = match own {
         None => {
             let text = to_yaml(&generated)?
                 + "# Without rules the proxy changes no answer. Edits here take effect live.\nrules: []\n";
             (Config::parse("the generated configuration", text.as_bytes())?.0, text)
         }
-        Some(path) => given(path, generated)?,
+        Some((name, bytes)) => given(name, bytes, generated)?,
     };
     let (url, defaults) = (&config.upstream.url, crate::config::Tls::default());
     let fix = |field: &str, remedy: String| Err(format!("--config: {field}: {remedy}").into());
@@ -74,20 +79,23 @@ pub(super) fn for_pod(
 }
 
 /// The user's file, with what it lacks filled in. Its text is kept wherever that can be done.
-fn given(path: &Path, mut complete: Value) -> Result<(Config, String), Error> {
-    let (name, bytes) = input::read(path)?;
-    let source = Source::new(&name, &bytes)?;
+fn given(name: &str, bytes: &[u8], mut complete: Value) -> Result<(Config, String), Error> {
+    let source = Source::new(name, bytes)?;
     let only_value =
         |source: &Source| Some(<[_; 1]>::try_from(source.documents().ok()?).ok()?[0].value.take());
     let Some(own) = only_value(&source).filter(|own| own.is_object() && own.get("kind").is_none())
     else {
-        return input::one_config(&name, &bytes);
+        return input::one_config(name, bytes);
     };
     for (key, default) in [("listen", ":9543"), ("admin", ":9544")] {
         if complete[key] == default {
             restore(&mut complete, key, &Value::Null);
         }
     }
+    if own["upstream"].get("readiness").is_some() {
+        restore(&mut complete["upstream"], "readiness", &Value::Null);
+    }
+    let source = with_readiness(source, &complete["upstream"]["readiness"]);
     let lacking: Value = complete
         .as_object()
         .into_iter()
@@ -98,14 +106,28 @@ fn given(path: &Path, mut complete: Value) -> Result<(Config, String), Error> {
     lay_over(&mut complete, &own);
     // Below its text, so that its comments and line numbers hold.
     let appended = Source {
-        name: name.clone(),
+        name: name.into(),
         text: format!("{}\n{}", source.text.trim_end(), to_yaml(&lacking)?),
     };
     let kept = [source, appended]
         .into_iter()
         .find(|candidate| only_value(candidate).as_ref() == Some(&complete));
     let text = kept.map_or_else(|| to_yaml(&complete), |kept| Ok(kept.text))?;
-    Ok((Config::parse(&name, text.as_bytes())?.0, text))
+    Ok((Config::parse(name, text.as_bytes())?.0, text))
+}
+
+/// Writes `probe` into the `upstream:` of a text that has one.
+fn with_readiness(mut source: Source, probe: &Value) -> Source {
+    static UPSTREAM: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?m)^upstream: *(?<flow>\{)|^upstream:.*\n(?: *(?:#.*)?\r?\n)*(?<indent> +)")
+            .expect("a constant pattern")
+    });
+    if let Some(found) = UPSTREAM.captures(&source.text).filter(|_| !probe.is_null()) {
+        let rest = found.name("indent").map_or(", ".into(), |it| format!("\n{}", it.as_str()));
+        let at = found.get_match().end();
+        source.text.insert_str(at, &format!("readiness: {probe}{rest}"));
+    }
+    source
 }
 
 /// A deep merge in which, unlike in a merge patch, a blank removes nothing.

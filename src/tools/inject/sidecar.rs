@@ -12,6 +12,11 @@ pub(super) const CONFIG_VOLUME: &str = "failopen-config";
 pub(super) const TLS_VOLUME: &str = "failopen-tls";
 const TLS_FOLDER: &str = "/etc/failopen/tls";
 
+/// The drain, and then 10 s for the webhook's own shutdown.
+pub(super) fn grace_period(config: &Config) -> u64 {
+    config.shutdown.timeout.0.as_secs() + 10
+}
+
 /// It has no startup probe: one that waited for a certificate would hold up a webhook that makes its own.
 pub(super) fn container(config: &Config, image: &str, native: bool, pod: &Value) -> Value {
     let admin = config.admin.port;

@@ -1,8 +1,10 @@
 //! Reads and edits manifests of any shape without panicking.
 
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::MARK;
+use crate::policy::Labels;
 
 pub(super) const WORKLOADS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet"];
 
@@ -34,6 +36,24 @@ pub(super) fn same_namespace(a: &str, b: &str) -> bool {
 
 pub(super) fn pod(workload: &Value) -> &Value {
     &workload["spec"]["template"]["spec"]
+}
+
+pub(super) fn pod_labels(workload: &Value) -> Labels {
+    Labels::deserialize(&workload["spec"]["template"]["metadata"]["labels"]).unwrap_or_default()
+}
+
+/// Whether `service` takes this workload's pods.
+pub(super) fn selects(service: &Value, workload: &Value) -> bool {
+    let selector = Labels::deserialize(&service["spec"]["selector"]).unwrap_or_default();
+    let labels = pod_labels(workload);
+    !selector.is_empty()
+        && same_namespace(namespace(workload), namespace(service))
+        && selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+}
+
+/// The name or number at which a Service's port arrives in a pod.
+pub(super) fn target_port(port: &Value) -> &Value {
+    Some(&port["targetPort"]).filter(|target| !target.is_null()).unwrap_or(&port["port"])
 }
 
 /// The value at `path`, making maps on the way.
@@ -91,6 +111,13 @@ pub(super) fn remove_items(parent: &mut Value, key: &str, unwanted: impl Fn(&Val
 pub(super) fn set_mark(object: &mut Value, service: &str, mut record: Value) {
     *slot(&mut record, &["service"]) = json!(service);
     *slot(object, &["metadata", "annotations", MARK]) = json!(record.to_string());
+}
+
+/// Adds to a list in the mark, which need not exist yet.
+pub(super) fn extend_mark(object: &mut Value, service: &str, key: &str, items: Vec<Value>) {
+    let mut record = record(object).unwrap_or_default();
+    items.into_iter().for_each(|item| push(&mut record, key, item));
+    set_mark(object, service, record);
 }
 
 pub(super) fn mark(object: &Value) -> Option<&str> {

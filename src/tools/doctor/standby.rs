@@ -1,0 +1,145 @@
+//! The checks on what covers an outage: whether there is a standby, whether each proxy reaches the
+//! webhook, and what else selects a standby's pods.
+
+use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde_json::Value;
+
+use super::Examination;
+use super::backend::{Backend, Member, containers};
+use super::pod::Pod;
+use crate::cluster::Inventory;
+use crate::config;
+use crate::tools::inject::STANDBY_LABEL;
+
+/// A proxy that runs but is not ready.
+pub(super) struct Waiting {
+    pod: String,
+    /// Its latest `webhook_state` record; null if it has none.
+    record: Result<Value, String>,
+}
+
+/// The objects in a standby's namespace that may select it by mistake.
+pub(super) struct Neighbours {
+    services: Vec<Service>,
+    budgets: Vec<Value>,
+}
+
+impl Waiting {
+    /// The log comes through the kubelet, so no NetworkPolicy or firewall stands in its way.
+    pub(super) async fn read(
+        cluster: &Inventory,
+        base: &str,
+        pod: &Pod,
+        container: &str,
+    ) -> Option<Self> {
+        let mut statuses =
+            pod.status.container_statuses.iter().chain(&pod.status.init_container_statuses);
+        statuses.find(|it| it.name == container && it.started == Some(true) && !it.ready)?;
+        let pod = pod.metadata.name.clone()?;
+        let path = format!("{base}/pods/{pod}/log?container={container}&tailLines=2000");
+        let record = cluster.text(&path).await.map(|log| {
+            let log = log.unwrap_or_default();
+            let mut records =
+                log.lines().rev().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+            records.find(|record| record["event"] == "webhook_state").unwrap_or_default()
+        });
+        Some(Self { pod, record })
+    }
+}
+
+impl Neighbours {
+    pub(super) async fn read(cluster: &Inventory, namespace: &str) -> Result<Self, String> {
+        let budgets = format!("/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets");
+        Ok(Self {
+            services: cluster.list(&format!("/api/v1/namespaces/{namespace}/services")).await?,
+            budgets: cluster.list(&budgets).await?,
+        })
+    }
+}
+
+impl Examination {
+    pub(super) fn check_cover(&mut self, backend: &Backend) {
+        for Waiting { pod, record } in &backend.waiting {
+            let reason = |record: &Value| record["reason"].as_str().unwrap_or_default().to_owned();
+            match record {
+                Ok(record) if record["state"] == "unreached" => self.find(
+                    "unreached",
+                    format!("the proxy in pod {pod} does not reach the webhook: {}", reason(record)),
+                    "let it through NetworkPolicies and firewalls to the webhook's pods and the API, and check its RBAC, URL and CA; until then it admits nothing",
+                ),
+                Ok(record) if record["state"] == "starting" => self.find(
+                    "unreached",
+                    format!("the proxy in pod {pod} is waiting for the webhook: {}", reason(record)),
+                    "if the webhook's container is ready, make upstream.readiness match its probe, which must answer on 127.0.0.1",
+                ),
+                Ok(_) => self.unchecked.push(format!("why the proxy in pod {pod} is not ready; see its log")),
+                Err(why) => self.unchecked.push(format!("why the proxy in pod {pod} is not ready: {why}")),
+            }
+        }
+        match &backend.neighbours {
+            None if backend.members.iter().any(leaves_with_its_rules) => self.warn(
+                "no-standby",
+                "rules allow, but the webhook has a readiness probe, so in an outage its pods leave the Service and take the rules with them",
+                "add proxy-only pods with `failopen inject --standby`",
+            ),
+            None => {}
+            Some(Err(why)) => self.unchecked.push(format!("what else selects the standby: {why}")),
+            Some(Ok(neighbours)) => {
+                for standby in backend.members.iter().filter(|member| member.is_standby()) {
+                    self.check_neighbours(standby, neighbours);
+                }
+            }
+        }
+    }
+
+    fn check_neighbours(&mut self, standby: &Member, neighbours: &Neighbours) {
+        let listens_on = |number| {
+            containers(&standby.spec)
+                .flat_map(|it| it.ports.iter().flatten())
+                .any(|it| it.container_port == number)
+        };
+        for service in &neighbours.services {
+            let (Some(name), Some(spec)) = (&service.metadata.name, &service.spec) else {
+                continue;
+            };
+            let mut selector = spec.selector.iter().flatten().peekable();
+            if selector.peek().is_none()
+                || !selector.all(|(key, value)| standby.labels.get(key) == Some(value))
+            {
+                continue;
+            }
+            for port in spec.ports.iter().flatten() {
+                if let Some(IntOrString::Int(number)) = port.target_port
+                    && !listens_on(number)
+                {
+                    self.find(
+                        "standby-selected",
+                        format!("Service {name} sends port {number} to the standby's pods, where nothing listens"),
+                        "name that port in the webhook's pods, and make the name its targetPort",
+                    );
+                }
+            }
+        }
+        let selects = |budget: &&Value| {
+            config::selector(&budget["spec"]["selector"])
+                .is_some_and(|it| it.matches(Some(&standby.labels)))
+        };
+        let budgets = neighbours.budgets.iter().filter(selects);
+        let names: Vec<_> = budgets.filter_map(|it| it["metadata"]["name"].as_str()).collect();
+        if names.len() > 1 {
+            self.find(
+                "standby-selected",
+                format!("the standby's pods are in several PodDisruptionBudgets ({}), so they cannot be evicted", names.join(", ")),
+                format!("add {{key: {STANDBY_LABEL}, operator: DoesNotExist}} to the matchExpressions of the webhook's"),
+            );
+        }
+    }
+}
+
+fn leaves_with_its_rules(member: &Member) -> bool {
+    let Some(proxy) = &member.proxy else { return false };
+    matches!(&proxy.config, Ok(Ok(config)) if config.upstream.is_local() && config.can_allow())
+        && containers(&member.spec)
+            .any(|it| it.name != proxy.container.name && it.readiness_probe.is_some())
+}

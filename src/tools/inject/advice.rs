@@ -1,0 +1,42 @@
+//! Warnings about what an injection leaves to the user.
+
+use serde_json::Value;
+
+use super::discover::{self, Target};
+use super::stream::Stream;
+use super::tree::{self, pod, text};
+use super::{Args, probe, rbac};
+use crate::config::Config;
+
+/// `workload` is the webhook's, before the injection.
+pub(super) fn lines(
+    stream: &Stream,
+    (service, workload, target): (&Value, &Value, &Target),
+    config: &Config,
+    args: &Args,
+) -> impl Iterator<Item = String> {
+    let (pod, (listen, admin)) = (pod(workload), (config.listen.port, config.admin.port));
+    let ignoring = discover::webhooks(stream, service).filter(|it| it["failurePolicy"] == "Ignore");
+    let ignoring = ignoring.map(|webhook| text(&webhook["name"])).collect::<Vec<_>>().join(", ");
+    let (others, needs_api) = (target.others.join(", "), !rbac::grants(config).is_empty());
+    let (webhook, has_standby) = (&pod["containers"][target.container], args.standby > Some(0));
+    let uncopied = probe::readiness(webhook, target.port)
+        .err()
+        .filter(|_| config.upstream.readiness.is_none());
+    let is_scaled = stream.objects.iter().any(|object| {
+        object["kind"] == "HorizontalPodAutoscaler"
+            && object["spec"]["scaleTargetRef"]["name"] == tree::name(workload)
+    });
+    let advice = [
+        (!ignoring.is_empty(), format!("warning: failurePolicy is Ignore for {ignoring}, which admits whatever the proxy defers; set Fail and write rules")),
+        (!others.is_empty(), format!("warning: the Service also selects {others}, whose pods get no proxy")),
+        (needs_api && !args.rbac, "warning: the configuration reads the API; add --rbac unless the pod may already".into()),
+        (needs_api && pod["automountServiceAccountToken"] == false, "warning: the configuration reads the API, but automountServiceAccountToken is false".into()),
+        (pod["hostNetwork"] == true, format!("warning: with hostNetwork, ports {listen} and {admin} must be free on each node, and any process there can start a drain")),
+        (!has_standby && config.can_allow() && !webhook["readinessProbe"].is_null(), "warning: the webhook has a readiness probe, so in an outage its pods leave the Service and take the rules with them; add --standby".into()),
+        (uncopied.is_some(), format!("warning: the webhook's readiness probe {}, so the proxy cannot tell when a restarted webhook is ready; set upstream.readiness", uncopied.unwrap_or_default())),
+        (has_standby && is_scaled, "warning: the HorizontalPodAutoscaler counts the standby's pods among the webhook's, which lowers its averages; lower its targets".into()),
+        (true, format!("note: a firewall between the control plane and the nodes must admit port {listen}")),
+    ];
+    advice.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line)
+}

@@ -1,0 +1,166 @@
+//! The objects of a standby. `deploy/standby` must say the same; a test compares them.
+//!
+//! Its pods have all the labels of the webhook's, so that each NetworkPolicy that lets the
+//! apiserver call the webhook, and each exemption from a webhook or a mesh, holds for them too.
+
+use serde_json::{Value, json};
+
+use super::discover::{self, Certificate};
+use super::rbac::{self, metadata};
+use super::stream::Stream;
+use super::tree::{self, list, pod, push, restore, slot};
+use super::{STANDBY_LABEL, sidecar};
+use crate::cluster::pods::STANDBY_HOSTNAME;
+use crate::config::Config;
+use crate::tools::Error;
+
+pub(super) struct Standby<'a> {
+    pub(super) replicas: u8,
+    pub(super) service: &'a Value,
+    /// The webhook's, before the injection.
+    pub(super) workload: &'a Value,
+    /// The name that the Service targets.
+    pub(super) port_name: &'a str,
+    pub(super) image: &'a str,
+    /// As the standby reads it.
+    pub(super) config: Config,
+    pub(super) config_map: &'a str,
+    pub(super) certificate: &'a Certificate,
+}
+
+impl Standby<'_> {
+    /// In the order in which to apply them. `namespace` is for RBAC, which must name one.
+    pub(super) fn objects(
+        &self,
+        stream: &Stream,
+        namespace: Option<&str>,
+    ) -> Result<Vec<Value>, Error> {
+        let deployment = self.deployment();
+        let mut objects = vec![self.object("v1", "ServiceAccount", "", Value::Null)];
+        objects.extend(rbac::objects(
+            &rbac::grants(&self.config),
+            &self.name(),
+            namespace,
+            pod(&deployment),
+        )?);
+        objects.extend(self.network_policies(stream));
+        let budget = json!({"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": self.selector()});
+        objects.extend([self.object("policy/v1", "PodDisruptionBudget", "", budget), deployment]);
+        Ok(objects)
+    }
+
+    fn name(&self) -> String {
+        format!("{}-standby", tree::name(self.workload))
+    }
+
+    fn selector(&self) -> Value {
+        json!({"matchLabels": {STANDBY_LABEL: tree::name(self.service)}})
+    }
+
+    fn object(&self, api_version: &str, kind: &str, suffix: &str, spec: Value) -> Value {
+        let metadata = metadata(&(self.name() + suffix), tree::namespace(self.workload));
+        let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
+        restore(&mut object, "spec", &spec);
+        object
+    }
+
+    fn deployment(&self) -> Value {
+        let (theirs, service) =
+            (&self.workload["spec"]["template"]["metadata"], tree::name(self.service));
+        let mut metadata = json!({"labels": theirs["labels"]});
+        *slot(&mut metadata, &["labels", STANDBY_LABEL]) = json!(service);
+        for (key, value) in theirs["annotations"].as_object().into_iter().flatten() {
+            if ["istio.io/", "linkerd.io/"].iter().any(|mesh| key.contains(mesh)) {
+                *slot(&mut metadata, &["annotations", key]) = value.clone();
+            }
+        }
+        let spec = json!({
+            "replicas": self.replicas,
+            "strategy": {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
+            "selector": self.selector(),
+            "template": {"metadata": metadata, "spec": self.pod()},
+        });
+        self.object("apps/v1", "Deployment", "", spec)
+    }
+
+    fn pod(&self) -> Value {
+        let (config, theirs, service) =
+            (&self.config, pod(self.workload), tree::name(self.service));
+        let mut container = sidecar::container(config, self.image, false, theirs);
+        push(&mut container, "args", json!("--standby"));
+        push(&mut container, "args", json!(service));
+        push(
+            &mut container,
+            "ports",
+            json!({"name": self.port_name, "containerPort": config.listen.port}),
+        );
+        container["readinessProbe"]["periodSeconds"] = json!(1);
+        let spread = ["topology.kubernetes.io/zone", "kubernetes.io/hostname"].map(|key| {
+            json!({
+                "topologyKey": key, "maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway",
+                "matchLabelKeys": ["pod-template-hash"], "labelSelector": self.selector(),
+            })
+        });
+        let mut pod = json!({
+            "hostname": STANDBY_HOSTNAME,
+            "subdomain": service,
+            "serviceAccountName": self.name(),
+            "terminationGracePeriodSeconds": sidecar::grace_period(config),
+            "topologySpreadConstraints": spread,
+            "containers": [container],
+            "volumes": sidecar::volumes(config, self.config_map, self.certificate),
+        });
+        for key in [
+            "tolerations",
+            "nodeSelector",
+            "imagePullSecrets",
+            "priorityClassName",
+            "securityContext",
+        ] {
+            restore(&mut pod, key, &theirs[key]);
+        }
+        if let Some(nodes) = theirs["affinity"].get("nodeAffinity") {
+            pod["affinity"] = json!({"nodeAffinity": nodes});
+        }
+        let low_ports = json!({"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"});
+        let has_it = list(&pod["securityContext"]["sysctls"])
+            .iter()
+            .any(|it| it["name"] == low_ports["name"]);
+        if config.listen.port < 1024 && !has_it {
+            push(slot(&mut pod, &["securityContext"]), "sysctls", low_ports);
+        }
+        pod
+    }
+
+    /// A policy isolates the pods that it selects, so these select only pods that already are.
+    fn network_policies(&self, stream: &Stream) -> Vec<Value> {
+        let existing = discover::network_policies(stream, self.workload);
+        let isolating = |direction: &str, by_default: fn(&Value) -> bool| {
+            existing.iter().map(|index| &stream.objects[*index]["spec"]).find(|spec| {
+                let types = list(&spec["policyTypes"]);
+                types.iter().any(|it| it == direction) || (types.is_empty() && by_default(spec))
+            })
+        };
+        let port = |number: u16| json!({"protocol": "TCP", "port": number});
+        let policy =
+            |suffix, spec| self.object("networking.k8s.io/v1", "NetworkPolicy", suffix, spec);
+        let webhook_port = self.config.listen.port;
+        let ingress = isolating("Ingress", |_| true).map(|spec| {
+            let mut pods = spec["podSelector"].clone();
+            json_patch::merge(slot(&mut pods, &["matchLabels"]), &self.service["spec"]["selector"]);
+            let rule =
+                json!({"from": [{"podSelector": self.selector()}], "ports": [port(webhook_port)]});
+            policy(
+                "-ingress",
+                json!({"podSelector": pods, "policyTypes": ["Ingress"], "ingress": [rule]}),
+            )
+        });
+        let egress = isolating("Egress", |spec| !list(&spec["egress"]).is_empty()).map(|_| {
+            let webhooks = json!({"podSelector": {"matchLabels": self.service["spec"]["selector"]}});
+            // No selector can name the apiserver, so it goes by its usual ports.
+            let rules = json!([{"to": [webhooks], "ports": [port(webhook_port)]}, {"ports": [port(443), port(6443)]}]);
+            policy("-egress", json!({"podSelector": self.selector(), "policyTypes": ["Egress"], "egress": rules}))
+        });
+        ingress.into_iter().chain(egress).collect()
+    }
+}

@@ -1,0 +1,132 @@
+//! A proxy that cannot reach a healthy webhook admits nothing, and `doctor` says why.
+
+use serde_json::{Value, json};
+
+use crate::api::*;
+use crate::installation::*;
+use crate::support::*;
+
+/// Drops what other pods send to the webhook's own port, as a NetworkPolicy would.
+struct Firewall(String);
+
+impl Firewall {
+    async fn before(site: &Installation) -> Self {
+        let pods = site.pods("webhook").await;
+        let rules: String = pods
+            .iter()
+            .map(|pod| format!("ip daddr {} tcp dport 9443 drop\n", address(pod, 0).ip()))
+            .collect();
+        let table = format!("table inet {}", site.name);
+        let chain =
+            format!("chain forward {{\n type filter hook forward priority -10\n {rules} }}");
+        run("nft", &["-f", "-"], &format!("{table} {{\n {chain}\n}}\n")).ok();
+        Self(table)
+    }
+}
+
+impl Drop for Firewall {
+    fn drop(&mut self) {
+        run("nft", &["delete", &self.0], "");
+    }
+}
+
+/// Each of the Deployment's pods is unready for this cause, and refuses a call that gets to it anyway.
+async fn assert_cut_off(
+    site: &Installation,
+    deployment: &str,
+    (service, port): (&str, u16),
+    cause: &str,
+) {
+    eventually(cause, async || {
+        let (pods, ran) =
+            (site.pods(deployment).await, failopen(&["doctor", "-o", "json", &site.name], ""));
+        let findings = ran.json()["webhooks"][0]["findings"].take();
+        let is_named = |pod: &Value| {
+            findings.as_array().unwrap().iter().any(|it| {
+                let problem = it["problem"].as_str().unwrap();
+                it["check"] == "unreached" && problem.contains(name(pod)) && problem.contains(cause)
+            })
+        };
+        !pods.is_empty() && pods.iter().all(|pod| !is_ready(pod) && is_named(pod))
+    })
+    .await;
+    for pod in site.pods(deployment).await {
+        let name = format!("{service}.{}.svc", site.name);
+        let server =
+            Server { address: address(&pod, port), name, tls: trusting(&site.ca.pem()).into() };
+        assert!(server.caller().ask(&review_in("a", "deny")).await.unwrap().status >= 500);
+        assert_eq!(
+            metric(address(&pod, 9544), "fallbacks_total", &[r#"action="allow""#]).await,
+            0.0
+        );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_standby_that_is_cut_off_leaves_the_service() {
+    let site = Installation::new("cut", 1).await;
+    site.install(&site.injected(
+        "--standby=1",
+        "rules: [{name: r, timeout: 4s, breaker: {after: 1}, fallback: allow}]",
+    ))
+    .await;
+    site.settle("webhook-standby").await;
+    let assert_cut_off =
+        async |cause| assert_cut_off(&site, "webhook-standby", ("webhook", 9443), cause).await;
+    let (load, connections) = (writers(&site.name), site.force_connections());
+    let firewall = Firewall::before(&site).await;
+    assert_cut_off("timed out").await;
+    let harm = load.finish().await.harm("a standby cut off while it serves");
+    assert_eq!((harm.fell_back, harm.silent), (0, 0));
+
+    site.until_verdicts().await;
+    let load = writers(&site.name);
+    site.kubectl("delete pod -l failopen/standby");
+    assert_cut_off("timed out").await;
+    drop(firewall);
+    site.until_ready("webhook-standby", 1).await;
+    site.kubectl("delete rolebinding webhook-standby");
+    site.kubectl("delete pod -l failopen/standby");
+    assert_cut_off("forbidden").await;
+    load.finish().await.report("new standbys that are cut off").assert_all_ok();
+    connections.finish().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_chart_pod_needs_no_dns_and_is_not_ready_while_it_is_cut_off() {
+    let site = Installation::new("chart", 1).await;
+    site.install(&site.manifests).await;
+    site.store("proxy-cert", &site.ca, &site.ca.issue("proxy.chart.svc")).await;
+    let install = |host: &str| {
+        let values = json!({
+            "image": "failopen:local", "tlsSecret": "proxy-cert", "replicas": 1,
+            "webhook": {"url": format!("https://{host}.chart.svc"), "caSecret": "webhook-server-cert"},
+            "config": documents(ALLOWING)[0],
+        });
+        run(
+            "helm4",
+            &["upgrade", "--install", "proxy", "deploy/chart", "-n", "chart", "-f", "-"],
+            &values.to_string(),
+        )
+        .ok();
+    };
+    let assert_cut_off = async |cause| assert_cut_off(&site, "proxy", ("proxy", 9543), cause).await;
+    site.set_webhook("clientConfig/service/name", "proxy".into()).await;
+    install("misspelt");
+    assert_cut_off("may not exist").await;
+
+    // This cluster has no DNS at all.
+    let firewall = Firewall::before(&site).await;
+    install("webhook");
+    site.kubectl("delete pod -l app.kubernetes.io/name=failopen");
+    assert_cut_off("timed out").await;
+    drop(firewall);
+    let connections = site.force_connections();
+    site.until_verdicts().await;
+
+    site.kubectl("scale deployment/webhook --replicas=0");
+    site.kubectl("rollout restart deployment/proxy");
+    site.settle("proxy").await;
+    assert!(warnings(&create("chart", "deny-2").await).contains(r#"rule "r""#));
+    connections.finish().await;
+}
