@@ -3,7 +3,8 @@
 #   - one Service, whose other ports target names;
 #   - the label failopen/sidecar: "true" on the webhook's PodDisruptionBudget.
 # The pods have that Service's labels. Keep them out of the webhook's anti-affinity and spread
-# rules, and let them through its NetworkPolicies. `failopen inject --standby` does all of this.
+# rules, let them through its NetworkPolicies, and patch in its tolerations and pull secrets.
+# `failopen inject --standby` does all of this.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:

@@ -9,14 +9,15 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use backon::{BackoffBuilder, ExponentialBuilder};
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::json;
+use tokio::sync::Notify;
 use tokio::task::AbortHandle;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
@@ -30,15 +31,17 @@ const BACK_OFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_jitter()
     .without_max_times();
 
-/// A watch that has been failing for less than this still counts as current. That outlasts the
-/// restart of one apiserver.
-const CURRENT_FOR: Duration = Duration::from_secs(15);
+/// A watch whose connection has gone silent looks like one with no news. A copy that must be current
+/// is listed again this often, and counts as current through one failed attempt.
+const RELIST_EVERY: Duration = Duration::from_secs(10);
+const CURRENT_FOR: Duration = Duration::from_secs(25);
 
 struct Shared<T> {
     /// By name. `None` until the first list has come.
     objects: ArcSwapOption<BTreeMap<String, Arc<T>>>,
-    /// Since when the watch has been failing, and the latest error.
-    failing: Mutex<Option<(Instant, String)>>,
+    /// When the API last sent something, and the latest error since.
+    heard: Mutex<(Option<Instant>, Option<String>)>,
+    relist: Notify,
 }
 
 /// What is kept of each watched object. The watch ends with the last clone.
@@ -74,14 +77,12 @@ impl<T> Mirror<T> {
         Some(self.shared.objects.load().as_ref()?.values().cloned().collect())
     }
 
-    /// Why the copy may be out of date, if it may.
-    pub(super) fn stale(&self) -> Option<String> {
-        let is_listed = self.shared.objects.load().is_some();
-        match &*self.shared.failing.lock() {
-            Some((since, error)) if !is_listed || since.elapsed() > CURRENT_FOR => {
-                Some(error.clone())
-            }
-            _ => (!is_listed).then(|| "the API has not answered yet".into()),
+    /// Whether the copy is known to be current, or why not. It stays so while this keeps being called.
+    pub(super) fn confirm(&self) -> Result<(), String> {
+        self.shared.relist.notify_one();
+        match &*self.shared.heard.lock() {
+            (Some(at), _) if at.elapsed() < CURRENT_FOR => Ok(()),
+            (_, error) => Err(error.clone().unwrap_or("the API has not answered".into())),
         }
     }
 }
@@ -95,8 +96,11 @@ impl<T: Send + Sync + 'static> Mirror<T> {
     where
         K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
     {
-        let shared =
-            Arc::new(Shared { objects: ArcSwapOption::empty(), failing: Mutex::default() });
+        let shared = Arc::new(Shared {
+            objects: ArcSwapOption::empty(),
+            heard: Mutex::default(),
+            relist: Notify::new(),
+        });
         let (label, runtime) = (plan.label.clone(), plan.runtime.clone());
         let handle = runtime.spawn(follow(plan, api, keep, shared.clone())).abort_handle();
         Self { shared, task: Arc::new(Task { label, handle }) }
@@ -126,7 +130,8 @@ async fn follow<K, T>(
 {
     let up = || METRICS.api_watch_up.with_label_values(&[&plan.label]);
     let (mut failures, mut delays) = (0, BACK_OFF.build());
-    loop {
+    let mut is_up = false;
+    'attempts: loop {
         // A watch that resumes is silent about it, so after an error this starts afresh and lists.
         let error = match Client::try_default().await {
             Err(error) => text::chain(&error),
@@ -134,9 +139,17 @@ async fn follow<K, T>(
                 // The short timeout bounds how long a dead connection can go unnoticed.
                 let mut events =
                     pin!(watcher::watcher(api(client), plan.selection.clone().timeout(60)));
-                let mut known = BTreeMap::new();
+                let (mut known, mut is_listed) = (BTreeMap::new(), false);
+                let mut relist = pin!(sleep(RELIST_EVERY).then(|()| shared.relist.notified()));
                 loop {
-                    match events.next().await {
+                    let event = tokio::select! {
+                        event = events.next() => event,
+                        () = &mut relist => match is_listed {
+                            true => continue 'attempts,
+                            false => break "the API has not answered".into(),
+                        },
+                    };
+                    match event {
                         Some(Ok(Event::Init)) => {
                             known.clear();
                             continue;
@@ -147,7 +160,10 @@ async fn follow<K, T>(
                         }
                         Some(Ok(Event::InitDone)) => {
                             up().set(1);
-                            log::info("watching", json!({"watch": plan.label}));
+                            if !is_up {
+                                log::info("watching", json!({"watch": plan.label}));
+                            }
+                            (is_up, is_listed) = (true, true);
                         }
                         Some(Ok(Event::Apply(object))) => {
                             drop(known.insert(object.name_any(), Arc::new(keep(object))))
@@ -158,12 +174,13 @@ async fn follow<K, T>(
                     }
                     (failures, delays) = (0, BACK_OFF.build());
                     shared.objects.store(Some(Arc::new(known.clone())));
-                    *shared.failing.lock() = None;
+                    *shared.heard.lock() = (Some(Instant::now()), None);
                     let _ = plan.changed.try_send(());
                 }
             }
         };
         up().set(0);
+        is_up = false;
         if failures % 20 == 0 {
             log::warn(
                 "watch_failed",
@@ -171,7 +188,7 @@ async fn follow<K, T>(
             );
         }
         failures += 1;
-        shared.failing.lock().get_or_insert((Instant::now(), String::new())).1 = error;
-        tokio::time::sleep(delays.next().unwrap_or(LONGEST_DELAY)).await;
+        shared.heard.lock().1 = Some(error);
+        sleep(delays.next().unwrap_or(LONGEST_DELAY)).await;
     }
 }

@@ -148,11 +148,14 @@ impl Watches {
             None => Target::Number(replicas.port()),
         };
         let slices = mirror.all().unwrap_or_default();
-        let any_ready = match (pods::any_ready(&slices, upstream.is_standby), mirror.stale()) {
-            // Pods on an old list can be tried. An old list without any proves nothing.
-            (Ok(true), _) => Ok(true),
-            (_, Some(why)) => Err(format!("its EndpointSlices cannot be listed: {why}")),
-            (found, None) => found.map_err(String::from),
+        let found = pods::any_ready(&slices, upstream.is_standby).map_err(String::from);
+        // Pods on an old list can be tried. An old list without any proves nothing.
+        let any_ready = match found == Ok(true) || upstream.is_local() {
+            true => found,
+            false => mirror
+                .confirm()
+                .map_err(|why| format!("its pods cannot be listed: {why}"))
+                .and(found),
         };
         let own_port = upstream.is_local().then_some(upstream.url.port);
         Some(Pods {

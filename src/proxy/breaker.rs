@@ -35,6 +35,7 @@ pub(super) async fn breaker(
         (Err(failed), Some((rule, breaker)))
             if position == Position::Closed
                 && failed.evidence.doubt().is_none()
+                && !call.snapshot.upstream.may_be_unreached(&failed.failure)
                 && counts(&call) =>
         {
             breakers.fail(path, rule, breaker, failed.failure.cause());

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Call, Next};
+use crate::admission::Doubt;
 use crate::upstream::Failed;
 
 pub(super) async fn reach<T>(
@@ -10,9 +11,10 @@ pub(super) async fn reach<T>(
     call: Arc<Call>,
     mut next: impl Next<Arc<Call>, T, Failed>,
 ) -> Result<T, Failed> {
-    next.call(call.clone())
-        .await
-        .map_err(|failed| call.snapshot.upstream.doubt_if_unreached(failed))
+    next.call(call.clone()).await.map_err(|failed| {
+        let is_ours = call.snapshot.upstream.may_be_unreached(&failed.failure);
+        if is_ours { failed.with(Doubt::Unreached.into()) } else { failed }
+    })
 }
 
 #[cfg(test)]
@@ -20,7 +22,6 @@ mod tests {
     use tower::service_fn;
 
     use super::*;
-    use crate::admission::Doubt;
     use crate::policy::Cause;
     use crate::proxy::Snapshot;
     use crate::upstream::{Failure, Upstream};

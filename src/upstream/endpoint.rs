@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderValue;
+use http::header::CONNECTION;
+use http::{HeaderValue, Version};
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -17,7 +18,7 @@ use super::dial::Dialer;
 use super::health::Health;
 use super::presence::Local;
 use super::stream::Duplex;
-use super::{Called, Failed, Failure, Outgoing, Stage};
+use super::{Called, Failed, Failure, Outgoing, Reply, Stage};
 use crate::admission::Doubt;
 use crate::net::socket::Socket;
 
@@ -92,6 +93,7 @@ impl Endpoint {
                     continue;
                 }
                 Some(_) if !connection.is_usable() => {}
+                None if called.as_ref().is_ok_and(|answered| is_last(&answered.reply)) => {}
                 _ => self.idle.lock().push((connection, Instant::now())),
             }
             suspicion.0 = None;
@@ -107,15 +109,30 @@ impl Endpoint {
     pub(super) async fn greet(&self, tcp: TcpStream) -> Result<(), Failure> {
         let handshake = timeout(LONGEST_GREETING, self.secure(tcp)).await;
         let mut stream = handshake.unwrap_or(Err(Failure::Stopped(Stage::Handshake)))?;
-        let leave = async { (stream.shutdown().await, stream.read_u8().await) };
-        let _ = timeout(LONGEST_GREETING / 20, leave).await;
-        Ok(())
+        let _ = timeout(LONGEST_GREETING / 4, stream.shutdown()).await;
+        let last_word = timeout(LONGEST_GREETING / 4, stream.read_u8()).await;
+        let failure = last_word.ok().and_then(Result::err).map(Failure::Handshake);
+        failure.filter(Failure::may_be_ours).map_or(Ok(()), Err)
     }
 
     pub(super) fn tidy(&self) {
-        self.idle.lock().retain_mut(|(connection, since)| {
-            since.elapsed() < LONGEST_IDLE && connection.is_usable()
-        });
+        let mut idle = self.idle.lock();
+        let count = idle.len();
+        idle.retain_mut(|(connection, _)| connection.is_usable());
+        if idle.len() < count {
+            self.note_close();
+        }
+        // A sidecar keeps its newest, whose end is what shows a restart.
+        let witness = self.local.as_ref().and_then(|_| idle.pop());
+        idle.retain(|(_, since)| since.elapsed() < LONGEST_IDLE);
+        idle.extend(witness);
+    }
+
+    /// The webhook has closed an idle connection. While another is open, it has not restarted.
+    fn note_close(&self) {
+        if let Some(local) = self.local.as_ref().filter(|_| Arc::strong_count(&self.open) == 1) {
+            local.note_disconnected();
+        }
     }
 
     fn checkout(&self) -> Option<Box<Connection>> {
@@ -124,6 +141,8 @@ impl Endpoint {
             if connection.is_usable() {
                 return Some(connection);
             }
+            drop(connection);
+            self.note_close();
         }
     }
 
@@ -136,7 +155,7 @@ impl Endpoint {
             let addresses = self.dialer.resolve().await?;
             stage = Stage::Connect;
             if let Some(local) = &self.local {
-                local.admit(Arc::strong_count(&self.open) > 1).await?;
+                local.admit().await?;
             }
             let tcp = self.dialer.connect(addresses).await?;
             stage = Stage::Handshake;
@@ -164,6 +183,14 @@ impl Endpoint {
             }
             Security::NotLoaded => Err(Failure::NotReady),
         }
+    }
+}
+
+/// Whether the webhook said that it would close the connection after this.
+fn is_last(reply: &Reply) -> bool {
+    match reply.headers().get(CONNECTION).map(HeaderValue::as_bytes) {
+        Some(option) => option.eq_ignore_ascii_case(b"close"),
+        None => reply.version() == Version::HTTP_10,
     }
 }
 

@@ -1,11 +1,12 @@
 //! Why a call has no usable answer. Each kind has one cause and one status.
 
+use std::error::Error;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use rustls::CertificateError;
+use rustls::{AlertDescription, CertificateError};
 
 use super::Reply;
 use crate::admission::{Defect, Doubt, Evidence};
@@ -118,16 +119,17 @@ impl Failure {
         matches!(self, Self::Connect { error, .. } if error.kind() == io::ErrorKind::ConnectionRefused)
     }
 
-    /// What we found wrong with the webhook's certificate, if that is the failure.
-    pub(super) fn certificate_error(&self) -> Option<&CertificateError> {
-        let Self::Handshake(error) = self else { return None };
-        match error.get_ref()?.downcast_ref()? {
-            rustls::Error::InvalidCertificate(error) => Some(error),
-            _ => None,
-        }
+    /// A refusal of our certificate comes after the handshake in TLS 1.3, so a call can meet it too.
+    pub(super) fn tls_error(&self) -> Option<&rustls::Error> {
+        let error = match self {
+            Self::Handshake(error) => error,
+            Self::Http(error) => error.source()?.downcast_ref::<io::Error>()?,
+            _ => return None,
+        };
+        error.get_ref()?.downcast_ref()
     }
 
-    /// Whether a healthy webhook fails in this way too, behind wrong DNS, a firewall or a wrong CA.
+    /// Whether a healthy webhook fails in this way too, behind wrong DNS, a firewall or wrong TLS files.
     pub(super) fn may_be_ours(&self) -> bool {
         match self {
             Self::Lookup { .. } => true,
@@ -135,7 +137,15 @@ impl Failure {
             Self::Stopped(stage) | Self::Deadline { stage, .. } => {
                 matches!(stage, Stage::Lookup | Stage::Connect)
             }
-            _ => self.certificate_error().is_some_and(|error| *error != CertificateError::Expired),
+            _ => match self.tls_error() {
+                Some(rustls::Error::InvalidCertificate(error)) => {
+                    *error != CertificateError::Expired
+                }
+                Some(rustls::Error::AlertReceived(alert)) => {
+                    *alert != AlertDescription::InternalError
+                }
+                _ => false,
+            },
         }
     }
 

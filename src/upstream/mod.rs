@@ -26,7 +26,7 @@ pub(crate) use self::failure::{Failed, Failure, Stage};
 use self::presence::{Local, Remote};
 pub(crate) use self::presence::{Presence, State};
 use self::replicas::Replicas;
-use crate::admission::{Answer, Doubt, Review};
+use crate::admission::{Answer, Review};
 use crate::cluster::pods::Pods;
 use crate::config::{self, Limits};
 use crate::net::buffer::Buffers;
@@ -129,12 +129,9 @@ impl Upstream {
         }
     }
 
-    /// Puts a failure in doubt if it may only mean that this proxy cannot reach the webhook.
-    pub(crate) fn doubt_if_unreached(&self, failed: Failed) -> Failed {
-        match &self.remote {
-            Some(remote) if remote.doubts(&failed.failure) => failed.with(Doubt::Unreached.into()),
-            _ => failed,
-        }
+    /// Whether `failure` may only mean that this proxy cannot reach the webhook.
+    pub(crate) fn may_be_unreached(&self, failure: &Failure) -> bool {
+        self.remote.as_ref().is_some_and(|remote| remote.doubts(failure))
     }
 
     pub(crate) fn set_pods(&self, pods: Pods) {

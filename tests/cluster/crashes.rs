@@ -1,14 +1,18 @@
 //! When one of two webhook processes crashes, a sidecar is no worse than no proxy.
 
+use futures_util::future::try_join_all;
 use serde_json::json;
+use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
 
 use crate::api::*;
 use crate::installation::*;
 use crate::support::*;
 
 /// A restart with no policies loaded, and then a longer death. Until the pod has left its Service,
-/// calls meet the fault with or without a proxy. After that none may.
-async fn crash(label: &str, rules: Option<&str>) {
+/// calls meet the fault with or without a proxy. After that none may. Returns how many of the steady
+/// writers' calls did.
+async fn crash(label: &str, rules: Option<&str>) -> Vec<usize> {
     let mut site = Installation::new(label, 2).await;
     site.add_flag("--warm-up=10s");
     // So that the steady writers keep several connections busy.
@@ -16,7 +20,7 @@ async fn crash(label: &str, rules: Option<&str>) {
     site.add_probes();
     site.add_steady_entry();
     site.install(&rules.map_or(site.manifests.clone(), |rules| site.injected("", rules))).await;
-    let connections = site.force_connections();
+    let (connections, mut counts) = (site.force_connections(), Vec::new());
     let victim = &site.pods("webhook").await[..1];
     // The kubelet restarts a container at once the first time, and after 10 s the second.
     for (run, fault) in ["restarts unready", "stays dead"].into_iter().enumerate() {
@@ -34,19 +38,29 @@ async fn crash(label: &str, rules: Option<&str>) {
             let late: Vec<_> =
                 outcomes.bad().into_iter().filter(|(at, _)| *at > left + ms(6000)).collect();
             assert!(rules.is_none() || (harm.silent == 0 && late.is_empty()), "{harm:?} {late:?}");
+            counts.extend((kind == "steady").then_some(outcomes.bad().len()));
         }
     }
     connections.finish().await;
+    counts
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_sidecar_without_rules_lets_go_of_its_callers() {
-    let baseline = baseline(async || crash("crash-no-proxy", None).await);
-    crash("crash-no-rules", Some("rules: []")).await;
-    baseline.await.unwrap();
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_sidecar_with_an_allow_rule_lets_go_of_its_callers() {
-    crash("crash-allow", Some(ALLOWING)).await;
+async fn a_sidecar_lets_go_of_its_callers_when_its_webhook_crashes() {
+    // The most connections that the apiserver keeps in a pool.
+    const POOLED: usize = 25;
+    // Each gets a thread, since kubectl blocks.
+    let runs = [
+        ("crash-no-proxy", None),
+        ("crash-no-rules", Some("rules: []")),
+        ("crash-allow", Some(ALLOWING)),
+    ]
+    .map(|(label, rules)| spawn_blocking(move || Handle::current().block_on(crash(label, rules))));
+    let counts = try_join_all(runs).await.unwrap();
+    for with_sidecar in &counts[1..] {
+        assert!(
+            with_sidecar.iter().zip(&counts[0]).all(|(with, without)| *with <= without + POOLED),
+            "{counts:?}"
+        );
+    }
 }

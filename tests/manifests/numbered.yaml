@@ -3,6 +3,7 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:   { name: 'operator',  namespace: ops }   # spacing that must survive
+imagePullSecrets: [{name: registry}]
 ---
 apiVersion: v1
 kind: Service

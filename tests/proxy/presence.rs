@@ -1,5 +1,6 @@
 //! What the proxy does while its webhook is gone, unready or out of its reach.
 
+use serde_json::json;
 use tokio::io::AsyncReadExt;
 
 use crate::support::*;
@@ -91,22 +92,29 @@ async fn a_restart_between_two_calls_is_noticed_too() {
     proxy.ask(&review("secret-create")).await;
     webhook.refuse().await;
     answer_with(&probe, 503);
-    sleep(ms(200)).await;
     webhook.listen();
-    // On a busy machine this call may not wait for the probe that it starts.
-    proxy.ask(&review("secret-create")).await;
     until_state(&proxy, "unready").await;
+    assert_eq!(
+        proxy.ask(&review_in("a", "deny")).await.summary(),
+        "allowed by r allow unavailable"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_unready_webhook_that_has_not_restarted_still_gives_the_verdicts() {
-    let (_webhook, probe, proxy) = probed(200, 1);
+    let (webhook, probe, proxy) = probed(200, 1);
     proxy.until_readyz(200).await;
-    assert!(!closes(&proxy.ask(&review_in("a", "deny")).await));
     answer_with(&probe, 503);
     until_state(&proxy, "unready").await;
-    let reply = proxy.ask(&review_in("a", "deny")).await;
-    assert!(reply.summary() == "denied" && closes(&reply));
+    // With no connection to the webhook, with one, and after one that it said it would close.
+    for headers in ["", "Connection: close\r\n", ""] {
+        webhook.script(move |seen| {
+            let answer = http(200, headers, seen.body_with(json!({"allowed": false})));
+            if headers.is_empty() { Act::Send(answer) } else { Act::Close(answer) }
+        });
+        let reply = proxy.ask(&review_in("a", "deny")).await;
+        assert!(reply.summary() == "denied" && closes(&reply));
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -145,4 +153,21 @@ async fn a_proxy_in_a_pod_of_its_own_allows_nothing_until_it_has_reached_the_web
         proxy.ask(&review_in("a", "deny")).await.summary(),
         "allowed by r allow unavailable"
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_webhook_that_wants_a_client_certificate_has_not_been_reached() {
+    let mut strict = Plan::new(NAME);
+    strict.write("ca.crt", &strict.ca.pem());
+    strict.tls = ", clientCAFile: ../ca.crt".into();
+    let (inner, mut plan) = (Webhook::start(None), Plan::new(NAME));
+    plan.write("ca.crt", &strict.ca.pem());
+    let webhook = strict.start(&inner, "").await;
+    plan.upstream = format!(", caFile: ../ca.crt, serverName: {NAME}");
+    let proxy = plan.spawn(&format!("https://0.0.0.0:{}", webhook.server.address.port()), RULES);
+    eventually("the reason", async || {
+        proxy.admin("GET /readyz").await.1.contains("CertificateRequired")
+    })
+    .await;
+    assert_eq!(proxy.ask(&review_in("a", "deny")).await.summary(), "HTTP 502");
 }

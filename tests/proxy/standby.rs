@@ -46,6 +46,8 @@ fn a_standby_stands_in_for_a_webhook_pod() {
     );
     assert_eq!(standby["securityContext"]["sysctls"][0]["value"], "0", "443 is a low port");
     assert!(standby["affinity"].is_null());
+    let by_account = inject("--standby", &read("tests/manifests/numbered.yaml")).ok();
+    assert_eq!(by_account.matches("name: registry").count(), 2, "the account's pull secret");
 }
 
 #[test]
@@ -149,6 +151,7 @@ fn a_released_injection_gains_a_standby_and_keeps_its_rules() {
     let upgraded = inject("--standby", &edited).ok();
     assert_eq!(config(&upgraded), config(&edited));
     assert_eq!(spec(&upgraded, "Deployment", "operator-standby")["replicas"], 2);
+    assert!(failopen(&["inject", "--standby"], &edited).err.contains("the image stays"));
     let newer = failopen(&["inject", "--image", "failopen:next"], &upgraded).ok();
     assert_eq!(newer, upgraded.replace("failopen:local", "failopen:next"));
     assert_eq!(

@@ -24,7 +24,7 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
         return inject(stream, service, own, args);
     };
 
-    let earlier = record(&workload);
+    let (earlier, keeps_image) = (record(&workload), args.image.is_none());
     let is_done = own.is_none()
         && earlier["prepared"] != true
         && args.standby.is_none_or(|count| earlier["flags"]["standby"] == count);
@@ -52,7 +52,11 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
             config_map(workload)
         ))?);
     }
-    inject(stream, service, own, &args)
+    let mut summary = inject(stream, service, own, &args)?;
+    if let Some(image) = args.image.filter(|_| keeps_image) {
+        summary.push(format!("warning: the image stays {image}; if that is older than this command it may not start, so name a new one with --image"));
+    }
+    Ok(summary)
 }
 
 fn config_map(workload: &Value) -> String {
@@ -150,7 +154,7 @@ fn inject(
         summary.retain(|line| !line.starts_with("Service/"));
         summary.push("note: this leaves the Services as they are. Once it has rolled out, run the same command without --prepare".into());
     } else if needs_two_applies {
-        summary.push("warning: the running pods lack a port name that a Service now targets, so they leave it before the first new pod is ready. To lose no call, first apply the output of this command with --prepare".into());
+        summary.push("warning: the running pods lack a port name that a Service now targets, so they leave it before the first new pod is ready. To lose no call, first apply the output of this command with --prepare, unless you have".into());
     } else if args.prepare {
         summary.push("note: this change takes only one apply".into());
     }

@@ -36,6 +36,7 @@ pub(super) fn lines(
         (!has_standby && config.can_allow() && !webhook["readinessProbe"].is_null(), "warning: the webhook has a readiness probe, so in an outage its pods leave the Service and take the rules with them; add --standby".into()),
         (uncopied.is_some(), format!("warning: the webhook's readiness probe {}, so the proxy cannot tell when a restarted webhook is ready; set upstream.readiness", uncopied.unwrap_or_default())),
         (has_standby && is_scaled, "warning: the HorizontalPodAutoscaler counts the standby's pods among the webhook's, which lowers its averages; lower its targets".into()),
+        (has_standby && pod["imagePullSecrets"].is_null() && discover::account(stream, workload).is_none(), format!("note: the standby has its own ServiceAccount; if ServiceAccount/{} has pull secrets, add it to the stream", discover::account_name(pod))),
         (true, format!("note: a firewall between the control plane and the nodes must admit port {listen}")),
     ];
     advice.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line)

@@ -226,6 +226,20 @@ pub(super) fn certificate(
     })
 }
 
+/// The ServiceAccount of a workload's pods, if it is in the stream.
+pub(super) fn account<'a>(stream: &'a Stream, workload: &Value) -> Option<&'a Value> {
+    let mut accounts =
+        stream.of_kind(&["ServiceAccount"]).into_iter().map(|it| &stream.objects[it]);
+    accounts.find(|it| {
+        name(it) == account_name(pod(workload))
+            && same_namespace(namespace(it), namespace(workload))
+    })
+}
+
+pub(super) fn account_name(pod: &Value) -> &str {
+    pod["serviceAccountName"].as_str().or(pod["serviceAccount"].as_str()).unwrap_or("default")
+}
+
 pub(super) fn network_policies(stream: &Stream, workload: &Value) -> Vec<usize> {
     let mut policies = stream.of_kind(&["NetworkPolicy"]);
     policies.retain(|index| {

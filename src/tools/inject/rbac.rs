@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::discover::account_name;
 use crate::config::Config;
 
 pub(super) enum Scope {
@@ -58,8 +59,7 @@ pub(super) fn objects(
 ) -> Result<Vec<Value>, &'static str> {
     const GROUP: &str = "rbac.authorization.k8s.io";
     let own = namespace.ok_or("RBAC must name the pod's namespace; give it with --namespace")?;
-    let account =
-        pod["serviceAccountName"].as_str().or(pod["serviceAccount"].as_str()).unwrap_or("default");
+    let account = account_name(pod);
     let mut by_namespace: BTreeMap<&str, Vec<&Value>> = BTreeMap::new();
     for (scope, rule) in grants {
         let namespace =

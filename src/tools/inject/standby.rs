@@ -36,7 +36,11 @@ impl Standby<'_> {
         namespace: Option<&str>,
     ) -> Result<Vec<Value>, Error> {
         let deployment = self.deployment();
-        let mut objects = vec![self.object("v1", "ServiceAccount", "", Value::Null)];
+        let mut account = self.object("v1", "ServiceAccount", "", Value::Null);
+        if let Some(theirs) = discover::account(stream, self.workload) {
+            restore(&mut account, "imagePullSecrets", &theirs["imagePullSecrets"]);
+        }
+        let mut objects = vec![account];
         objects.extend(rbac::objects(
             &rbac::grants(&self.config),
             &self.name(),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Notify;
@@ -34,7 +35,9 @@ struct Facts {
     /// A probe that has never passed may be mistyped, so until it has, it holds nothing back.
     has_passed: bool,
     probed: Option<(Instant, Result<(), probe::Error>)>,
-    /// The webhook may have restarted since the probe last passed.
+    /// When the webhook closed the last connection to it, unless it has been checked since.
+    disconnected: Option<Instant>,
+    /// The webhook has restarted, or so it seems, since the probe last passed.
     is_held: bool,
 }
 
@@ -52,9 +55,16 @@ impl Local {
     pub(in crate::upstream) async fn follow(&self, webhook: &Endpoint) {
         loop {
             let (is_first, mut handshake) = (!self.presence.is_proven(), None);
-            if !self.facts.lock().is_listening {
-                handshake = webhook.dial().await.ok().map(|tcp| webhook.greet(tcp));
-                self.update(|facts| facts.is_listening = handshake.is_some());
+            let started = Instant::now();
+            if !matches!(*self.facts.lock(), Facts { is_listening: true, disconnected: None, .. }) {
+                match webhook.dial().await {
+                    Ok(tcp) => {
+                        handshake = Some(webhook.greet(tcp));
+                        self.update(|facts| facts.is_listening = true);
+                    }
+                    Err(failure) if failure.is_refusal() => self.note_refusal(),
+                    Err(_) => {}
+                }
             }
             let greet = async {
                 if let Some(handshake) = handshake
@@ -64,7 +74,7 @@ impl Local {
                     log::warn("webhook_unusable", json!({"error": failure.to_string()}));
                 }
             };
-            tokio::join!(greet, self.run_probe());
+            tokio::join!(greet, self.run_probe(started));
             let wait = match (self.presence.state(), &self.probe) {
                 (State::Up, Some(probe)) => probe.config.period(),
                 (State::Up, None) => Duration::MAX,
@@ -74,24 +84,27 @@ impl Local {
         }
     }
 
-    /// Whether a new connection may be made. A restart that no call has noticed still leaves no
-    /// connection open, so without one the probe is run first.
-    pub(in crate::upstream) async fn admit(&self, is_connected: bool) -> Result<(), Failure> {
-        let is_stale = match &*self.facts.lock() {
-            Facts { has_passed: false, .. } => return Ok(()),
-            Facts { is_held: false, .. } if is_connected => return Ok(()),
-            facts => facts.probed.as_ref().is_none_or(|(at, _)| at.elapsed() > MOMENT),
+    /// Whether a new connection may be made. If that is in question, the probe is run first.
+    pub(in crate::upstream) async fn admit(&self) -> Result<(), Failure> {
+        let is_due = match &*self.facts.lock() {
+            Facts { has_passed: false, .. } => false,
+            Facts { disconnected: Some(_), .. } => true,
+            Facts { is_held, probed, .. } => {
+                *is_held && probed.as_ref().is_none_or(|(at, _)| at.elapsed() > MOMENT)
+            }
         };
-        if is_stale {
+        if is_due {
             let checked = self.checked.notified();
             self.check_now.notify_one();
             let _ = timeout(MOMENT, checked).await;
         }
-        let mut facts = self.facts.lock();
-        // A probe that is merely slow is no sign of a restart.
-        facts.is_held |=
-            matches!(facts.probed, Some((_, Err(probe::Error::Status(_) | probe::Error::Call(_)))));
-        if facts.is_held { Err(Failure::WebhookUnready) } else { Ok(()) }
+        if self.facts.lock().is_held { Err(Failure::WebhookUnready) } else { Ok(()) }
+    }
+
+    /// This is all that shows of a restart between two calls.
+    pub(in crate::upstream) fn note_disconnected(&self) {
+        self.facts.lock().disconnected = Some(Instant::now());
+        self.check_now.notify_one();
     }
 
     pub(in crate::upstream) fn note_refusal(&self) {
@@ -101,12 +114,16 @@ impl Local {
         }
     }
 
-    async fn run_probe(&self) {
-        let Some(probe) = &self.probe else { return };
-        let result = probe.run().await;
+    async fn run_probe(&self, started: Instant) {
+        let result = OptionFuture::from(self.probe.as_ref().map(Probe::run)).await;
         self.update(|facts| {
+            let was_disconnected = facts.disconnected.take_if(|at| *at <= started).is_some();
+            let Some(result) = result else { return };
             facts.has_passed |= result.is_ok();
-            facts.is_held &= !(result.is_ok() && facts.is_listening);
+            facts.is_held = match result {
+                Ok(()) => facts.is_held && !facts.is_listening,
+                Err(_) => facts.is_held || (was_disconnected && facts.has_passed),
+            };
             facts.probed = Some((Instant::now(), result));
         });
         self.checked.notify_waiters();

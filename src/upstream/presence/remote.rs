@@ -11,13 +11,16 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Presence, State};
 use crate::upstream::Failure;
 use crate::upstream::endpoint::Endpoint;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// Kubernetes takes a crashed pod off its list in about 2 s. Pods that stay on it and still refuse us
+/// after this long may be behind a firewall that rejects packets instead of dropping them.
+const LONGEST_REFUSAL: Duration = Duration::from_secs(10);
 const MOST_CHECKED: usize = 8;
 
 pub(in crate::upstream) struct Remote {
@@ -32,6 +35,8 @@ struct Facts {
     any_ready: Result<bool, String>,
     /// Why the latest check reached no pod.
     cut_off: Option<String>,
+    /// Since when the ready pods have done nothing but refuse.
+    refused: Option<Instant>,
 }
 
 impl Remote {
@@ -40,7 +45,7 @@ impl Remote {
         let remote = Self {
             presence,
             is_standby,
-            facts: Mutex::new(Facts { any_ready, cut_off: None }),
+            facts: Mutex::new(Facts { any_ready, cut_off: None, refused: None }),
             check_now: Notify::new(),
         };
         if !is_standby && remote.presence.is_proven() {
@@ -53,6 +58,7 @@ impl Remote {
         if moved || self.facts.lock().any_ready != any_ready {
             self.update(|facts| {
                 facts.cut_off.take_if(|_| any_ready == Ok(false));
+                facts.refused.take_if(|_| any_ready != Ok(true));
                 facts.any_ready = any_ready;
             });
             self.check_now.notify_one();
@@ -86,7 +92,7 @@ impl Remote {
 
     /// A sidecar hides its webhook's expired certificate from the apiserver, so that is no outage.
     fn may_be_ours(&self, failure: &Failure) -> bool {
-        failure.may_be_ours() || (self.is_standby && failure.certificate_error().is_some())
+        failure.may_be_ours() || (self.is_standby && failure.tls_error().is_some())
     }
 
     async fn check(&self, endpoints: &[Arc<Endpoint>]) {
@@ -97,22 +103,34 @@ impl Remote {
         }
         let (mut failures, mut is_reached) = (Vec::new(), false);
         while let Some(checked) = checks.next().await {
+            if checked.is_ok() {
+                self.presence.prove();
+            }
             match checked {
-                Ok(()) => self.presence.prove(),
-                Err(failure) if self.presence.is_proven() && !self.may_be_ours(&failure) => {}
-                Err(failure) => {
-                    failures.push(failure.to_string());
-                    continue;
+                Err(failure) if !self.shows_contact(&failure) => failures.push(failure.to_string()),
+                checked => {
+                    is_reached = true;
+                    self.update(|facts| {
+                        facts.cut_off = None;
+                        facts.refused.take_if(|_| !checked.is_err_and(|it| it.is_refusal()));
+                    });
                 }
             }
-            is_reached = true;
-            self.update(|facts| facts.cut_off = None);
         }
         if !is_reached && !failures.is_empty() {
             failures.sort();
             failures.dedup();
             self.update(|facts| facts.cut_off = Some(failures.join("; ")));
         }
+    }
+
+    /// Whether a check that failed still shows that the way to the webhook is open.
+    fn shows_contact(&self, failure: &Failure) -> bool {
+        let mut facts = self.facts.lock();
+        let is_rejected = failure.is_refusal()
+            && facts.any_ready == Ok(true)
+            && facts.refused.get_or_insert_with(Instant::now).elapsed() > LONGEST_REFUSAL;
+        self.presence.is_proven() && !self.may_be_ours(failure) && !is_rejected
     }
 
     fn update(&self, change: impl FnOnce(&mut Facts)) {
@@ -157,6 +175,20 @@ mod tests {
             connect(ErrorKind::TimedOut),
         ]
         .map(|failure| !remote.doubts(&failure))
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_refusal_is_an_outage_only_until_kubernetes_should_have_noticed_it() {
+        let refusal =
+            Failure::Connect { address: "a".into(), error: ErrorKind::ConnectionRefused.into() };
+        let remote = Remote::new(true, Presence::new(State::Unreached, true).into());
+        for _ in 0..2 {
+            remote.set_pods(Ok(true), false);
+            assert!(remote.shows_contact(&refusal));
+            sleep(LONGEST_REFUSAL + CHECK_EVERY).await;
+            assert!(!remote.shows_contact(&refusal));
+            remote.set_pods(Ok(false), false);
+        }
     }
 
     #[test]
