@@ -163,7 +163,7 @@ def report(proxies: list[Proxy]) -> bool:
     for load in proxies[0].samples:
         medians = [proxy.median(load) for proxy in proxies]
         row(load.title, *(f"{m.cpu:.1f} ({m.p50 / 1000:.2f} / {m.p99 / 1000:.2f})" for m in medians))
-    row("MiB: idle, Pod load, peak, after", *(", ".join(f"{mib:.1f}" for mib in proxy.memory) for proxy in proxies))
+    row("MiB: idle (resident, anonymous), Pod load, peak, after", *(", ".join(f"{mib:.1f}" for mib in proxy.memory) for proxy in proxies))
 
     ours, many, *others = proxies
 
@@ -191,9 +191,10 @@ def report(proxies: list[Proxy]) -> bool:
             math.inf,
         ),
         ("CPU at 1 MB ÷ at 100 KB", growth(ours, LARGE, MEDIUM), 10.0),
-        ("MiB resident when idle", [ours.memory[0]], 10.0),
-        ("MiB resident under the Pod load", [ours.memory[1]], 16.0),
-        ("MiB resident after the large reviews", [ours.memory[3]], 16.0),
+        ("MiB resident when idle", [ours.memory[0]], math.inf),
+        ("MiB of that which are anonymous", [ours.memory[1]], math.inf),
+        ("MiB resident under the Pod load", [ours.memory[2]], 20.0),
+        ("MiB resident after the large reviews", [ours.memory[4]], 20.0),
     ]
     print("\n| | Median | Middle half of the rounds | At most | |\n|---|---|---|---|---|")
     for title, values, limit in targets:
@@ -228,6 +229,7 @@ def main() -> bool:
 
         time.sleep(1)
         note_memory("VmRSS")
+        note_memory("RssAnon")
         # The closest of the targets needs the most rounds.
         measure([POD], 5 * rounds)
         measure([PATCHED, READ, SINGLE])

@@ -13,15 +13,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def prepare(*tools: str, symbols: bool = False) -> str:
+def prepare(*tools: str) -> str:
     """Installs the tools that are missing, and returns the proxy's binary."""
 
     def output(*command: str | Path) -> str:
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
     os.environ["PATH"] = output(ROOT / "tests/tools", "openssl", *tools)
-    flags = ["-Cstrip=none"] if symbols else []
-    return os.path.abspath(os.environ.get("FAILOPEN_BIN") or output(ROOT / "deploy/build-binary", *flags))
+    return os.path.abspath(os.environ.get("FAILOPEN_BIN") or output(ROOT / "deploy/build-binary"))
 
 
 def admin_get(port: int, route: str) -> str:
