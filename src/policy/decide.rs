@@ -99,8 +99,8 @@ impl Case<'_> {
         }
         let decision = self.amend(verdict);
         if !verdict.is_internal_error() {
-            let identity = fallback.remember().and_then(|_| Identity::of(self.subject));
-            let remember = identity.map(|identity| (identity.key, identity.remember(verdict)));
+            let remember =
+                self.identity().map(|identity| (identity.key, identity.remember(verdict)));
             Plan { decision, remember, health: Some(Health::Answering), ..Plan::default() }
         } else if decision.is_none() && fallback.covers(Cause::InternalError) {
             self.on_failure(Cause::InternalError, self.clear())
@@ -165,16 +165,21 @@ impl Case<'_> {
         Decision::refuse(self.rule, self.subject, then, decision.trigger, Some(reason))
     }
 
+    /// What the review is remembered by, if the rule remembers.
+    fn identity(&self) -> Option<Identity> {
+        self.rule.fallback.remember().and_then(|_| Identity::of(self.subject))
+    }
+
     /// The webhook may have denied what it once allowed.
     fn forget_allow(&self) -> Option<(Key, Option<Remembered>)> {
         self.clear().ok()?;
-        let key = self.rule.fallback.remember().and_then(|_| Identity::of(self.subject))?.key;
+        let key = self.identity()?.key;
         (self.state.recall)(&key)?.allows().then_some((key, None))
     }
 
     /// A remembered verdict passes through `waive` and `protect` as they stand today.
     fn recall(&self, _: Cleared) -> Option<Verdict> {
-        let identity = self.rule.fallback.remember().and_then(|_| Identity::of(self.subject))?;
+        let identity = self.identity()?;
         let verdict = (self.state.recall)(&identity.key)?.fit_to(identity)?;
         self.amend(&verdict).map_or(Some(verdict), |amended| amended.verdict)
     }

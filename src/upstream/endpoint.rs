@@ -85,15 +85,15 @@ impl Endpoint {
                 None => Box::pin(self.connect(outgoing.stop)).await?,
             };
             let called = connection.exchange(outgoing, &self.authority).await;
-            match called.as_ref().err().map(|failed| &failed.failure) {
-                Some(Failure::Stopped(_)) if connection.was_silent() => return called,
-                Some(Failure::Http(_))
+            match called.as_ref().map_err(|failed| &failed.failure) {
+                Err(Failure::Stopped(_)) if connection.was_silent() => return called,
+                Err(Failure::Http(_))
                     if connection.was_silent() && suspicion.0.take().is_some() =>
                 {
                     continue;
                 }
-                Some(_) if !connection.is_usable() => {}
-                None if called.as_ref().is_ok_and(|answered| is_last(&answered.reply)) => {}
+                Err(_) if !connection.is_usable() => {}
+                Ok(answered) if is_last(&answered.reply) => {}
                 _ => self.idle.lock().push((connection, Instant::now())),
             }
             suspicion.0 = None;

@@ -68,7 +68,7 @@ impl Backend {
         pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
         let mut waiting = Vec::new();
         for pod in &pods {
-            if let Some(proxy) = containers(&pod.spec).find(|it| flag(it, "--config").is_some()) {
+            if let Some((proxy, _)) = find_proxy(&pod.spec) {
                 waiting.extend(Waiting::read(cluster, &base, pod, &proxy.name).await);
             }
         }
@@ -77,9 +77,7 @@ impl Backend {
         let mut members = Vec::new();
         for pod in pods {
             let spec = pod.spec;
-            let proxy = match containers(&spec)
-                .find_map(|container| Some((container, flag(container, "--config")?)))
-            {
+            let proxy = match find_proxy(&spec) {
                 Some((container, path)) => Some(Proxy {
                     container: container.clone(),
                     config: read_config(cluster, &base, &spec, container, path).await,
@@ -119,6 +117,11 @@ impl Member {
 
 pub(super) fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     spec.containers.iter().chain(spec.init_containers.iter().flatten())
+}
+
+/// The proxy's container, and the path of its configuration.
+fn find_proxy(spec: &PodSpec) -> Option<(&Container, &str)> {
+    containers(spec).find_map(|container| Some((container, flag(container, "--config")?)))
 }
 
 /// The value of a flag, in a container that runs `failopen serve`.

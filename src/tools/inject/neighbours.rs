@@ -79,16 +79,21 @@ pub(super) fn make_room(
 }
 
 /// Undoes the narrowing of `object`'s selectors for the standbys of the Services that `is_meant`.
-pub(super) fn restore(object: &mut Value, is_meant: impl Fn(&str) -> bool) {
+/// Says whether there was any.
+pub(super) fn restore(object: &mut Value, is_meant: impl Fn(&str) -> bool) -> bool {
+    let mut changed = false;
     for pointer in selectors(object) {
         if let Some(selector) = object.pointer_mut(&pointer) {
+            let before = selector.clone();
             remove_items(selector, "matchExpressions", |test| {
                 test["key"] == STANDBY_LABEL
                     && test["operator"] == "NotIn"
                     && is_meant(text(&test["values"][0]))
             });
+            changed |= *selector != before;
         }
     }
+    changed
 }
 
 /// Pointers to the selectors in `object` that count pods or scrape them.

@@ -30,8 +30,8 @@ fn record(object: &Value, service: Option<&str>) -> Result<Option<Value>, String
     })
 }
 
-fn restore_selectors(object: &mut Value, service: Option<&str>) {
-    neighbours::restore(object, |name| service.is_none_or(|service| is_named(name, service)));
+fn restore_selectors(object: &mut Value, service: Option<&str>) -> bool {
+    neighbours::restore(object, |name| service.is_none_or(|service| is_named(name, service)))
 }
 
 /// Undoes the injection for `service`, or all of them.
@@ -39,8 +39,7 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
     let (mut summary, mut left_out) = (Vec::new(), BTreeMap::<String, Vec<String>>::new());
     let (mut has_proxies, mut has_routes) = (false, false);
     for object in &mut stream.objects {
-        let (title, before) = (title(object), object.clone());
-        restore_selectors(object, service);
+        let (title, mut changed) = (title(object), restore_selectors(object, service));
         if let Some(record) = record(object, service)? {
             let is_workload = WORKLOADS.contains(&text(&object["kind"]));
             has_proxies |= record["container"].is_string();
@@ -52,8 +51,9 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
             }
             has_routes |= !is_workload;
             restore_object(object, &record);
+            changed = true;
         }
-        if *object != before {
+        if changed {
             summary.push(format!("{title}: restored"));
         }
     }

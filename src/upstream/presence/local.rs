@@ -16,9 +16,10 @@ use crate::telemetry::log;
 use crate::upstream::Failure;
 use crate::upstream::endpoint::Endpoint;
 
-/// Between checks of a webhook that is not up. No webhook restarts within it, so a result this
-/// recent is current. It is also the longest that a review waits for a newer one.
+/// A probe's result this recent is current. It is also the longest that a review waits for a newer one.
 const MOMENT: Duration = Duration::from_millis(100);
+/// Between checks of a webhook that is not up.
+const CHECK_EVERY: Duration = Duration::from_millis(300);
 
 pub(in crate::upstream) struct Local {
     presence: Arc<Presence>,
@@ -78,7 +79,7 @@ impl Local {
             let wait = match (self.presence.state(), &self.probe) {
                 (State::Up, Some(probe)) => probe.config.period(),
                 (State::Up, None) => Duration::MAX,
-                _ => 3 * MOMENT,
+                _ => CHECK_EVERY,
             };
             let _ = timeout(wait, self.check_now.notified()).await;
         }
