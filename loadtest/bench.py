@@ -197,7 +197,7 @@ def report(proxies: list[Proxy]) -> bool:
         ("MiB resident when idle", [ours.memory[0]], math.inf),
         ("MiB of that which are anonymous", [ours.memory[1]], math.inf),
         ("MiB resident under the Pod load", [ours.memory[2]], 20.0),
-        ("MiB resident after the large reviews", [ours.memory[4]], 20.0),
+        ("MiB resident after the large reviews", [ours.memory[4]], 16.0),
     ]
     print("\n| | Median | Middle half of the rounds | At most | |\n|---|---|---|---|---|")
     for title, values, limit in targets:
