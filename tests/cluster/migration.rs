@@ -13,10 +13,10 @@ async fn add_and_remove(label: &str, target: Value, port_name: Value) {
     let mut site = Installation::new(label, 2).await;
     site.edit("Service", |service| service["spec"]["ports"][0]["targetPort"] = target);
     let port = merged(json!({"containerPort": 9443}), &json!({"name": port_name}));
-    site.edit_container(json!({
-        "ports": [port], "readinessProbe": {"tcpSocket": {"port": 9443}},
-        "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},
-    }));
+    site.edit_container(
+        json!({"ports": [port], "lifecycle": {"preStop": {"sleep": {"seconds": 5}}}}),
+    );
+    site.add_probes();
     site.add_steady_entry();
     site.install(&site.manifests).await;
     let adding = ["--prepare", ""]

@@ -66,7 +66,8 @@ async fn assert_cut_off(
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_standby_that_is_cut_off_leaves_the_service() {
-    let site = Installation::new("cut", 1).await;
+    let mut site = Installation::new("cut", 1).await;
+    site.add_probes();
     site.install(&site.injected(
         "--standby=1",
         "rules: [{name: r, timeout: 4s, breaker: {after: 1}, fallback: allow}]",
@@ -96,7 +97,8 @@ async fn a_standby_that_is_cut_off_leaves_the_service() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn what_looks_like_an_outage_stops_counting_as_one_when_kubernetes_does_not_confirm_it() {
-    let site = Installation::new("unconfirmed", 1).await;
+    let mut site = Installation::new("unconfirmed", 1).await;
+    site.add_probes();
     site.install(&site.injected("--standby=1", ALLOWING)).await;
     site.settle("webhook-standby").await;
     let assert_cut_off =
@@ -117,7 +119,8 @@ async fn what_looks_like_an_outage_stops_counting_as_one_when_kubernetes_does_no
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_chart_pod_needs_no_dns_and_is_not_ready_while_it_is_cut_off() {
-    let site = Installation::new("chart", 1).await;
+    let mut site = Installation::new("chart", 1).await;
+    site.add_probes();
     site.install(&site.manifests).await;
     site.store("proxy-cert", &site.ca, &site.ca.issue("proxy.chart.svc")).await;
     let install = |host: &str| {
