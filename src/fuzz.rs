@@ -5,9 +5,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 
-use crate::admission::{
-    Answer, Ending, Evidence, Received, Review, Verdict, check_allow, check_envelope,
-};
+use crate::admission::{Answer, Ending, Evidence, Received, Review, Verdict};
 use crate::config::{self, Config};
 use crate::policy::{self, Cause, Outcome, Selected, StateView, Subject};
 
@@ -29,7 +27,7 @@ static CONFIG: LazyLock<Config> = LazyLock::new(|| {
 
 /// Whatever we answer for a review, we would accept from a webhook.
 fn decide(review: &Review, verdict: Option<&Verdict>) {
-    let subject = Subject { review, path: "/", namespace_labels: None, oversized: false };
+    let subject = Subject { review, path: "/", namespace_labels: None, too_heavy: None };
     let rule = &CONFIG.rules[0];
     rule.fit(&subject);
     let decide = |outcome, state| {
@@ -50,21 +48,19 @@ fn decide(review: &Review, verdict: Option<&Verdict>) {
 }
 
 pub fn review(data: &[u8]) {
-    check_envelope(data);
     if let Some(review) = Review::read(&Bytes::copy_from_slice(data)) {
         decide(&review, None);
         decide(&review, Some(&Verdict::allow()));
-        assert!(
-            review.to_dry_run().is_some()
-                || review.objects().is_none()
-                || str::from_utf8(data).is_err()
-        );
+        if review.objects().is_some() {
+            assert!(serde_json::from_slice::<serde::de::IgnoredAny>(data).is_ok());
+            let dry_run = Review::read(&review.to_dry_run().expect("a dry run").into());
+            assert!(dry_run.is_some_and(|it| it.is_dry_run()));
+        }
     }
 }
 
 /// The input as a webhook's answer, plain and labelled gzip, and as its patch.
 pub fn answer(data: &[u8]) {
-    check_allow(data, &POD);
     let gzip = HeaderMap::from_iter([(
         http::header::CONTENT_ENCODING,
         http::HeaderValue::from_static("gzip"),

@@ -15,7 +15,7 @@ use serde_saphyr::DuplicateKeyPolicy;
 
 use super::fields::Fields;
 use super::review::Version;
-use super::{Review, Verdict, json, protobuf, usual};
+use super::{Review, Verdict, json, protobuf};
 use crate::text;
 
 /// The most that is inflated, or parsed as YAML, to judge one answer.
@@ -79,13 +79,9 @@ impl Answer {
         } else if !intact {
             return Err(Defect::Gzip);
         }
-        let verdict = usual::allow(&body, review).map_or_else(|| verdict(review, &body), Ok)?;
+        let verdict = verify(decode(&body, review.version).ok_or(Defect::NotAReview)?, review)?;
         if has_usable_type(headers) { Ok(Self::Verdict(verdict)) } else { Err(Defect::ContentType) }
     }
-}
-
-pub(super) fn verdict(review: &Review, body: &[u8]) -> Result<Verdict, Defect> {
-    verify(decode(body, review.version).ok_or(Defect::NotAReview)?, review)
 }
 
 /// How long the apiserver would wait before it called again (`client-go/rest/with_retry.go`).
@@ -123,10 +119,10 @@ pub(super) fn decode(body: &[u8], version: Version) -> Option<Fields> {
     if let Some(message) = body.strip_prefix(protobuf::MAGIC) {
         return protobuf::decode(message, version);
     }
-    let text = text::decode(body).0;
     if is_json(body) {
-        return Fields::from_json(&text);
+        return Fields::from_json(body);
     }
+    let text = text::decode(body).0;
     let options = serde_saphyr::options! {
         duplicate_keys: DuplicateKeyPolicy::LastWins,
         legacy_octal_numbers: true,
@@ -134,7 +130,7 @@ pub(super) fn decode(body: &[u8], version: Version) -> Option<Fields> {
     };
     let documents: Vec<serde_json::Value> =
         serde_saphyr::from_str_multiple_with_options(&text, options).ok()?;
-    Fields::from_json(&documents.first()?.to_string())
+    Fields::from_json(documents.first()?.to_string().as_bytes())
 }
 
 /// The checks of `webhook/request/admissionreview.go` and `webhook/mutating/dispatcher.go`.
@@ -168,15 +164,15 @@ pub(super) fn verify(fields: Fields, review: &Review) -> Result<Verdict, Defect>
     Ok(verdict)
 }
 
-pub(super) fn has_operations(patch: &[u8]) -> Result<bool, Defect> {
-    let text = String::from_utf8_lossy(patch);
-    if text.trim_ascii() == "null" {
+fn has_operations(patch: &[u8]) -> Result<bool, Defect> {
+    if patch.trim_ascii() == b"null" {
         return Ok(false);
     }
-    json::elements(&text)
-        .filter(|operations| operations.iter().all(|op| *op == "null" || op.starts_with('{')))
-        .map(|operations| !operations.is_empty())
-        .ok_or(Defect::PatchSyntax)
+    let mut has_any = false;
+    let is_operation = |op: &[u8]| op == b"null" || op.starts_with(b"{");
+    json::elements(patch, |op| is_operation(op).then(|| has_any = true))
+        .ok_or(Defect::PatchSyntax)?;
+    Ok(has_any)
 }
 
 /// The grammar of Go's `mime.ParseMediaType`.

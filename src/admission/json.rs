@@ -1,86 +1,188 @@
-//! Walks JSON one level at a time, so that nesting depth never matters.
+//! Walks JSON text without building anything, so that neither its size nor its depth matters.
+//!
+//! serde_json reads and skips every value. This only steps from one member to the next, which lets
+//! a read stop half way and go on later.
 
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
-use serde_json::value::RawValue;
+use serde::de::{Deserialize, Deserializer, IgnoredAny, Visitor};
 
-/// The members of a JSON object in document order, duplicates included.
-pub(crate) type Members<'a> = Vec<(Cow<'a, str>, &'a str)>;
+/// A string without its escapes.
+pub(crate) type Key<'a> = Cow<'a, [u8]>;
 
-/// The members of `text`, each value still as text; `None` unless it is exactly one object.
-pub(crate) fn members(text: &str) -> Option<Members<'_>> {
-    let mut reader = serde_json::Deserializer::from_str(text);
-    let members = reader.deserialize_map(MembersVisitor).ok()?;
-    reader.end().ok()?;
-    Some(members)
+/// Each method returns `None` where the text is not what it expects.
+pub(super) struct Reader<'a> {
+    text: &'a [u8],
+    pub(super) place: Place,
 }
 
-/// The elements of `text`, each still as text; `None` unless it is exactly one array.
-pub(crate) fn elements(text: &str) -> Option<Vec<&str>> {
-    let elements: Vec<&RawValue> = serde_json::from_str(text).ok()?;
-    Some(elements.into_iter().map(RawValue::get).collect())
+#[derive(Clone, Copy, Default)]
+pub(super) struct Place {
+    pub(super) offset: usize,
+    /// A bracket has just opened, so no comma is due.
+    is_first: bool,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(text: &'a [u8]) -> Self {
+        Self::resume(text, Place::default())
+    }
+
+    pub(super) fn resume(text: &'a [u8], place: Place) -> Self {
+        Self { text, place }
+    }
+
+    /// The first byte of what comes next.
+    pub(super) fn peek(&mut self) -> Option<u8> {
+        loop {
+            match *self.text.get(self.place.offset)? {
+                b' ' | b'\t' | b'\r' | b'\n' => self.place.offset += 1,
+                byte => return Some(byte),
+            }
+        }
+    }
+
+    pub(super) fn take(&mut self, token: u8) -> Option<()> {
+        self.peek().filter(|next| *next == token)?;
+        self.place = Place { offset: self.place.offset + 1, is_first: b"{[".contains(&token) };
+        Some(())
+    }
+
+    pub(super) fn parse<T: Deserialize<'a>>(&mut self) -> Option<T> {
+        let rest = &self.text[self.place.offset..];
+        let mut values = serde_json::Deserializer::from_slice(rest).into_iter();
+        let value = values.next()?.ok()?;
+        self.place = Place { offset: self.place.offset + values.byte_offset(), is_first: false };
+        Some(value)
+    }
+
+    /// The next value, as text.
+    pub(super) fn skip(&mut self) -> Option<&'a [u8]> {
+        self.peek()?;
+        let start = self.place.offset;
+        self.parse().map(|IgnoredAny| &self.text[start..self.place.offset])
+    }
+
+    /// The key of an object's next member, or `Some(None)` past its closing brace.
+    pub(super) fn next_key(&mut self) -> Option<Option<Key<'a>>> {
+        if !self.has_more(b'}')? {
+            return Some(None);
+        }
+        let key = self.string()?;
+        self.take(b':').map(|()| Some(key))
+    }
+
+    /// Hands each member of an object to `read`, which must take the member's value.
+    pub(super) fn object(
+        &mut self,
+        mut read: impl FnMut(&mut Self, Key<'a>) -> Option<()>,
+    ) -> Option<()> {
+        self.take(b'{')?;
+        while let Some(key) = self.next_key()? {
+            read(self, key)?;
+        }
+        Some(())
+    }
+
+    /// As [`Self::object`], for an array.
+    pub(super) fn array(&mut self, mut read: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
+        self.take(b'[')?;
+        while self.has_more(b']')? {
+            read(self)?;
+        }
+        Some(())
+    }
+
+    pub(super) fn end(&mut self) -> Option<()> {
+        self.peek().is_none().then_some(())
+    }
+
+    fn string(&mut self) -> Option<Key<'a>> {
+        // Asked for bytes, serde_json would take an array of numbers as well.
+        self.peek().filter(|next| *next == b'"')?;
+        self.parse().map(|Unescaped(bytes)| bytes)
+    }
+
+    fn has_more(&mut self, closing: u8) -> Option<bool> {
+        match self.take(closing) {
+            Some(()) => Some(false),
+            None if self.place.is_first => Some(true),
+            None => self.take(b',').map(|()| true),
+        }
+    }
+}
+
+/// Visits an object's members in order, duplicates included, each value still as text. `None`
+/// unless `text` is exactly one object and every visit succeeds.
+pub(super) fn members<'a>(
+    text: &'a [u8],
+    mut visit: impl FnMut(Key<'a>, &'a [u8]) -> Option<()>,
+) -> Option<()> {
+    let mut reader = Reader::new(text);
+    reader.object(|reader, key| visit(key, reader.skip()?))?;
+    reader.end()
+}
+
+/// As [`members`], for an array.
+pub(super) fn elements<'a>(
+    text: &'a [u8],
+    mut visit: impl FnMut(&'a [u8]) -> Option<()>,
+) -> Option<()> {
+    let mut reader = Reader::new(text);
+    reader.array(|reader| visit(reader.skip()?))?;
+    reader.end()
 }
 
 /// The string that `text` spells. As in Go, a lone surrogate is replaced and not refused.
-pub(crate) fn string(text: &str) -> Option<Cow<'_, str>> {
-    // Asked for bytes, serde_json would take an array of numbers as well.
-    text.starts_with('"').then(|| serde_json::from_str::<Lossy>(text).ok()).flatten().map(|s| s.0)
+pub(super) fn string(text: &[u8]) -> Option<Cow<'_, str>> {
+    Some(match Reader::new(text).string()? {
+        Cow::Borrowed(bytes) => String::from_utf8_lossy(bytes),
+        Cow::Owned(bytes) => String::from_utf8_lossy(&bytes).into_owned().into(),
+    })
 }
 
-/// The object `text` with the given members set, and all others as they were.
-pub(crate) fn with_members(text: &str, changes: &[(&str, &str)]) -> Option<String> {
-    let members = members(text)?;
-    let kept = members.iter().map(|(key, value)| (key.as_ref(), *value));
-    let kept = kept.filter(|(key, _)| changes.iter().all(|(changed, _)| changed != key));
-    let pairs: Vec<String> = kept
-        .chain(changes.iter().copied())
-        .map(|(key, value)| format!("{}:{value}", serde_json::Value::from(key)))
-        .collect();
-    Some(format!("{{{}}}", pairs.join(",")))
-}
+struct Unescaped<'a>(Key<'a>);
 
-struct MembersVisitor;
-
-impl<'de> Visitor<'de> for MembersVisitor {
-    type Value = Members<'de>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut members = Vec::new();
-        while let Some((key, value)) = map.next_entry::<Lossy, &RawValue>()? {
-            members.push((key.0, value.get()));
-        }
-        Ok(members)
-    }
-}
-
-struct Lossy<'a>(Cow<'a, str>);
-
-impl<'de> Deserialize<'de> for Lossy<'de> {
+impl<'de> Deserialize<'de> for Unescaped<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_bytes(LossyVisitor)
+        deserializer.deserialize_bytes(UnescapedVisitor)
     }
 }
 
-struct LossyVisitor;
+struct UnescapedVisitor;
 
-impl<'de> Visitor<'de> for LossyVisitor {
-    type Value = Lossy<'de>;
+impl<'de> Visitor<'de> for UnescapedVisitor {
+    type Value = Unescaped<'de>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a string")
     }
 
     fn visit_borrowed_bytes<E>(self, bytes: &'de [u8]) -> Result<Self::Value, E> {
-        Ok(Lossy(String::from_utf8_lossy(bytes)))
+        Ok(Unescaped(bytes.into()))
     }
 
     fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Self::Value, E> {
-        Ok(Lossy(String::from_utf8_lossy(bytes).into_owned().into()))
+        Ok(Unescaped(bytes.to_vec().into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::Value;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 20_000, ..crate::fixtures::seeded() })]
+
+        #[test]
+        fn it_takes_what_serde_json_takes(text in r#"[\[{]("a":|"a"|1|null|\{\}|[\[\]{},,: \x0c]){0,7}[\]}]"#) {
+            let parsed = serde_json::from_str::<Value>(&text).unwrap_or_default();
+            prop_assert_eq!(members(text.as_bytes(), |_, _| Some(())).is_some(), parsed.is_object());
+            prop_assert_eq!(elements(text.as_bytes(), |_| Some(())).is_some(), parsed.is_array());
+        }
     }
 }

@@ -3,17 +3,16 @@
 mod answer;
 mod evidence;
 mod fields;
-pub(crate) mod json;
-mod patch;
+mod json;
+mod objects;
+pub(crate) mod patch;
 mod protobuf;
 mod review;
-mod usual;
+pub(crate) mod tree;
 mod verdict;
 
 pub(crate) use answer::{Answer, Defect, retry_after};
 pub(crate) use evidence::{Doubt, Ending, Evidence, Received};
-pub(crate) use patch::{Patch, PatchError};
-pub(crate) use review::{Objects, Request, Resource, Review};
-#[cfg(fuzzing)]
-pub(crate) use usual::{check_allow, check_envelope};
+pub(crate) use objects::{Metadata, Objects};
+pub(crate) use review::{Request, Resource, Review};
 pub(crate) use verdict::{Verdict, status_body};

@@ -3,16 +3,16 @@
 //! The apiserver uses `evanphx/json-patch` v4, which is looser than RFC 6902: it takes negative
 //! indexes, an absent `value` as null, and `replace` or `copy` of an absent key.
 
-use serde_json::Value;
+use serde::{Serialize, Serializer};
 
-use crate::text;
+use super::json;
+use super::tree::{Allowance, Content, DEEPEST, Node, TooComplex};
 
 /// Each `copy` can double the object. The apiserver bounds them at about this too.
 const MOST_COPIED_BYTES: usize = 3 << 20;
-/// Values are walked recursively, so a patch must not build one deeper than a parse would.
-const DEEPEST: usize = 128;
 
-pub(crate) struct Patch(Vec<Operation>);
+/// About what a new member or element takes.
+const ADDED_BYTES: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum PatchError {
@@ -27,105 +27,216 @@ pub(crate) enum PatchError {
 use PatchError::{DoesNotApply, Untriable};
 
 /// Unescaped keys and indexes. Empty for the whole object.
-type Path = Vec<String>;
+pub(crate) type Path = Vec<String>;
 
-enum Operation {
-    Add(Path, Value),
-    Remove(Path),
-    Replace(Path, Value),
-    Test(Path, Value),
-    Move { from: Path, to: Path },
-    Copy { from: Path, to: Path },
+#[derive(Clone, Serialize)]
+#[serde(tag = "op", rename_all = "lowercase")]
+pub(crate) enum Operation<'a> {
+    Add {
+        #[serde(serialize_with = "pointer")]
+        path: Path,
+        value: Node<'a>,
+    },
+    Remove {
+        #[serde(serialize_with = "pointer")]
+        path: Path,
+    },
+    Replace {
+        #[serde(serialize_with = "pointer")]
+        path: Path,
+        value: Node<'a>,
+    },
+    Test {
+        #[serde(serialize_with = "pointer")]
+        path: Path,
+        value: Node<'a>,
+    },
+    Move {
+        #[serde(serialize_with = "pointer")]
+        from: Path,
+        #[serde(serialize_with = "pointer")]
+        path: Path,
+    },
+    Copy {
+        #[serde(serialize_with = "pointer")]
+        from: Path,
+        #[serde(serialize_with = "pointer")]
+        path: Path,
+    },
 }
 
-impl Patch {
-    pub(crate) fn parse(patch: &[u8]) -> Result<Self, PatchError> {
-        let operations: Vec<Value> =
-            serde_json::from_str(&text::decode(patch).0).map_err(|_| Untriable)?;
-        operations
-            .into_iter()
-            .map(Operation::parse)
-            .collect::<Option<_>>()
-            .map(Self)
-            .ok_or(DoesNotApply)
-    }
+/// Visits a patch's operations in turn, and holds only one at a time.
+pub(crate) fn operations<'a>(
+    patch: &'a [u8],
+    allowance: &Allowance,
+    mut visit: impl FnMut(Operation<'a>) -> Result<(), PatchError>,
+) -> Result<(), PatchError> {
+    let mut error = Untriable;
+    let visited = json::elements(patch, |text| {
+        Operation::parse(text, allowance).and_then(&mut visit).map_err(|it| error = it).ok()
+    });
+    allowance.check(visited)?.ok_or(error)
+}
 
-    /// The paths at which it adds, replaces or removes something.
-    pub(crate) fn targets(&self) -> impl Iterator<Item = &[String]> {
-        let targets = self.0.iter().flat_map(|operation| match operation {
-            Operation::Test(..) => [None, None],
-            Operation::Move { from, to } => [Some(from), Some(to)],
-            Operation::Add(to, _)
-            | Operation::Replace(to, _)
-            | Operation::Remove(to)
-            | Operation::Copy { to, .. } => [Some(to), None],
-        });
-        targets.flatten().map(Vec::as_slice)
-    }
-
-    pub(crate) fn apply(self, mut object: Value) -> Result<Value, PatchError> {
-        let mut copied = 0;
-        for operation in self.0 {
-            let applied = match operation {
-                Operation::Add(to, value) => add(&mut object, &to, shallow(&to, value)?),
-                Operation::Replace(to, value) => replace(&mut object, &to, shallow(&to, value)?),
-                Operation::Remove(path) => remove(&mut object, &path).map(drop),
-                Operation::Test(path, value) if path.is_empty() => (object == value).then_some(()),
-                Operation::Test(path, value) => {
-                    (get(&mut object, &path) == Some(&value)).then_some(())
-                }
-                Operation::Move { from, to } => {
-                    let value = remove(&mut object, &from).ok_or(DoesNotApply)?;
-                    add(&mut object, &to, shallow(&to, value)?)
-                }
-                Operation::Copy { from, to } => {
-                    let value = get(&mut object, &from).ok_or(DoesNotApply)?.clone();
-                    copied += value.to_string().len();
-                    if copied > MOST_COPIED_BYTES {
-                        return Err(Untriable);
-                    }
-                    add(&mut object, &to, shallow(&to, value)?)
-                }
-            };
-            applied.ok_or(DoesNotApply)?;
+/// `object` after `patch`.
+pub(crate) fn apply<'a>(patch: &'a [u8], mut object: Node<'a>) -> Result<Node<'a>, PatchError> {
+    let (allowance, mut copied) = (object.allowance().clone(), 0);
+    operations(patch, &allowance, |operation| {
+        if let Operation::Copy { from, .. } = &operation {
+            copied += get(&mut object, from).map_or(0, |value| value.size());
         }
-        Ok(object)
-    }
+        if copied > MOST_COPIED_BYTES { Err(Untriable) } else { operation.apply(&mut object) }
+    })?;
+    Ok(object)
 }
 
-impl Operation {
-    fn parse(mut fields: Value) -> Option<Self> {
-        let value = fields.get_mut("value").map(Value::take);
-        let path = |key: &str| match fields[key].as_str()? {
-            "" => Some(Path::new()),
-            // Whatever comes before the first slash is ignored.
-            text => {
-                let tokens = text.split_once('/')?.1.split('/');
-                Some(tokens.map(|token| token.replace("~1", "/").replace("~0", "~")).collect())
+/// Whether `patch` applies to the JSON text `object`.
+pub(crate) fn attempt(patch: &[u8], object: &[u8]) -> Result<(), PatchError> {
+    apply(patch, Allowance::new(patch.len() + object.len()).node(object)).map(drop)
+}
+
+/// The patch as text; empty for no operations.
+pub(crate) fn encode(operations: &[Operation]) -> Option<Vec<u8>> {
+    if operations.is_empty() { Some(Vec::new()) } else { serde_json::to_vec(operations).ok() }
+}
+
+/// The operations that turn `old` into `new`.
+pub(crate) fn difference<'a>(old: &Node<'a>, new: &Node<'a>) -> Vec<Operation<'a>> {
+    fn walk<'a>(old: &Node<'a>, new: &Node<'a>, at: &mut Path, found: &mut Vec<Operation<'a>>) {
+        let mut child = |key: String, old: Option<&Node<'a>>, new: Option<&Node<'a>>| {
+            at.push(key);
+            let mut note = |operation: &dyn Fn(Path) -> Operation<'a>, node: &Node| {
+                let memory = at.iter().map(|key| key.len() + size_of::<String>()).sum::<usize>();
+                found.extend(
+                    node.allowance().spend(memory + ADDED_BYTES, 0).map(|()| operation(at.clone())),
+                );
+            };
+            match (old, new) {
+                (Some(old), Some(new)) if old.has_same_text(new) => {}
+                (Some(old), Some(new)) if are_alike(old, new) && at.len() < DEEPEST => {
+                    walk(old, new, at, found)
+                }
+                (Some(old), Some(new)) if old == new => {}
+                (Some(_), Some(new)) => {
+                    note(&|path| Operation::Replace { path, value: new.clone() }, new)
+                }
+                (None, Some(new)) => note(&|path| Operation::Add { path, value: new.clone() }, new),
+                (Some(old), None) => note(&|path| Operation::Remove { path }, old),
+                (None, None) => {}
+            }
+            at.pop();
+        };
+        for (key, value) in new.members() {
+            child(key.to_string(), old.get(&key), Some(value));
+        }
+        for (key, value) in old.members().filter(|(key, _)| new.get(key).is_none()) {
+            child(key.into(), Some(value), None);
+        }
+        let (old, new) = (old.elements(), new.elements());
+        for index in (0..new.len()).chain((new.len()..old.len()).rev()) {
+            child(index.to_string(), old.get(index), new.get(index));
+        }
+    }
+    fn are_alike(a: &Node, b: &Node) -> bool {
+        (a.is_object() && b.is_object()) || (a.is_array() && b.is_array())
+    }
+    let mut found = Vec::new();
+    match are_alike(old, new) {
+        true => walk(old, new, &mut Path::new(), &mut found),
+        false => found.push(Operation::Replace { path: Path::new(), value: new.clone() }),
+    }
+    found
+}
+
+impl<'a> Operation<'a> {
+    /// The paths at which it adds, replaces or removes something.
+    pub(crate) fn targets(&self) -> impl Iterator<Item = &Path> {
+        let targets = match self {
+            Self::Test { .. } => [None, None],
+            Self::Move { from, path } => [Some(from), Some(path)],
+            Self::Add { path, .. }
+            | Self::Replace { path, .. }
+            | Self::Remove { path }
+            | Self::Copy { path, .. } => [Some(path), None],
+        };
+        targets.into_iter().flatten()
+    }
+
+    pub(crate) fn apply(self, object: &mut Node<'a>) -> Result<(), PatchError> {
+        let applied = match self {
+            Self::Add { path, value } => add(object, &path, value),
+            Self::Replace { path, value } => replace(object, &path, value),
+            Self::Remove { path } => remove(object, &path).map(drop),
+            Self::Test { path, value } if path.is_empty() => (*object == value).then_some(()),
+            Self::Test { path, value } => get(object, &path).filter(|it| *it == value).map(drop),
+            Self::Move { from, path } => {
+                let value = remove(object, &from).ok_or(DoesNotApply)?;
+                add(object, &path, shallow(value, &from, &path)?)
+            }
+            Self::Copy { from, path } => {
+                let value = get(object, &from).ok_or(DoesNotApply)?;
+                add(object, &path, shallow(value, &from, &path)?)
             }
         };
-        let to = path("path")?;
-        Some(match fields["op"].as_str()? {
-            "add" => Self::Add(to, value.unwrap_or_default()),
-            "remove" => Self::Remove(to),
-            "replace" => Self::Replace(to, value.unwrap_or_default()),
-            "test" => Self::Test(to, value?),
-            "move" => Self::Move { from: path("from")?, to },
-            "copy" => Self::Copy { from: path("from")?, to },
-            _ => return None,
+        applied.ok_or(DoesNotApply)
+    }
+
+    fn parse(text: &'a [u8], allowance: &Allowance) -> Result<Self, PatchError> {
+        let [mut op, mut path, mut from, mut value] = [None; 4];
+        let members = json::members(text, |key, text| {
+            match &*key {
+                b"op" => op = Some(text),
+                b"path" => path = Some(text),
+                b"from" => from = Some(text),
+                b"value" => value = Some(text),
+                _ => {}
+            }
+            Some(())
+        });
+        members.ok_or(DoesNotApply)?;
+        let tokens =
+            |text: Option<&[u8]>| match &*text.and_then(json::string).ok_or(DoesNotApply)? {
+                "" => Ok(Path::new()),
+                text if text.matches('/').count() > DEEPEST => Err(Untriable),
+                // Whatever comes before the first slash is ignored.
+                text => {
+                    let tokens = text.split_once('/').ok_or(DoesNotApply)?.1.split('/');
+                    Ok(tokens.map(|token| token.replace("~1", "/").replace("~0", "~")).collect())
+                }
+            };
+        let (path, has_value) = (tokens(path)?, value.is_some());
+        let value = allowance.node(value.unwrap_or(b"null"));
+        Ok(match op.and_then(json::string).as_deref() {
+            Some("add") => Self::Add { path, value },
+            Some("remove") => Self::Remove { path },
+            Some("replace") => Self::Replace { path, value },
+            Some("test") if has_value => Self::Test { path, value },
+            Some("move") => Self::Move { from: tokens(from)?, path },
+            Some("copy") => Self::Copy { from: tokens(from)?, path },
+            _ => return Err(DoesNotApply),
         })
     }
 }
 
-fn shallow(path: &[String], value: Value) -> Result<Value, PatchError> {
-    fn depth(value: &Value) -> usize {
-        match value {
-            Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-            Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
-            _ => 0,
-        }
+impl From<TooComplex> for PatchError {
+    fn from(_: TooComplex) -> Self {
+        Untriable
     }
-    if path.len() + depth(&value) <= DEEPEST { Ok(value) } else { Err(Untriable) }
+}
+
+/// As an RFC 6901 pointer.
+pub(crate) fn spell(path: &[String]) -> String {
+    path.iter().flat_map(|key| ["/".into(), key.replace('~', "~0").replace('/', "~1")]).collect()
+}
+
+fn pointer<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&spell(path))
+}
+
+/// Only a value that goes further down can make the tree deeper.
+fn shallow<'a>(value: Node<'a>, from: &Path, to: &Path) -> Result<Node<'a>, PatchError> {
+    let fits = to.len() <= from.len() || to.len() + value.depth() <= DEEPEST;
+    if fits { Ok(value) } else { Err(Untriable) }
 }
 
 /// One of `length` places. A negative index counts from the end.
@@ -136,49 +247,68 @@ fn index(token: &str, length: usize) -> Option<usize> {
     }
 }
 
-/// The value that holds the end of `path`, and its key or index there.
-fn parent<'a, 'p>(object: &'a mut Value, path: &'p [String]) -> Option<(&'a mut Value, &'p str)> {
+/// What holds the end of `path`, and its key or index there.
+fn parent<'t, 'a, 'p>(
+    object: &'t mut Node<'a>,
+    path: &'p [String],
+) -> Option<(&'t mut Content<'a>, &'p str)> {
     let (last, parents) = path.split_last()?;
-    let parent = parents.iter().try_fold(object, |value, token| match value {
-        Value::Array(items) => index(token, items.len()).map(|index| &mut items[index]),
-        other => other.get_mut(token),
+    let parent = parents.iter().try_fold(object, |node, token| match node.content_mut()? {
+        Content::Array(items) => index(token, items.len()).map(|index| &mut items[index]),
+        Content::Object(members) => members.get_mut(token.as_bytes()),
+        Content::Scalar => None,
     })?;
-    Some((parent, last))
+    Some((parent.content_mut()?, last))
 }
 
-fn get<'a>(object: &'a mut Value, path: &[String]) -> Option<&'a Value> {
+fn get<'a>(object: &mut Node<'a>, path: &[String]) -> Option<Node<'a>> {
+    let null = object.allowance().node(b"null");
     match parent(object, path)? {
-        (Value::Object(members), key) => Some(members.get(key).unwrap_or(&Value::Null)),
-        (Value::Array(items), token) => items.get(index(token, items.len())?),
+        (Content::Object(members), key) => {
+            Some(members.get(key.as_bytes()).map_or(null, Node::clone))
+        }
+        (Content::Array(items), token) => items.get(index(token, items.len())?).cloned(),
         _ => None,
     }
 }
 
-fn add(object: &mut Value, path: &[String], value: Value) -> Option<()> {
+fn add<'a>(object: &mut Node<'a>, path: &[String], value: Node<'a>) -> Option<()> {
     match parent(object, path)? {
-        (Value::Object(members), key) => drop(members.insert(key.into(), value)),
-        (Value::Array(items), "-") => items.push(value),
-        (Value::Array(items), token) => items.insert(index(token, items.len() + 1)?, value),
+        (Content::Object(members), key) => {
+            value.allowance().spend(ADDED_BYTES + key.len(), 0)?;
+            members.insert(key.as_bytes().to_vec().into(), value);
+        }
+        (Content::Array(items), token) => {
+            let index = if token == "-" { items.len() } else { index(token, items.len() + 1)? };
+            // The elements behind it have to move.
+            value.allowance().spend(ADDED_BYTES, items.len() - index)?;
+            items.insert(index, value);
+        }
         _ => return None,
     }
     Some(())
 }
 
-fn replace(object: &mut Value, path: &[String], value: Value) -> Option<()> {
+fn replace<'a>(object: &mut Node<'a>, path: &[String], value: Node<'a>) -> Option<()> {
     if path.is_empty() {
         return (value.is_object() || value.is_array()).then(|| *object = value);
     }
     match parent(object, path)? {
-        (Value::Object(_), _) => add(object, path, value),
-        (Value::Array(items), token) => index(token, items.len()).map(|index| items[index] = value),
-        _ => None,
+        (Content::Array(items), token) => {
+            index(token, items.len()).map(|index| items[index] = value)
+        }
+        _ => add(object, path, value),
     }
 }
 
-fn remove(object: &mut Value, path: &[String]) -> Option<Value> {
+fn remove<'a>(object: &mut Node<'a>, path: &[String]) -> Option<Node<'a>> {
     match parent(object, path)? {
-        (Value::Object(members), key) => members.swap_remove(key),
-        (Value::Array(items), token) => Some(items.remove(index(token, items.len())?)),
+        (Content::Object(members), key) => members.remove(key.as_bytes()),
+        (Content::Array(items), token) => {
+            let index = index(token, items.len())?;
+            items[index].allowance().spend(0, items.len() - index)?;
+            Some(items.remove(index))
+        }
         _ => None,
     }
 }
@@ -186,13 +316,15 @@ fn remove(object: &mut Value, path: &[String]) -> Option<Value> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::fixtures;
 
     fn patched(object: Value, patch: &Value) -> Result<Value, PatchError> {
-        Patch::parse(patch.to_string().as_bytes())?.apply(object)
+        let (object, patch) = (object.to_string(), patch.to_string());
+        let allowance = Allowance::new(object.len() + patch.len());
+        apply(patch.as_bytes(), allowance.node(object.as_bytes())).map(|node| json!(node))
     }
 
     /// `tests/cluster/patches.rs` puts the same kinds of patch to a real apiserver.
@@ -234,8 +366,28 @@ mod tests {
         }
     }
 
+    #[test]
+    fn to_move_a_large_value_costs_no_more_than_a_small_one() {
+        let object = json!({"a": vec![json!({"k": 1}); 20_000], "b": {}});
+        let moves = [("/a", "/b/c"), ("/b/c", "/a")]
+            .map(|(from, path)| json!({"op": "move", "from": from, "path": path}));
+        let patch: Value = moves.iter().cycle().take(20_000).cloned().collect();
+        assert_eq!(patched(object.clone(), &patch), Ok(object), "it stays within its allowance");
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 2000, ..fixtures::seeded() })]
+
+        #[test]
+        fn a_difference_turns_one_value_into_the_other(
+            mut old in fixtures::json_value(), new in fixtures::json_value(),
+        ) {
+            let (texts, allowance) = ([old.to_string(), new.to_string()], Allowance::new(0));
+            let [a, b] = texts.each_ref().map(|text| allowance.node(text.as_bytes()));
+            let patch: json_patch::Patch = serde_json::from_value(json!(difference(&a, &b))).unwrap();
+            json_patch::patch(&mut old, &patch).unwrap();
+            prop_assert_eq!(old, new);
+        }
 
         #[test]
         fn what_rfc_6902_applies_gives_the_same_object(

@@ -1,22 +1,50 @@
 //! Reads an `AdmissionReview` request, no further than the caller needs.
 
-use std::collections::BTreeMap;
-use std::sync::{LazyLock, OnceLock};
+use std::borrow::Cow;
+use std::sync::OnceLock;
 
 use bytes::Bytes;
 use compact_str::CompactString;
-use memchr::memmem::Finder;
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+use serde::Deserialize;
 
-use super::{json, usual};
+use super::Objects;
+use super::json::{self, Place, Reader};
+use super::objects::once;
 
-/// One admission review. The envelope is read at once, the objects on first use.
+/// The members of a request that [`Request`] is made of.
+pub(super) const ENVELOPE_KEYS: [&[u8]; 8] = [
+    b"uid",
+    b"resource",
+    b"subResource",
+    b"requestResource",
+    b"name",
+    b"namespace",
+    b"operation",
+    b"userInfo",
+];
+
+/// No authenticator gives as many. A request with more is forwarded as if it were no review.
+const MOST_GROUPS: usize = 65_536;
+
+/// One admission review. The envelope is read at once. The objects are read on first use, from
+/// where that read stopped.
 pub(crate) struct Review {
     pub(crate) version: Version,
     pub(crate) request: Request,
     body: Bytes,
+    rest: Rest,
     objects: OnceLock<Option<Box<Objects>>>,
+}
+
+/// Where to go on reading.
+#[derive(Clone, Copy)]
+pub(super) struct Rest {
+    /// The offset of the request's opening brace.
+    pub(super) request: usize,
+    /// Before a member of the request.
+    pub(super) place: Place,
+    /// The envelope's read stopped at `place`, so what follows may still contradict it.
+    pub(super) is_unseen: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
@@ -27,22 +55,17 @@ pub(crate) enum Version {
     V1beta1,
 }
 
-/// The fields that the apiserver writes before `object`.
-#[derive(Debug, Deserialize, PartialEq)]
-#[serde(rename_all = "camelCase")]
+/// The envelope: the fields that the apiserver writes before `object`.
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct Request {
     pub(crate) uid: CompactString,
     pub(crate) resource: Resource,
-    #[serde(default, deserialize_with = "nullable")]
     pub(crate) sub_resource: CompactString,
     /// What the caller asked for, before `matchPolicy: Equivalent` converted it.
     pub(crate) request_resource: Option<Resource>,
-    #[serde(default, deserialize_with = "nullable")]
     pub(crate) name: CompactString,
-    #[serde(default, deserialize_with = "nullable")]
     pub(crate) namespace: CompactString,
     pub(crate) operation: CompactString,
-    #[serde(default, deserialize_with = "nullable")]
     pub(crate) user_info: User,
 }
 
@@ -54,44 +77,10 @@ pub(crate) struct Resource {
     pub(crate) resource: CompactString,
 }
 
-#[derive(Debug, Default, Deserialize, PartialEq)]
-#[serde(default)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct User {
     pub(crate) username: CompactString,
-    #[serde(deserialize_with = "nullable")]
     pub(crate) groups: Vec<CompactString>,
-}
-
-/// What only a read of the whole review tells.
-pub(crate) struct Objects {
-    pub(crate) dry_run: bool,
-    pub(crate) new: Option<Object>,
-    pub(crate) old: Option<Object>,
-}
-
-pub(crate) struct Object {
-    /// Absent from options such as `PodExecOptions`.
-    pub(crate) metadata: Option<Metadata>,
-    json: Bytes,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Metadata {
-    #[serde(deserialize_with = "nullable")]
-    pub(crate) name: String,
-    #[serde(deserialize_with = "nullable")]
-    pub(crate) generate_name: String,
-    pub(crate) labels: Option<BTreeMap<String, String>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Document<R> {
-    #[serde(rename = "kind")]
-    _kind: Kind,
-    api_version: Version,
-    request: R,
 }
 
 #[derive(Deserialize)]
@@ -99,23 +88,36 @@ enum Kind {
     AdmissionReview,
 }
 
-impl<R> Document<R> {
-    fn into_parts(self) -> (Version, R) {
-        (self.api_version, self.request)
-    }
-}
-
 impl Review {
     /// `None` for anything else, such as a conversion, token or access review.
     ///
     /// A body that the apiserver wrote may be cut off anywhere after its envelope.
     pub(crate) fn read(body: &Bytes) -> Option<Self> {
-        let (version, request) = envelope(body)
-            .or_else(|| serde_json::from_slice(body).ok().map(Document::into_parts))?;
-        (!request.uid.is_empty()).then(|| Self {
-            version,
+        let json = &mut Reader::new(body);
+        let (mut kind, mut version, mut found) = (None::<Kind>, None, None);
+        json.take(b'{')?;
+        loop {
+            match json.next_key()?.as_deref() {
+                None => break json.end()?,
+                Some(b"kind") => once(&mut kind, json.parse()?)?,
+                Some(b"apiVersion") => once(&mut version, json.parse()?)?,
+                Some(b"request") => {
+                    let (request, rest) = Request::read(json, kind.is_some() && version.is_some())?;
+                    once(&mut found, (request, rest))?;
+                    if rest.is_unseen {
+                        break;
+                    }
+                }
+                Some(_) => drop(json.skip()?),
+            }
+        }
+        let (request, rest) =
+            found.filter(|(request, _)| kind.is_some() && !request.uid.is_empty())?;
+        Some(Self {
+            version: version?,
             request,
             body: body.clone(),
+            rest,
             objects: OnceLock::new(),
         })
     }
@@ -126,7 +128,14 @@ impl Review {
 
     /// `None` if the rest of the review is unreadable or contradicts the envelope.
     pub(crate) fn objects(&self) -> Option<&Objects> {
-        self.objects.get_or_init(|| self.read_objects().map(Box::new)).as_deref()
+        self.objects.get_or_init(|| Objects::read(&self.body, self.rest).map(Box::new)).as_deref()
+    }
+
+    /// About the memory that it takes beside its body.
+    pub(crate) fn envelope_size(&self) -> usize {
+        let copied =
+            if self.rest.is_unseen { self.rest.place.offset } else { self.request.name.len() };
+        copied + size_of_val(self.request.user_info.groups.as_slice())
     }
 
     pub(crate) fn is_dry_run(&self) -> bool {
@@ -135,85 +144,48 @@ impl Review {
 
     /// The request's name or, as in a deletecollection, that of its objects.
     /// Empty before a name is generated; `None` if that cannot be told.
-    pub(crate) fn name(&self) -> Option<&str> {
+    pub(crate) fn name(&self) -> Option<Cow<'_, str>> {
         if !self.request.name.is_empty() {
-            return Some(&self.request.name);
+            return Some(self.request.name.as_str().into());
         }
-        let mut names = self.objects()?.metadata().map(|metadata| metadata.name.as_str());
+        let mut names = self.objects()?.metadata().map(|metadata| metadata.name());
         Some(names.find(|name| !name.is_empty()).unwrap_or_default())
     }
 
     /// The same review as a dry run, all else untouched.
-    pub(crate) fn to_dry_run(&self) -> Option<String> {
-        let text = str::from_utf8(&self.body).ok()?;
-        let member = |text, name| {
-            json::members(text)?.into_iter().find(|(key, _)| key == name).map(|(_, value)| value)
-        };
-        let request = member(text, "request")?;
-        let options = member(request, "options")
-            .and_then(|options| json::with_members(options, &[("dryRun", r#"["All"]"#)]));
-        let options = options.as_deref().unwrap_or("null");
-        let request = json::with_members(request, &[("dryRun", "true"), ("options", options)])?;
-        json::with_members(text, &[("request", &request)])
-    }
-
-    fn read_objects(&self) -> Option<Objects> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Rest<'a> {
-            #[serde(borrow)]
-            object: Option<&'a RawValue>,
-            #[serde(borrow)]
-            old_object: Option<&'a RawValue>,
-            dry_run: Option<bool>,
-        }
-        #[derive(Deserialize)]
-        struct Head {
-            metadata: Option<Metadata>,
-        }
-
-        let whole: Document<Request> = serde_json::from_slice(&self.body).ok()?;
-        if whole.request != self.request {
-            return None;
-        }
-        let rest = serde_json::from_slice::<Document<Rest>>(&self.body).ok()?.request;
-        let object = |raw: Option<&RawValue>| match raw.map(RawValue::get) {
-            None => Some(None),
-            Some(text) => serde_json::from_str::<Head>(text).ok().map(|head| {
-                Some(Object { metadata: head.metadata, json: self.body.slice_ref(text.as_bytes()) })
-            }),
-        };
-        Some(Objects {
-            dry_run: rest.dry_run.unwrap_or(false),
-            new: object(rest.object)?,
-            old: object(rest.old_object)?,
-        })
+    pub(crate) fn to_dry_run(&self) -> Option<Vec<u8>> {
+        let request = &self.objects()?.request;
+        let mut options = None;
+        json::members(request, |key, value| {
+            if *key == *b"options" {
+                options = with_members(value, &[("dryRun", br#"["All"]"#)]);
+            }
+            Some(())
+        })?;
+        let options = options.as_deref().unwrap_or(b"null");
+        let changed = with_members(request, &[("dryRun", b"true"), ("options", options)])?;
+        let (before, rest) = self.body.split_at(self.rest.request);
+        Some([before, &changed, &rest[request.len()..]].concat())
     }
 }
 
-/// Reads the apiserver's own layout up to `object`, by closing the document there.
-///
-/// No string can hold the marker, whose quotes are unescaped, and a deeper key of that name
-/// leaves the braces unbalanced.
-fn envelope(body: &[u8]) -> Option<(Version, Request)> {
-    static MARKER: LazyLock<Finder> = LazyLock::new(|| Finder::new(br#","object":"#));
-    if !body.starts_with(br#"{"kind":"AdmissionReview","apiVersion":"#) {
-        return None;
-    }
-    let head = str::from_utf8(&body[..MARKER.find(body)?]).ok()?;
-    // The user comes last, so with it the envelope is complete.
-    usual::envelope(head)
-        .or_else(|| closed(head))
-        .filter(|(_, request)| !request.user_info.username.is_empty())
-}
-
-/// The review as if its request ended with `head`.
-pub(super) fn closed(head: &str) -> Option<(Version, Request)> {
-    serde_json::from_str(&format!("{head}}}}}")).ok().map(Document::into_parts)
-}
-
-fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(d: D) -> Result<T, D::Error> {
-    Option::deserialize(d).map(Option::unwrap_or_default)
+/// The object `text` with the given members set, and all others as they were.
+fn with_members(text: &[u8], changes: &[(&str, &[u8])]) -> Option<Vec<u8>> {
+    let mut object = Vec::with_capacity(text.len() + 64);
+    let mut write = |key: &str, value: &[u8]| {
+        object.push(if object.is_empty() { b'{' } else { b',' });
+        serde_json::to_writer(&mut object, key).ok()?;
+        object.push(b':');
+        object.extend_from_slice(value);
+        Some(())
+    };
+    json::members(text, |key, value| {
+        let is_changed = changes.iter().any(|(changed, _)| changed.as_bytes() == &*key);
+        if is_changed { Some(()) } else { write(&String::from_utf8_lossy(&key), value) }
+    })?;
+    changes.iter().try_for_each(|(key, value)| write(key, value))?;
+    object.push(b'}');
+    Some(object)
 }
 
 impl Version {
@@ -229,18 +201,52 @@ impl Request {
     pub(crate) fn is_for_core(&self, resource: &str) -> bool {
         self.resource.group.is_empty() && self.resource.resource == resource
     }
-}
 
-impl Objects {
-    /// The metadata of the new object, then of the old one.
-    pub(crate) fn metadata(&self) -> impl Iterator<Item = &Metadata> {
-        self.new.iter().chain(&self.old).filter_map(|object| object.metadata.as_ref())
+    /// With `may_stop`, it reads the apiserver's own layout no further than `object`.
+    fn read(json: &mut Reader, may_stop: bool) -> Option<(Self, Rest)> {
+        let text = |json: &mut Reader| json.parse().map(Option::unwrap_or_default);
+        json.take(b'{')?;
+        let mut rest = Rest { request: json.place.offset - 1, place: json.place, is_unseen: false };
+        let (mut request, mut resource, mut operation) = (Self::default(), None, None);
+        loop {
+            let place = json.place;
+            // The user comes last, so with it the envelope is complete.
+            let is_complete = !request.user_info.username.is_empty()
+                && !request.uid.is_empty()
+                && resource.is_some()
+                && operation.is_some();
+            match json.next_key()?.as_deref() {
+                None => break,
+                Some(b"object") if may_stop && is_complete => {
+                    break rest = Rest { place, is_unseen: true, ..rest };
+                }
+                Some(b"uid") => request.uid = json.parse()?,
+                Some(b"resource") => resource = Some(json.parse()?),
+                Some(b"subResource") => request.sub_resource = text(json)?,
+                Some(b"requestResource") => request.request_resource = json.parse()?,
+                Some(b"name") => request.name = text(json)?,
+                Some(b"namespace") => request.namespace = text(json)?,
+                Some(b"operation") => operation = Some(json.parse()?),
+                Some(b"userInfo") if json.peek()? != b'n' => request.user_info = User::read(json)?,
+                Some(_) => drop(json.skip()?),
+            }
+        }
+        Some((Self { resource: resource?, operation: operation?, ..request }, rest))
     }
 }
 
-impl Object {
-    pub(crate) fn json(&self) -> &str {
-        str::from_utf8(&self.json).expect("cut from a str")
+impl User {
+    fn read(json: &mut Reader) -> Option<Self> {
+        let mut user = Self::default();
+        json.object(|json, key| match &*key {
+            b"username" => json.parse().map(|name| user.username = name),
+            b"groups" if json.peek()? != b'n' => json.array(|json| {
+                user.groups.push(json.parse()?);
+                (user.groups.len() <= MOST_GROUPS).then_some(())
+            }),
+            _ => json.skip().map(drop),
+        })?;
+        Some(user)
     }
 }
 
@@ -260,11 +266,27 @@ mod tests {
                 assert_eq!(name, "conversion-review");
                 continue;
             };
-            assert!(envelope(&body).is_some(), "{name} was read past its envelope");
+            assert!(review.rest.is_unseen, "{name} was read past its envelope");
             assert_eq!(whole["request"]["uid"], review.request.uid.as_str());
             assert_eq!(review.objects().unwrap().dry_run, whole["request"]["dryRun"], "{name}");
             let pretty = Review::read(&format!("{whole:#}").into()).unwrap();
             assert_eq!(pretty.request, review.request);
+            let mut sorted = whole.clone();
+            sorted.sort_all_objects();
+            let sorted = Review::read(&sorted.to_string().into()).unwrap();
+            assert_eq!(sorted.request, review.request);
+            for objects in [&review, &pretty, &sorted].map(|it| it.objects().unwrap()) {
+                let parse = |text: Option<&Bytes>| {
+                    text.map_or(Value::Null, |it| serde_json::from_slice(it).unwrap())
+                };
+                assert_eq!(parse(Some(&objects.request)), whole["request"]);
+                for (key, object) in [("object", &objects.new), ("oldObject", &objects.old)] {
+                    let (object, expected) = (object.as_ref(), &whole["request"][key]);
+                    assert_eq!(parse(object.map(|it| &it.json)), *expected);
+                    let labels = object.and_then(|it| it.metadata.as_ref()?.labels.as_ref());
+                    assert_eq!(parse(labels), expected["metadata"]["labels"]);
+                }
+            }
             read += 1;
         }
         assert_eq!(read, 16);
@@ -286,6 +308,20 @@ mod tests {
     }
 
     #[test]
+    fn so_does_anything_that_is_said_twice() {
+        let text = String::from_utf8(fixtures::body("pod-create").into()).unwrap();
+        for (key, again) in [
+            (r#""oldObject":"#, r#""object":{},"#),
+            (r#""oldObject":"#, r#""dryRun":true,"#),
+            (r#""spec":{"#, r#""metadata":{},"#),
+            (r#""labels":"#, r#""labels":{},"#),
+        ] {
+            let twice = text.replacen(key, &format!("{again}{key}"), 1);
+            assert!(Review::read(&twice.into()).unwrap().objects().is_none(), "{again}");
+        }
+    }
+
+    #[test]
     fn a_cut_off_review_has_an_envelope_and_no_objects() {
         let review = Review::read(&fixtures::body("pod-create").slice(..1000)).unwrap();
         assert_eq!(review.request.namespace, "shop");
@@ -298,6 +334,9 @@ mod tests {
         let mut expected: Value = serde_json::from_slice(review.body()).unwrap();
         expected["request"]["dryRun"] = json!(true);
         expected["request"]["options"]["dryRun"] = json!(["All"]);
-        assert_eq!(serde_json::from_str::<Value>(&review.to_dry_run().unwrap()).unwrap(), expected);
+        assert_eq!(
+            serde_json::from_slice::<Value>(&review.to_dry_run().unwrap()).unwrap(),
+            expected
+        );
     }
 }

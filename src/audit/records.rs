@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Context, Ending, Event, Rechecked};
-use crate::admission::Review;
+use crate::admission::{Metadata, Review};
 use crate::config::value::Span;
 use crate::policy::{Cause, Decision, Trigger, deadline};
 use crate::telemetry::log::{self, Level};
@@ -45,8 +45,8 @@ impl Record {
             resource: short(&request.resource.resource),
             sub_resource: short(&request.sub_resource),
             namespace: short(&request.namespace),
-            name: short(review.name().unwrap_or_default()),
-            generate_name: short(metadata.map_or("", |metadata| &metadata.generate_name)),
+            name: short(&review.name().unwrap_or_default()),
+            generate_name: short(&metadata.map(Metadata::generate_name).unwrap_or_default()),
             user: short(&request.user_info.username),
             dry_run: review.is_dry_run(),
             trace_id: trace_id(&head.headers),

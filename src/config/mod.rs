@@ -25,7 +25,7 @@ pub(crate) use self::load::{KEY, load_all};
 pub(crate) use self::matcher::selector;
 use self::probe::Probe;
 use self::value::{Count, List, Size, Span, scalar};
-use crate::policy::Rule;
+use crate::policy::{Reason, Rule};
 use crate::words::words;
 
 /// The configuration of failopen.
@@ -158,6 +158,12 @@ pub(crate) struct Shutdown {
     pub(crate) quiet_period: Span,
     /// End the drain after this long in any case. Default 20s.
     pub(crate) timeout: Span,
+}
+
+impl Limits {
+    pub(crate) fn oversized(self, review: &[u8]) -> Option<Reason> {
+        (review.len() > self.fallback_bytes.0).then_some(Reason::ReviewOversized)
+    }
 }
 
 impl Config {

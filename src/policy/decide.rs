@@ -8,7 +8,8 @@ use super::{
     Action, Cause, Decision, OpenAction, Outcome, Reason, Refusal, Rule, Selected, Subject, Taken,
     Trigger, protect,
 };
-use crate::admission::{Patch, PatchError, Verdict};
+use crate::admission::Verdict;
+use crate::admission::patch::{self, PatchError};
 
 /// What the rule has kept from earlier reviews.
 #[derive(Clone, Copy)]
@@ -85,11 +86,7 @@ struct Cleared;
 
 impl Case<'_> {
     fn clear(&self) -> Result<Cleared, Reason> {
-        match self.doubt {
-            Some(doubt) => Err(doubt),
-            None if self.subject.oversized => Err(Reason::ReviewOversized),
-            None => self.subject.review.objects().map(|_| Cleared).ok_or(Reason::ReviewUnreadable),
-        }
+        self.doubt.map_or_else(|| self.subject.objects_to_parse().map(|_| Cleared), Err)
     }
 
     fn on_verdict(&self, verdict: &Verdict) -> Plan {
@@ -145,12 +142,12 @@ impl Case<'_> {
         let Some(OpenAction::Allow(mutate)) = fallback.open().map(|open| &open.action) else {
             return self.refuse(trigger, None);
         };
-        match mutate.as_ref().map_or(Some(Vec::new()), |m| m.patch_for(self.subject.review)) {
-            Some(patch) => {
+        match mutate.as_ref().map_or(Ok(Vec::new()), |m| m.patch_for(self.subject.review)) {
+            Ok(patch) => {
                 let what = "admitted this request without the webhook's check";
                 answer(Taken::Allow, Verdict { patch, ..Verdict::allow() }, what)
             }
-            None => Decision::defer(trigger, Some(Reason::MutateDoesNotApply)),
+            Err(reason) => Decision::defer(trigger, Some(reason)),
         }
     }
 
@@ -166,7 +163,7 @@ impl Case<'_> {
     }
 
     /// What the review is remembered by, if the rule remembers.
-    fn identity(&self) -> Option<Identity> {
+    fn identity(&self) -> Option<Identity<'_>> {
         self.rule.fallback.remember().and_then(|_| Identity::of(self.subject))
     }
 
@@ -216,15 +213,11 @@ impl Case<'_> {
     /// True only if that is certain. A patch that cannot be tried is left to the apiserver.
     fn has_bad_patch(&self, verdict: &Verdict) -> bool {
         let tried = || {
-            let objects = self.subject.review.objects().ok_or(PatchError::Untriable)?;
+            let objects = self.subject.objects_to_parse().map_err(|_| PatchError::Untriable)?;
             let object = objects.new.as_ref().ok_or(PatchError::DoesNotApply)?;
-            let object = serde_json::from_str(object.json()).map_err(|_| PatchError::Untriable)?;
-            Patch::parse(&verdict.patch)?.apply(object)
+            patch::attempt(&verdict.patch, &object.json)
         };
-        verdict.allowed
-            && !verdict.patch.is_empty()
-            && !self.subject.oversized
-            && tried() == Err(PatchError::DoesNotApply)
+        verdict.allowed && !verdict.patch.is_empty() && tried() == Err(PatchError::DoesNotApply)
     }
 
     fn refuse(&self, trigger: Trigger, reason: Option<Reason>) -> Decision {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::subject::Parsed;
 use super::{Cause, Reason, Refusal, Rule, Subject};
 use crate::admission::Verdict;
 use crate::text;
@@ -50,7 +51,7 @@ impl Decision {
         if refusal == Refusal::Defer {
             return Self::defer(trigger, reason);
         }
-        let what = match rule.matcher.changed_field(subject).ok().flatten() {
+        let what = match Parsed::new(subject).changed_field(&rule.matcher.changed).ok().flatten() {
             Some(field) => {
                 format!("refused a change to {} ({trigger})", text::clip(&field.to_string(), 200))
             }

@@ -5,10 +5,9 @@
 use super::pattern::{
     ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star,
 };
-use super::pointer::{Pointer, TooDeep};
-use super::selector::{Labels, Selector};
-use super::{Reason, Rule};
-use crate::admission::{Objects, Request, Resource, Review};
+use super::subject::Parsed;
+use super::{Pointer, Reason, Rule, Selector, Subject};
+use crate::admission::{Request, Resource};
 
 /// Every key given must hold. A list holds if any entry does, or if it is empty.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,17 +28,6 @@ pub(crate) struct Matcher {
     pub(crate) changed: Vec<Pointer>,
 }
 
-/// A review and what is known around it.
-#[derive(Clone, Copy)]
-pub(crate) struct Subject<'a> {
-    pub(crate) review: &'a Review,
-    pub(crate) path: &'a str,
-    /// `None` if the namespace is not known.
-    pub(crate) namespace_labels: Option<&'a Labels>,
-    /// Larger than `limits.fallbackBytes`.
-    pub(crate) oversized: bool,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fit {
     Holds,
@@ -51,9 +39,13 @@ pub(crate) enum Fit {
 
 impl Rule {
     pub(crate) fn fit(&self, subject: &Subject) -> Fit {
-        let mut fit = self.matcher.fit(subject);
+        self.fit_parsed(&Parsed::new(subject))
+    }
+
+    pub(super) fn fit_parsed(&self, parsed: &Parsed) -> Fit {
+        let mut fit = self.matcher.fit(parsed);
         for except in self.except.iter() {
-            fit = fit.and(|| match except.fit(subject) {
+            fit = fit.and(|| match except.fit(parsed) {
                 Fit::Holds => Fit::Misses("except"),
                 Fit::Misses(_) => Fit::Holds,
                 unknown => unknown,
@@ -64,8 +56,9 @@ impl Rule {
 }
 
 impl Fit {
-    fn of(key: &'static str, holds: bool) -> Self {
-        if holds { Self::Holds } else { Self::Misses(key) }
+    fn of(key: &'static str, holds: Result<bool, Reason>) -> Self {
+        holds
+            .map_or_else(Self::Unknown, |holds| if holds { Self::Holds } else { Self::Misses(key) })
     }
 
     /// A certain miss outweighs a doubt.
@@ -98,8 +91,16 @@ fn globs(list: &[Glob], value: &str) -> bool {
 
 impl Matcher {
     /// The keys that need the objects come last, so most reviews are never read that far.
-    fn fit(&self, subject: &Subject) -> Fit {
-        self.missed_in_envelope(subject).map_or_else(|| self.fit_rest(subject), Fit::Misses)
+    fn fit(&self, parsed: &Parsed) -> Fit {
+        self.missed_in_envelope(&parsed.subject).map_or_else(|| self.fit_rest(parsed), Fit::Misses)
+    }
+
+    /// Whether it may have to look past a review's envelope.
+    pub(crate) fn reads_objects(&self) -> bool {
+        !(self.names.is_empty() && self.changed.is_empty())
+            || self.dry_run.is_some()
+            || self.object_selector.is_some()
+            || self.namespace_selector.is_some()
     }
 
     /// The first key that misses, of those that are never in doubt.
@@ -136,42 +137,24 @@ impl Matcher {
             .then_some("groups")
     }
 
-    fn fit_rest(&self, subject: &Subject) -> Fit {
-        let review = subject.review;
-        let on_objects = |key, holds: &dyn Fn(&Objects) -> bool| {
-            review.objects().map_or(Fit::Unknown(Reason::ReviewUnreadable), |objects| {
-                Fit::of(key, holds(objects))
-            })
+    fn fit_rest(&self, parsed: &Parsed) -> Fit {
+        let subject = &parsed.subject;
+        let names = || {
+            let name = subject.review.name().ok_or(Reason::ReviewUnreadable)?;
+            Ok(globs(&self.names, &name))
         };
-        let by_name = match self.names.is_empty() {
-            true => Fit::Holds,
-            false => review.name().map_or(Fit::Unknown(Reason::ReviewUnreadable), |name| {
-                Fit::of("names", globs(&self.names, name))
-            }),
-        };
-        by_name
-            .and(|| {
-                given(&self.namespace_selector)
-                    .map_or(Fit::Holds, |selector| fit_namespace(selector, subject))
-            })
-            .and(|| {
-                self.dry_run.map_or(Fit::Holds, |wanted| {
-                    on_objects("dryRun", &|objects| objects.dry_run == wanted)
-                })
-            })
-            .and(|| {
-                given(&self.object_selector).map_or(Fit::Holds, |selector| {
-                    on_objects("objectSelector", &|objects| {
-                        objects.metadata().any(|m| selector.matches(m.labels.as_ref()))
-                    })
-                })
-            })
-            .and(|| match self.changed.is_empty() {
-                true => Fit::Holds,
-                false => self
-                    .changed_field(subject)
-                    .map_or_else(Fit::Unknown, |field| Fit::of("changed", field.is_some())),
-            })
+        let namespace =
+            || given(&self.namespace_selector).map_or(Ok(true), |it| in_namespace(it, parsed));
+        let dry_run = || self.dry_run.map_or(Ok(true), |it| Ok(subject.objects()?.dry_run == it));
+        let labels =
+            || given(&self.object_selector).map_or(Ok(true), |it| parsed.has_labels(it, 2));
+        let changed =
+            || Ok(self.changed.is_empty() || parsed.changed_field(&self.changed)?.is_some());
+        Fit::of("names", if self.names.is_empty() { Ok(true) } else { names() })
+            .and(|| Fit::of("namespaceSelector", namespace()))
+            .and(|| Fit::of("dryRun", dry_run()))
+            .and(|| Fit::of("objectSelector", labels()))
+            .and(|| Fit::of("changed", changed()))
     }
 
     pub(crate) fn takes_path(&self, path: &str) -> bool {
@@ -189,25 +172,6 @@ impl Matcher {
         (!any(&self.api_versions, |v| equals_or_star(&v.0, &resource.version)))
             .then_some("apiVersions")
     }
-
-    /// The first field of `changed` that differs, or why that cannot be told.
-    pub(super) fn changed_field(&self, subject: &Subject) -> Result<Option<Pointer>, Reason> {
-        if subject.oversized {
-            return Err(Reason::ReviewOversized);
-        }
-        let objects = subject.review.objects().ok_or(Reason::ReviewUnreadable)?;
-        let [old, new] =
-            [&objects.old, &objects.new].map(|object| object.as_ref().map(|o| o.json()));
-        let mut outcome = Ok(None);
-        for pointer in self.changed.iter() {
-            match pointer.difference(old, new) {
-                Ok(None) => {}
-                Ok(found) => return Ok(found),
-                Err(TooDeep) => outcome = Err(Reason::TooDeepToCompare),
-            }
-        }
-        outcome
-    }
 }
 
 fn given(selector: &Option<Selector>) -> Option<&Selector> {
@@ -218,31 +182,30 @@ fn is_cluster_scoped(request: &Request) -> bool {
     request.namespace.is_empty() || request.is_for_core("namespaces")
 }
 
-fn fit_namespace(selector: &Selector, subject: &Subject) -> Fit {
-    let request = &subject.review.request;
+fn in_namespace(selector: &Selector, parsed: &Parsed) -> Result<bool, Reason> {
+    let (subject, request) = (&parsed.subject, &parsed.subject.review.request);
     let is_namespace = request.is_for_core("namespaces");
     let written = request.sub_resource.is_empty()
         && matches!(request.operation.as_str(), "CREATE" | "UPDATE");
-    let labels = if is_namespace && written {
-        let metadata = subject.review.objects().and_then(|objects| objects.metadata().next());
-        metadata.map(|metadata| metadata.labels.as_ref()).ok_or(Reason::ReviewUnreadable)
+    if is_namespace && written {
+        subject.objects()?.metadata().next().ok_or(Reason::ReviewUnreadable)?;
+        parsed.has_labels(selector, 1)
     } else if is_namespace || !request.namespace.is_empty() {
-        subject.namespace_labels.map(Some).ok_or(Reason::NamespaceUnknown)
+        Ok(selector.matches(Some(subject.namespace_labels.ok_or(Reason::NamespaceUnknown)?)))
     } else {
-        return Fit::Holds;
-    };
-    labels
-        .map_or_else(Fit::Unknown, |labels| Fit::of("namespaceSelector", selector.matches(labels)))
+        Ok(true)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::admission::Review;
     use crate::fixtures;
 
     fn fit(keys: &str, review: &Review) -> Fit {
         let subject =
-            Subject { review, path: "/validate", namespace_labels: None, oversized: false };
+            Subject { review, path: "/validate", namespace_labels: None, too_heavy: None };
         fixtures::rule(keys).fit(&subject)
     }
 

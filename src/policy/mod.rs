@@ -14,13 +14,14 @@ mod rule;
 mod selection;
 mod selector;
 mod sibling;
+mod subject;
 #[cfg(test)]
 mod tests;
 mod waiver;
 
 pub(crate) use decide::{Health, Plan, StateView, decide};
 pub(crate) use decision::{Decision, Taken, Trigger};
-pub(crate) use matcher::{Fit, Matcher, Subject};
+pub(crate) use matcher::{Fit, Matcher};
 pub(crate) use mutate::Mutate;
 pub(crate) use outcome::{Cause, Outcome, Reason};
 pub(crate) use pointer::Pointer;
@@ -28,4 +29,5 @@ pub(crate) use rule::{Action, Breaker, Budget, Fallback, Mode, Open, OpenAction,
 pub(crate) use selection::{Selected, Selection};
 pub(crate) use selector::{LabelTest, Labels, Selector};
 pub(crate) use sibling::{Key, Remembered};
+pub(crate) use subject::Subject;
 pub(crate) use waiver::{Until, Waiver, WholeMessage};

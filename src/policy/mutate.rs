@@ -3,13 +3,12 @@
 //! A patch that does not apply fails the request even under `Ignore`, and one that is applied
 //! twice (`reinvocationPolicy: IfNeeded`) must change nothing the second time.
 
-use json_patch::jsonptr::{Pointer, PointerBuf};
-use json_patch::{AddOperation, PatchOperation, ReplaceOperation};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use json_patch::PatchOperation;
+use serde_json::json;
 
-use super::pointer::same;
-use super::selector::Labels;
+use super::{Labels, Reason};
+use crate::admission::patch::{self, Operation, PatchError};
+use crate::admission::tree::{Allowance, Content, Node};
 use crate::admission::{Request, Review};
 
 /// The apiserver refuses an object whose annotations, keys and values together, are larger.
@@ -23,40 +22,19 @@ pub(crate) struct Mutate {
 }
 
 impl Mutate {
-    /// The patch as text, empty if there is nothing to do, or `None` if it cannot apply.
-    pub(super) fn patch_for(&self, review: &Review) -> Option<Vec<u8>> {
+    /// The patch as text, empty if there is nothing to do.
+    pub(super) fn patch_for(&self, review: &Review) -> Result<Vec<u8>, Reason> {
         if !is_stored(&review.request) {
-            return Some(Vec::new());
+            return Ok(Vec::new());
         }
-        let object = review.objects()?.new.as_ref()?.json();
-        let document = if self.patch.is_empty() {
-            marks_of(object)
-        } else {
-            serde_json::from_str(object).ok()
-        };
-        let mut draft = Draft { document: document?, operations: Vec::new() };
-        for operation in &self.patch {
-            draft.ensure(operation)?;
-        }
-        for (map, entries) in [("labels", &self.labels), ("annotations", &self.annotations)] {
-            for (key, value) in entries {
-                draft.add(
-                    &PointerBuf::from_tokens(["metadata", map, key]),
-                    &json!(value),
-                    false,
-                )?;
-            }
-        }
-        let annotations =
-            draft.document["metadata"]["annotations"].as_object().into_iter().flatten();
-        let size = |(key, value): (&String, &Value)| key.len() + value.as_str().map_or(0, str::len);
-        if draft.operations.is_empty() {
-            Some(Vec::new())
-        } else if annotations.map(size).sum::<usize>() > MOST_ANNOTATION_BYTES {
-            None
-        } else {
-            serde_json::to_vec(&draft.operations).ok()
-        }
+        let object = review.objects().and_then(|objects| objects.new.as_ref());
+        let object = &object.ok_or(Reason::MutateDoesNotApply)?.json;
+        let own = json!(self.patch).to_string();
+        let marks = json!({"labels": self.labels, "annotations": self.annotations}).to_string();
+        let allowance = Allowance::new(object.len() + own.len());
+        let draft = Draft { document: allowance.node(object), operations: Vec::new() };
+        let patch = draft.finish(own.as_bytes(), &allowance.node(marks.as_bytes()));
+        allowance.check(patch)?.ok_or(Reason::MutateDoesNotApply)
     }
 }
 
@@ -75,99 +53,99 @@ fn is_stored(request: &Request) -> bool {
         && !request.is_for_core("bindings")
 }
 
-/// As much of an object as labels and annotations need, whatever the depth of the rest.
-fn marks_of(object: &str) -> Option<Value> {
-    #[derive(Deserialize, serde::Serialize)]
-    struct Object {
-        metadata: Option<Marks>,
-    }
-    #[derive(Deserialize, serde::Serialize)]
-    struct Marks {
-        labels: Option<Labels>,
-        annotations: Option<Labels>,
-    }
-    serde_json::to_value(serde_json::from_str::<Object>(object).ok()?).ok()
-}
-
 /// A patch, and the object with that patch applied so far.
-struct Draft {
-    document: Value,
-    operations: Vec<PatchOperation>,
+struct Draft<'a> {
+    document: Node<'a>,
+    operations: Vec<Operation<'a>>,
 }
 
-impl Draft {
-    fn get(&self, pointer: &Pointer) -> Option<&Value> {
-        self.document.pointer(pointer.as_str())
+impl<'a> Draft<'a> {
+    /// Adds the rule's `own` operations, and then its labels and annotations.
+    fn finish(mut self, own: &'a [u8], marks: &Node<'a>) -> Option<Vec<u8>> {
+        let ensure = |operation| self.ensure(operation).ok_or(PatchError::DoesNotApply);
+        patch::operations(own, marks.allowance(), ensure).ok()?;
+        for map in ["labels", "annotations"] {
+            for (key, value) in marks.get(map)?.members() {
+                self.add(&["metadata", map, &key].map(String::from), value.clone(), false)?;
+            }
+        }
+        let annotations = self.document.at(&["metadata", "annotations"]).into_iter();
+        let sizes = annotations
+            .flat_map(Node::members)
+            .map(|(key, value)| key.len() + value.as_str().map_or(0, |text| text.len()));
+        let fits = self.operations.is_empty() || sizes.sum::<usize>() <= MOST_ANNOTATION_BYTES;
+        patch::encode(&self.operations).filter(|_| fits)
     }
 
-    fn push(&mut self, operation: PatchOperation) -> Option<()> {
-        json_patch::patch(&mut self.document, std::slice::from_ref(&operation)).ok()?;
-        self.operations.push(operation);
-        Some(())
+    fn push(&mut self, operation: Operation<'a>) -> Option<()> {
+        self.operations.push(operation.clone());
+        operation.apply(&mut self.document).ok()
     }
 
     /// Brings about what `operation` is for, unless that is so already.
-    fn ensure(&mut self, operation: &PatchOperation) -> Option<()> {
-        match operation {
-            PatchOperation::Add(op) => self.add(&op.path, &op.value, true),
-            PatchOperation::Copy(op) => self.add(&op.path, &self.get(&op.from)?.clone(), true),
-            PatchOperation::Test(op) => same(self.get(&op.path)?, &op.value).then_some(()),
-            PatchOperation::Remove(op) if self.get(&op.path).is_none() => Some(()),
-            PatchOperation::Move(op) if self.get(&op.from).is_none() => {
-                (op.path.as_str().ends_with("/-") || self.get(&op.path).is_some()).then_some(())
+    fn ensure(&mut self, operation: Operation<'a>) -> Option<()> {
+        let get = |path: &[String]| self.document.at(path);
+        match &operation {
+            Operation::Add { path, value } => self.add(path, value.clone(), true),
+            Operation::Copy { from, path } => self.add(path, get(from)?.clone(), true),
+            Operation::Test { path, value } => get(path)?.is_same(value).then_some(()),
+            Operation::Remove { path } if get(path).is_none() => Some(()),
+            Operation::Move { from, path } if get(from).is_none() => {
+                (path.last()? == "-" || get(path).is_some()).then_some(())
             }
-            PatchOperation::Replace(ReplaceOperation { path, value }) => match self.get(path) {
+            Operation::Replace { path, value } => match get(path) {
                 Some(current) if current == value => Some(()),
                 // The apiserver takes this for an `add`.
-                None if self.get(path.parent()?)?.is_object() => self.add(path, value, false),
-                _ => self.push(operation.clone()),
+                None if get(path.split_last()?.1)?.is_object() => {
+                    self.add(path, value.clone(), false)
+                }
+                _ => self.push(operation),
             },
-            PatchOperation::Remove(_) | PatchOperation::Move(_) => self.push(operation.clone()),
+            Operation::Remove { .. } | Operation::Move { .. } => self.push(operation),
         }
     }
 
     /// With `lists`, a missing parent of `-` or `0` becomes a list.
-    fn add(&mut self, path: &Pointer, value: &Value, lists: bool) -> Option<()> {
-        let (parent, last) = path.split_back()?;
-        match self.get(parent) {
-            None | Some(Value::Null) => {
-                let is_list = lists && matches!(last.encoded(), "-" | "0");
-                let holder =
-                    if is_list { json!([value]) } else { json!({ last.decoded(): value }) };
-                self.add(parent, &holder, lists)
-            }
-            Some(Value::Array(items)) if items.iter().any(|item| contains(item, value)) => Some(()),
-            Some(Value::Object(_)) if self.get(path) == Some(value) => Some(()),
-            _ => self.push(PatchOperation::Add(AddOperation {
-                path: path.to_buf(),
-                value: value.clone(),
-            })),
-        }
+    fn add(&mut self, path: &[String], value: Node<'a>, lists: bool) -> Option<()> {
+        let (last, parent) = path.split_last()?;
+        let Some(holder) = self.document.at(parent).filter(|holder| !holder.is_null()) else {
+            let content = match lists && matches!(last.as_str(), "-" | "0") {
+                true => Content::Array(vec![value]),
+                false => Content::Object([(last.clone().into_bytes().into(), value)].into()),
+            };
+            return self.add(parent, self.document.sibling(content), lists);
+        };
+        let is_there = holder.elements().iter().any(|item| contains(item, &value))
+            || (holder.is_object() && holder.get(last) == Some(&value));
+        if is_there { Some(()) } else { self.push(Operation::Add { path: path.into(), value }) }
     }
 }
 
 /// Whether `whole` is `part`, perhaps with the defaults that the apiserver fills in between calls.
-fn contains(whole: &Value, part: &Value) -> bool {
-    match (whole, part) {
-        (Value::Object(whole), Value::Object(part)) => part
-            .iter()
-            .all(|(key, part)| whole.get(key).map_or(is_zero(part), |whole| contains(whole, part))),
-        (Value::Array(whole), Value::Array(part)) => {
-            part.len() <= whole.len()
-                && whole.iter().zip(part).all(|(whole, part)| contains(whole, part))
-        }
-        _ => same(whole, part),
+fn contains<'a>(whole: &Node<'a>, part: &Node<'a>) -> bool {
+    if whole.is_object() && part.is_object() {
+        part.members().all(|(key, part)| {
+            whole.get(&key).map_or_else(|| is_zero(part), |it| contains(it, part))
+        })
+    } else if whole.is_array() && part.is_array() {
+        let (whole, part) = (whole.elements(), part.elements());
+        part.len() <= whole.len()
+            && whole.iter().zip(part).all(|(whole, part)| contains(whole, part))
+    } else {
+        whole.is_same(part)
     }
 }
 
 /// What Go's `omitempty` leaves out.
-fn is_zero(value: &Value) -> bool {
-    [json!(null), json!(false), json!(0), json!(""), json!([]), json!({})].contains(value)
+fn is_zero(value: &Node) -> bool {
+    matches!(value.text(), b"null" | b"false" | b"0" | b"\"\"" | b"[]" | b"{}")
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use serde::Deserialize;
+    use serde_json::Value;
 
     use super::*;
     use crate::fixtures;
@@ -181,7 +159,7 @@ mod tests {
     /// The object after the patch, or `None` if there is no patch that applies.
     fn mutated(mutate: &Value, object: &Value) -> Option<Value> {
         let review = fixtures::edited("pod-create", |request| request["object"] = object.clone());
-        let patch = compiled(mutate).patch_for(&review)?;
+        let patch = compiled(mutate).patch_for(&review).ok()?;
         let mut object = object.clone();
         if !patch.is_empty() {
             let patch: Vec<PatchOperation> = serde_json::from_slice(&patch).unwrap();
@@ -217,7 +195,7 @@ mod tests {
         for name in
             ["pod-delete", "pod-exec-connect", "pod-eviction-create", "deployment-scale-update"]
         {
-            assert_eq!(mutate.patch_for(&fixtures::review(name)), Some(Vec::new()), "{name}");
+            assert_eq!(mutate.patch_for(&fixtures::review(name)), Ok(Vec::new()), "{name}");
         }
         for (group, resource) in [
             ("authorization.k8s.io", "selfsubjectaccessreviews"),
@@ -228,7 +206,7 @@ mod tests {
                 request["resource"] =
                     json!({"group": group, "version": "v1", "resource": resource});
             });
-            assert_eq!(mutate.patch_for(&review), Some(Vec::new()), "{resource}");
+            assert_eq!(mutate.patch_for(&review), Ok(Vec::new()), "{resource}");
         }
     }
 

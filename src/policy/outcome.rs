@@ -1,5 +1,6 @@
 //! What became of a call to the webhook, as a rule sees it.
 
+use crate::admission::tree::TooComplex;
 use crate::admission::{Answer, Doubt, Evidence, Verdict};
 use crate::words::words;
 
@@ -53,8 +54,10 @@ pub(crate) enum Reason {
     ReviewOversized,
     #[error("the labels of its namespace are not known")]
     NamespaceUnknown,
-    #[error("a field under `changed` is nested too deeply to compare")]
-    TooDeepToCompare,
+    #[error("other large reviews left no time to parse it")]
+    NoTimeToParse,
+    #[error("the fields that the rule reads are too many, or nested too deeply, to parse")]
+    TooComplex,
     #[error("fallback.mutate does not apply to this object")]
     MutateDoesNotApply,
     #[error("the answer is too large to decode, so `protect` cannot hold")]
@@ -86,6 +89,12 @@ impl<'a> Outcome<'a> {
             Self::NoVerdict(cause) | Self::Unreadable(cause, _) => Some(cause),
             Self::Verdict(_) | Self::Again | Self::TooLarge => None,
         }
+    }
+}
+
+impl From<TooComplex> for Reason {
+    fn from(_: TooComplex) -> Self {
+        Self::TooComplex
     }
 }
 

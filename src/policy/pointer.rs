@@ -1,93 +1,62 @@
 //! JSON pointers, and whether the values under one differ between two objects.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use serde_json::Value;
-
-use crate::admission::json;
+use crate::admission::patch;
+use crate::admission::tree::Node;
 
 /// An RFC 6901 pointer, unescaped. In `changed`, a `*` segment stands for every key or index.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Pointer(pub(super) Vec<String>);
-
-/// Values too deep to compare.
-pub(super) struct TooDeep;
 
 impl Pointer {
     pub(crate) fn has_wildcard(&self) -> bool {
         self.0.iter().any(|segment| segment == "*")
     }
 
-    /// The first field under this pointer that differs between two JSON texts.
-    pub(super) fn difference(
+    /// The first field under this pointer that differs between two values.
+    pub(super) fn difference<'a>(
         &self,
-        old: Option<&str>,
-        new: Option<&str>,
-    ) -> Result<Option<Self>, TooDeep> {
-        Ok(difference(&self.0, old, new)?.map(|mut reversed| {
-            reversed.reverse();
-            Self(reversed)
-        }))
+        old: Option<&Node<'a>>,
+        new: Option<&Node<'a>>,
+    ) -> Option<Self> {
+        let mut path = difference(&self.0, old, new)?;
+        path.reverse();
+        Some(Self(path))
     }
 }
 
-fn difference(
+/// The field's segments, last first.
+fn difference<'a>(
     path: &[String],
-    old: Option<&str>,
-    new: Option<&str>,
-) -> Result<Option<Vec<String>>, TooDeep> {
-    if old == new {
-        return Ok(None);
+    old: Option<&Node<'a>>,
+    new: Option<&Node<'a>>,
+) -> Option<Vec<String>> {
+    if old.zip(new).is_some_and(|(old, new)| old.has_same_text(new)) || old.or(new).is_none() {
+        return None;
     }
     let Some((segment, rest)) = path.split_first() else {
-        let (Some(old), Some(new)) = (old, new) else { return Ok(Some(Vec::new())) };
-        let parse = |text| serde_json::from_str::<Value>(text).map_err(|_| TooDeep);
-        return Ok((!same(&parse(old)?, &parse(new)?)).then(Vec::new));
+        return old.zip(new).is_none_or(|(old, new)| !old.is_same(new)).then(Vec::new);
     };
-    let (old, new) = (children(old), children(new));
-    let added = new.keys().filter(|key| !old.contains_key(*key));
-    for key in old.keys().chain(added).filter(|key| segment == "*" || *key == segment) {
-        if let Some(mut found) = difference(rest, old.get(key).copied(), new.get(key).copied())? {
-            found.push(key.clone());
-            return Ok(Some(found));
-        }
+    let under = |key: &dyn ToString, old, new| {
+        let mut found = difference(rest, old, new)?;
+        found.push(key.to_string());
+        Some(found)
+    };
+    let by_key =
+        |key: &str| under(&key, old.and_then(|it| it.get(key)), new.and_then(|it| it.get(key)));
+    if segment != "*" {
+        return by_key(segment);
     }
-    Ok(None)
-}
-
-fn children(text: Option<&str>) -> BTreeMap<String, &str> {
-    let text = text.unwrap_or_default();
-    match json::members(text) {
-        Some(members) => members.into_iter().map(|(key, value)| (key.into(), value)).collect(),
-        None => (0..)
-            .map(|index: usize| index.to_string())
-            .zip(json::elements(text).unwrap_or_default())
-            .collect(),
-    }
-}
-
-/// Equality by value: the order of keys and the spelling of numbers do not count.
-pub(super) fn same(a: &Value, b: &Value) -> bool {
-    match (a, b) {
-        (Value::Number(a), Value::Number(b)) => {
-            let whole = |n: &serde_json::Number| {
-                n.as_i128().or(n
-                    .as_f64()
-                    .filter(|f| f.fract() == 0.0 && f.abs() < 1e30)
-                    .map(|f| f as i128))
-            };
-            whole(a).zip(whole(b)).map_or(a == b, |(a, b)| a == b)
-        }
-        (Value::Array(a), Value::Array(b)) => {
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b))
-        }
-        (Value::Object(a), Value::Object(b)) => {
-            a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)))
-        }
-        _ => a == b,
-    }
+    let [old_members, new_members] = [old, new].map(|it| it.into_iter().flat_map(Node::members));
+    let is_added = |key: &str| old.is_none_or(|old| old.get(key).is_none());
+    let mut keys = old_members.chain(new_members.filter(|(key, _)| is_added(key)));
+    keys.find_map(|(key, _)| by_key(&key)).or_else(|| {
+        let [old, new] = [old, new].map(|node| node.map_or(&[][..], Node::elements));
+        (0..old.len().max(new.len()))
+            .find_map(|index| under(&index, old.get(index), new.get(index)))
+    })
 }
 
 impl FromStr for Pointer {
@@ -106,15 +75,14 @@ impl FromStr for Pointer {
 
 impl fmt::Display for Pointer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0
-            .iter()
-            .try_for_each(|segment| write!(f, "/{}", segment.replace('~', "~0").replace('/', "~1")))
+        f.write_str(&patch::spell(&self.0))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::admission::tree::Allowance;
 
     #[test]
     fn fields_are_compared_by_value() {
@@ -133,12 +101,9 @@ mod tests {
             ),
             ("/a/*", r#"{"a":{}}"#, r#"{"a":{"x/y":1}}"#, Some("/a/x~1y")),
         ] {
-            let found = pointer.parse::<Pointer>().unwrap().difference(Some(old), Some(new));
-            assert_eq!(
-                found.ok().unwrap().map(|p| p.to_string()).as_deref(),
-                expected,
-                "{old} {new}"
-            );
+            let [a, b] = [old, new].map(|text| Allowance::new(0).node(text.as_bytes()));
+            let found = pointer.parse::<Pointer>().unwrap().difference(Some(&a), Some(&b));
+            assert_eq!(found.map(|p| p.to_string()).as_deref(), expected, "{old} {new}");
         }
     }
 }

@@ -3,11 +3,11 @@
 //! The patch is applied, the protected values are put back, and the difference from the user's
 //! object becomes the new patch. So it does not matter how an operation reached them.
 
-use serde_json::Value;
+use super::{Pointer, Reason, Subject};
+use crate::admission::patch::{self, PatchError};
+use crate::admission::tree::{self, Allowance, Content, Node};
 
-use super::pointer::{Pointer, same};
-use super::{Reason, Subject};
-use crate::admission::{Patch, PatchError};
+const UNKNOWN: Reason = Reason::PatchUntriable;
 
 /// A patch without its changes to protected fields.
 pub(super) struct Trimmed {
@@ -22,34 +22,40 @@ pub(super) fn trim(
     subject: &Subject,
     patch: &[u8],
 ) -> Result<Option<Trimmed>, Reason> {
-    const UNKNOWN: Reason = Reason::PatchUntriable;
     // The apiserver fails the request over a patch that does not apply, so that changes no field.
     let untried = |error| if error == PatchError::DoesNotApply { Ok(None) } else { Err(UNKNOWN) };
-    let patch = match Patch::parse(patch) {
-        Ok(patch) => patch,
-        Err(error) => return untried(error),
-    };
-    if !patch.targets().any(|path| protected.iter().any(|pointer| may_reach(path, pointer))) {
-        return Ok(None);
+    let allowance = Allowance::new(subject.review.body().len() + patch.len());
+    let mut reaches = false;
+    let read = patch::operations(patch, &allowance, |operation| {
+        reaches |= operation.targets().any(|path| protected.iter().any(|it| may_reach(path, it)));
+        Ok(())
+    });
+    if read.is_err() || !reaches {
+        return read.map_or_else(untried, |()| Ok(None));
     }
-    if subject.oversized {
-        return Err(Reason::ReviewOversized);
-    }
-    let Some(object) = &subject.review.objects().ok_or(UNKNOWN)?.new else {
+    let Some(object) = &subject.objects_to_parse()?.new else {
         return untried(PatchError::DoesNotApply);
     };
-    let original: Value = serde_json::from_str(object.json()).map_err(|_| UNKNOWN)?;
-    let mut patched = match patch.apply(original.clone()) {
-        Ok(patched) => patched,
-        Err(error) => return untried(error),
-    };
+    let original = allowance.node(&object.json);
+    match patch::apply(patch, original.clone()) {
+        Ok(patched) => {
+            allowance.check(put_back(protected, &original, patched)).map_err(|_| UNKNOWN)?
+        }
+        Err(error) => untried(error),
+    }
+}
 
-    let changed = |document: &Value| -> Vec<String> {
-        let differs = |at: &String| match (original.pointer(at), document.pointer(at)) {
-            (Some(before), Some(after)) => !same(before, after),
-            (before, after) => before != after,
+fn put_back<'a>(
+    protected: &[Pointer],
+    original: &Node<'a>,
+    mut patched: Node<'a>,
+) -> Result<Option<Trimmed>, Reason> {
+    let changed = |document: &Node<'a>| -> Vec<String> {
+        let differs = |at: &&Pointer| match (original.at(&at.0), document.at(&at.0)) {
+            (Some(before), Some(after)) => !before.is_same(after),
+            (before, after) => before.is_some() != after.is_some(),
         };
-        protected.iter().map(Pointer::to_string).filter(differs).collect()
+        protected.iter().filter(differs).map(Pointer::to_string).collect()
     };
     let held_back = changed(&patched);
     if held_back.is_empty() {
@@ -58,18 +64,13 @@ pub(super) fn trim(
     // Moving one element home can shift another, so a second pass goes by position alone.
     for reorder in [true, false] {
         for pointer in protected {
-            restore(Some(&original), &mut patched, &pointer.0, reorder);
+            restore(Some(original), &mut patched, &pointer.0, reorder);
         }
     }
     if !changed(&patched).is_empty() {
         return Err(UNKNOWN);
     }
-    let difference = json_patch::diff(&original, &patched).0;
-    let patch = if difference.is_empty() {
-        Vec::new()
-    } else {
-        serde_json::to_vec(&difference).map_err(|_| UNKNOWN)?
-    };
+    let patch = patch::encode(&patch::difference(original, &patched)).ok_or(UNKNOWN)?;
     Ok(Some(Trimmed { patch, held_back }))
 }
 
@@ -80,31 +81,37 @@ fn may_reach(path: &[String], protected: &Pointer) -> bool {
 }
 
 /// Makes `path` under `current` lead to what it leads to under `original`, or to nothing.
-fn restore(original: Option<&Value>, current: &mut Value, path: &[String], reorder: bool) {
+fn restore<'a>(
+    original: Option<&Node<'a>>,
+    current: &mut Node<'a>,
+    path: &[String],
+    reorder: bool,
+) {
     let Some((segment, rest)) = path.split_first() else { return };
-    let before = original.and_then(|value| child(value, segment));
-    let wanted = before
-        .and_then(|value| rest.iter().try_fold(value, |value, segment| child(value, segment)));
-    let index = segment.parse::<usize>().ok().filter(|index| index.to_string() == *segment);
-    if let (Some(original), Some(_)) = (original, wanted)
-        && std::mem::discriminant(original) != std::mem::discriminant(current)
-    {
-        *current =
-            if original.is_object() { Value::Object(Default::default()) } else { original.clone() };
+    let before = original.and_then(|node| node.get(segment));
+    let wanted = before.and_then(|node| node.at(rest));
+    match original.filter(|_| wanted.is_some()) {
+        Some(original) if original.is_object() && !current.is_object() => {
+            *current = original.allowance().node(b"{}");
+        }
+        Some(original) if original.is_array() && !current.is_array() => *current = original.clone(),
+        _ => {}
     }
-    let slot = match (current, index) {
-        (Value::Object(members), _) if wanted.is_some() => {
-            Some(members.entry(segment).or_insert(Value::Null))
+    let (key, null) = (segment.as_bytes(), current.allowance().node(b"null"));
+    let Some(content) = current.content_mut() else { return };
+    let slot = match (content, tree::index(segment)) {
+        (Content::Object(members), _) if wanted.is_some() => {
+            Some(members.entry(key.to_vec().into()).or_insert(null))
         }
-        (Value::Object(members), _) if rest.is_empty() => {
-            return drop(members.shift_remove(segment));
+        (Content::Object(members), _) if rest.is_empty() => {
+            return drop(members.remove(key));
         }
-        (Value::Object(members), _) => members.get_mut(segment),
-        (Value::Array(items), Some(index)) if wanted.is_none() && rest.is_empty() => {
+        (Content::Object(members), _) => members.get_mut(key),
+        (Content::Array(items), Some(index)) if wanted.is_none() && rest.is_empty() => {
             return items.truncate(index);
         }
-        (Value::Array(items), Some(index)) => {
-            if let Some(Value::Array(originals)) = original.filter(|_| before.is_some()) {
+        (Content::Array(items), Some(index)) => {
+            if let Some(Content::Array(originals)) = before.and(original).map(Node::content) {
                 if reorder {
                     bring_home(originals, items, index);
                 }
@@ -125,16 +132,14 @@ fn restore(original: Option<&Value>, current: &mut Value, path: &[String], reord
     }
 }
 
-fn child<'a>(value: &'a Value, segment: &str) -> Option<&'a Value> {
-    value.pointer(&Pointer(vec![segment.into()]).to_string())
-}
-
 /// Puts the user's element back at `index` if the patch shifted or removed it, so that its
 /// protected field is not written into a stranger. Kubernetes knows elements by `name`.
-fn bring_home(originals: &[Value], items: &mut Vec<Value>, index: usize) {
+fn bring_home<'a>(originals: &[Node<'a>], items: &mut Vec<Node<'a>>, index: usize) {
     let original = &originals[index];
-    let name = original.get("name").filter(|name| name.is_string());
-    let is_it = |item: &Value| name.map_or(item == original, |name| item.get("name") == Some(name));
+    let name = original.get("name").filter(|name| name.as_str().is_some());
+    let is_it = |item: &Node<'a>| {
+        name.map_or_else(|| item == original, |name| item.get("name") == Some(name))
+    };
     if items.get(index).is_some_and(is_it) {
         return;
     }
@@ -149,7 +154,7 @@ fn bring_home(originals: &[Value], items: &mut Vec<Value>, index: usize) {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::fixtures;
@@ -162,9 +167,13 @@ mod tests {
         let patch = patch.to_string().into_bytes();
         let mut object = object.clone();
         let subject =
-            Subject { review: &review, path: "/", namespace_labels: None, oversized: false };
+            Subject { review: &review, path: "/", namespace_labels: None, too_heavy: None };
         match trim(&pointers, &subject, &patch)? {
-            None => object = Patch::parse(&patch).unwrap().apply(object).unwrap(),
+            None => {
+                let text = object.to_string();
+                object =
+                    json!(patch::apply(&patch, Allowance::new(0).node(text.as_bytes())).unwrap());
+            }
             Some(trimmed) if trimmed.patch.is_empty() => {}
             Some(trimmed) => {
                 let patch: Vec<json_patch::PatchOperation> =
@@ -237,6 +246,16 @@ mod tests {
                 "{patch}"
             );
         }
+    }
+
+    #[test]
+    fn a_large_object_is_parsed_only_where_the_patch_goes() {
+        let object = json!({"spec": {"a": 1, "items": vec![json!({"k": 1}); 175_000]}});
+        let patch: Value = ["/spec/a", "/spec/items/9/k"]
+            .map(|path| json!({"op": "replace", "path": path, "value": 2}))
+            .into();
+        let after = outcome(&["/spec/a".into()], &object, &patch).unwrap();
+        assert_eq!([&after["spec"]["a"], &after["spec"]["items"][9]["k"]], [1, 2]);
     }
 
     proptest! {

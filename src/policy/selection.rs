@@ -1,5 +1,6 @@
 //! Finds the rule that a review meets.
 
+use super::subject::Parsed;
 use super::{Fit, Outcome, Reason, Rule, Subject};
 
 /// A rule that a review meets, or may meet. `R` is the rule, or its index.
@@ -22,19 +23,21 @@ pub(crate) struct Selection {
 impl Selection {
     pub(crate) fn of(rules: &[Rule], subject: &Subject) -> Self {
         let mut shadows = Vec::new();
+        // Apart, so that no shadow rule can spend the allowance of a real one.
+        let (real, shadow) = (Parsed::new(subject), Parsed::new(subject));
         for (index, rule) in rules.iter().enumerate() {
             // Most rules miss here, at a few instructions each.
             if rule.matcher.missed_in_envelope(subject).is_some() {
                 continue;
             }
-            let doubt = match rule.fit(subject) {
+            let doubt = match rule.fit_parsed(if rule.shadow { &shadow } else { &real }) {
                 Fit::Misses(_) => continue,
                 Fit::Holds => None,
                 Fit::Unknown(why) => Some(why),
             };
             let selected = Selected { rule: index, doubt };
             if !rule.shadow {
-                let protector = doubt.and_then(|_| protector(rules, index, subject));
+                let protector = doubt.and_then(|_| protector(rules, index, &real));
                 return Self { first: Some(selected), shadows, protector };
             }
             shadows.push(selected);
@@ -56,9 +59,9 @@ impl Selected {
     }
 }
 
-fn protector(rules: &[Rule], from: usize, subject: &Subject) -> Option<usize> {
+fn protector(rules: &[Rule], from: usize, parsed: &Parsed) -> Option<usize> {
     for (index, rule) in rules.iter().enumerate().skip(from).filter(|(_, rule)| !rule.shadow) {
-        match rule.fit(subject) {
+        match rule.fit_parsed(parsed) {
             Fit::Misses(_) => {}
             _ if !rule.protect.is_empty() => return Some(index),
             Fit::Holds => break,

@@ -22,11 +22,19 @@ impl Selector {
     }
 
     pub(crate) fn matches(&self, labels: Option<&Labels>) -> bool {
+        self.holds(|key| labels?.get(key))
+    }
+
+    /// `label` gives a key's value.
+    pub(super) fn holds<T: AsRef<str>>(&self, label: impl Fn(&str) -> Option<T>) -> bool {
         self.0.iter().all(|(key, test)| {
-            let value = labels.and_then(|labels| labels.get(key));
+            let value = label(key);
+            let is_in = |values: &[String]| {
+                value.as_ref().is_some_and(|value| values.iter().any(|it| it == value.as_ref()))
+            };
             match test {
-                LabelTest::In(values) => value.is_some_and(|value| values.contains(value)),
-                LabelTest::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
+                LabelTest::In(values) => is_in(values),
+                LabelTest::NotIn(values) => !is_in(values),
                 LabelTest::Exists => value.is_some(),
                 LabelTest::DoesNotExist => value.is_none(),
             }

@@ -3,10 +3,10 @@
 //! The list is documented under `remember` in docs/configuration.md. Keep the two in step.
 
 use aws_lc_rs::digest;
-use serde_json::{Value, json};
 
 use super::Subject;
-use crate::admission::{Patch, Verdict};
+use crate::admission::tree::{Allowance, Node};
+use crate::admission::{Verdict, patch};
 
 const TOKEN_VOLUME: &str = "kube-api-access-";
 
@@ -20,62 +20,50 @@ pub(crate) struct Remembered {
     token_volume: Option<String>,
 }
 
-pub(super) struct Identity {
+pub(super) struct Identity<'a> {
     pub(super) key: Key,
     /// The random name of the service account token's volume, which a patch may repeat.
     token_volume: Option<String>,
     /// Whether a generated name was set aside.
     generated_name: bool,
-    object: Value,
+    object: &'a [u8],
 }
 
-impl Identity {
+impl<'a> Identity<'a> {
     /// `None` for a review that is never remembered.
-    pub(super) fn of(subject: &Subject) -> Option<Self> {
+    pub(super) fn of(subject: &Subject<'a>) -> Option<Self> {
         let review = subject.review;
-        if review.request.operation == "CONNECT" || subject.oversized {
+        if review.request.operation == "CONNECT" {
             return None;
         }
-        let mut document: Value = serde_json::from_slice(review.body()).ok()?;
-        let request = document.get("request")?;
-        let creates = review.request.operation == "CREATE";
+        let allowance = Allowance::new(review.body().len());
+        let request = allowance.node(&subject.objects_to_parse().ok()?.request);
+        let (object, creates) = (request.get("object")?, review.request.operation == "CREATE");
+        let metadata = |key| object.at(&["metadata", key]);
 
-        let mut varying = vec![
-            "/uid".to_owned(),
-            "/userInfo/extra/authentication.kubernetes.io~1credential-id".into(),
-        ];
-        varying
-            .extend(each(request, "/object/metadata/managedFields").map(|entry| entry + "/time"));
-        let generated_name = creates && has_generated_name(request);
+        let credential = ["userInfo", "extra", "authentication.kubernetes.io/credential-id"];
+        let mut varying = vec![request.get("uid"), request.at(&credential)];
+        varying.extend(each(metadata("managedFields")).map(|entry| entry.get("time")));
+        let generated_name = creates && has_generated_name(&request) == Some(true);
         if creates {
-            varying.extend([
-                "/object/metadata/uid".into(),
-                "/object/metadata/creationTimestamp".into(),
-            ]);
+            varying.extend([metadata("uid"), metadata("creationTimestamp")]);
         }
         if generated_name {
-            varying.extend(["/name".into(), "/object/metadata/name".into()]);
+            varying.extend([request.get("name"), metadata("name")]);
         }
-        let token_volume =
-            token_volume(request).filter(|_| creates && review.request.is_for_core("pods"));
+        let spec = |key| object.at(&["spec", key]);
+        let is_new_pod = creates && review.request.is_for_core("pods");
+        let token_volume = is_new_pod.then(|| token_volume(spec("volumes"))).flatten();
         if let Some(name) = &token_volume {
-            let containers = each(request, "/object/spec/containers")
-                .chain(each(request, "/object/spec/initContainers"));
-            let mounts =
-                containers.flat_map(|container| each(request, &(container + "/volumeMounts")));
-            let names =
-                mounts.chain(each(request, "/object/spec/volumes")).map(|entry| entry + "/name");
-            varying
-                .extend(names.filter(|at| request.pointer(at).is_some_and(|found| found == name)));
+            let containers = each(spec("containers")).chain(each(spec("initContainers")));
+            let mounts = containers.flat_map(|container| each(container.get("volumeMounts")));
+            let names = mounts.chain(each(spec("volumes"))).map(|entry| entry.get("name"));
+            varying.extend(names.filter(|it| it.and_then(Node::as_str).as_deref() == Some(name)));
         }
 
-        let object = request.get("object")?.clone();
-        let request = document.get_mut("request")?;
-        // Which fields were blanked is part of the key, so that no real value passes for a blank.
-        varying.retain(|at| request.pointer_mut(at).map(Value::take).is_some());
-        let text = json!([subject.path, varying, document]).to_string();
-        let key = digest::digest(&digest::SHA256, text.as_bytes()).as_ref().try_into().ok()?;
-        Some(Self { key, token_volume, generated_name, object })
+        let varying = allowance.check(varying.into_iter().flatten().map(Node::text)).ok()?;
+        let key = hash_without(subject.path, review.body(), varying.collect())?;
+        Some(Self { key, token_volume, generated_name, object: object.text() })
     }
 
     /// `None` if the verdict is of no use to a sibling.
@@ -100,7 +88,7 @@ impl Remembered {
         if let (Some(theirs), Some(ours)) = (&self.token_volume, &sibling.token_volume) {
             verdict.patch = str::from_utf8(&verdict.patch).ok()?.replace(theirs, ours).into_bytes();
         }
-        Patch::parse(&verdict.patch).ok()?.apply(sibling.object).ok()?;
+        patch::attempt(&verdict.patch, sibling.object).ok()?;
         Some(verdict)
     }
 
@@ -120,11 +108,28 @@ impl From<Verdict> for Remembered {
     }
 }
 
-/// Pointers to the elements of the list at `list`.
-fn each(request: &Value, list: &str) -> impl Iterator<Item = String> + use<> {
-    let length = request.pointer(list).and_then(Value::as_array).map_or(0, Vec::len);
-    let list = list.to_owned();
-    (0..length).map(move |index| format!("{list}/{index}"))
+/// Hashes the text around `gaps`, which are parts of it. Each piece goes in with its length, so that
+/// no real value passes for a gap.
+fn hash_without(path: &str, text: &[u8], mut gaps: Vec<&[u8]>) -> Option<Key> {
+    let mut hash = digest::Context::new(&digest::SHA256);
+    let mut add = |piece: &[u8]| {
+        hash.update(&piece.len().to_le_bytes());
+        hash.update(piece);
+    };
+    add(path.as_bytes());
+    gaps.sort_unstable_by_key(|gap| gap.as_ptr());
+    let mut from = 0;
+    for gap in gaps {
+        let start = text.element_offset(gap.first()?)?;
+        add(text.get(from..start)?);
+        from = start + gap.len();
+    }
+    add(&text[from..]);
+    hash.finish().as_ref().try_into().ok()
+}
+
+fn each<'t, 'a>(list: Option<&'t Node<'a>>) -> impl Iterator<Item = &'t Node<'a>> {
+    list.into_iter().flat_map(Node::elements)
 }
 
 /// Five characters of the alphabet of `k8s.io/apimachinery/pkg/util/rand`.
@@ -132,26 +137,23 @@ fn is_random_suffix(text: &str) -> bool {
     text.len() == 5 && text.chars().all(|c| "bcdfghjklmnpqrstvwxz2456789".contains(c))
 }
 
-fn has_generated_name(request: &Value) -> bool {
-    let metadata = &request["object"]["metadata"];
-    let (Some(name), Some(prefix)) = (metadata["name"].as_str(), metadata["generateName"].as_str())
-    else {
-        return false;
-    };
+fn has_generated_name(request: &Node) -> Option<bool> {
+    let metadata = request.at(&["object", "metadata"])?;
+    let (name, prefix) = (metadata.get("name")?.as_str()?, metadata.get("generateName")?.as_str()?);
     // The apiserver shortens the prefix to keep the name within 63 characters.
-    let prefix = prefix.get(..58).unwrap_or(prefix);
-    request["name"] == name && name.strip_prefix(prefix).is_some_and(is_random_suffix)
+    let prefix = prefix.get(..58).unwrap_or(&prefix);
+    Some(request.get("name")?.as_str()? == name && is_random_suffix(name.strip_prefix(prefix)?))
 }
 
-fn token_volume(request: &Value) -> Option<String> {
-    let volumes = request.pointer("/object/spec/volumes")?.as_array()?;
-    let mut names = volumes.iter().filter_map(|volume| volume["name"].as_str());
+fn token_volume(volumes: Option<&Node>) -> Option<String> {
+    let mut names = each(volumes).filter_map(|volume| volume.get("name")?.as_str());
     names.find(|name| name.strip_prefix(TOKEN_VOLUME).is_some_and(is_random_suffix)).map(Into::into)
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::fixtures;
@@ -162,7 +164,7 @@ mod tests {
         let mut document: Value = serde_json::from_slice(&fixtures::body(POD)).unwrap();
         edit(&mut document["request"]);
         let review = crate::admission::Review::read(&document.to_string().into())?;
-        let subject = Subject { review: &review, path, namespace_labels: None, oversized: false };
+        let subject = Subject { review: &review, path, namespace_labels: None, too_heavy: None };
         Identity::of(&subject).map(|identity| identity.key)
     }
 
@@ -201,7 +203,7 @@ mod tests {
             key: [0; 32],
             token_volume: Some(volume.into()),
             generated_name: false,
-            object: json!({"mounts": []}),
+            object: br#"{"mounts": []}"#,
         };
         let patched = |path: &str, value: &str| Verdict {
             patch: json!([{"op": "add", "path": path, "value": value}]).to_string().into(),

@@ -49,7 +49,9 @@ pub(super) async fn breaker(
 /// the breaker for others nor use up the half-open calls that would close it.
 fn counts(call: &Call) -> bool {
     call.deadline().is_none_or(|(_, cause)| cause == Cause::Timeout)
-        && call.subject().is_some_and(|subject| !subject.oversized && !subject.review.is_dry_run())
+        && call
+            .subject()
+            .is_some_and(|subject| subject.too_heavy.is_none() && !subject.review.is_dry_run())
 }
 
 #[cfg(test)]

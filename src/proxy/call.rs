@@ -79,7 +79,7 @@ impl Call {
             review: self.review.as_ref()?,
             path: self.path(),
             namespace_labels: self.namespace_labels.as_deref(),
-            oversized: self.body.len() > self.snapshot.config.limits.fallback_bytes.0,
+            too_heavy: self.snapshot.config.limits.oversized(&self.body),
         })
     }
 }

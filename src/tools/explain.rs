@@ -74,7 +74,7 @@ impl Scenario {
             review: &self.review,
             path: &self.path,
             namespace_labels: self.namespace_labels.as_ref(),
-            oversized: self.review.body().len() > config.limits.fallback_bytes.0,
+            too_heavy: config.limits.oversized(self.review.body()),
         };
         let selection = Selection::of(&config.rules, &subject);
         let (selected, shadows) = (selection.deciding(self.outcome(None)), &selection.shadows);
@@ -185,7 +185,7 @@ impl Explanation<'_> {
         };
         let (resource, object) = (
             join(&request.resource.resource, &request.sub_resource),
-            join(&request.namespace, scenario.review.name().unwrap_or_default()),
+            join(&request.namespace, &scenario.review.name().unwrap_or_default()),
         );
         let mut rows = vec![(
             "review",

@@ -1,0 +1,115 @@
+//! The part of a review that follows its envelope. One pass finds where each piece is.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+
+use super::json::{self, Reader};
+use super::review::{ENVELOPE_KEYS, Rest};
+
+/// What only a read of the whole review tells. Every piece is a part of the review's own text.
+pub(crate) struct Objects {
+    pub(crate) dry_run: bool,
+    pub(crate) new: Option<Object>,
+    pub(crate) old: Option<Object>,
+    /// The whole `request`.
+    pub(crate) request: Bytes,
+}
+
+pub(crate) struct Object {
+    /// Absent from options such as `PodExecOptions`.
+    pub(crate) metadata: Option<Metadata>,
+    pub(crate) json: Bytes,
+}
+
+#[derive(Default)]
+pub(crate) struct Metadata {
+    name: Option<Bytes>,
+    generate_name: Option<Bytes>,
+    /// An object of strings.
+    pub(crate) labels: Option<Bytes>,
+}
+
+impl Objects {
+    /// `None` if the text is no JSON, or says anything twice.
+    pub(super) fn read(body: &Bytes, rest: Rest) -> Option<Self> {
+        str::from_utf8(body).ok()?;
+        let json = &mut Reader::resume(body, rest.place);
+        let (mut new, mut old, mut dry_run) = (None, None, None);
+        while let Some(key) = json.next_key()? {
+            match &*key {
+                b"object" => once(&mut new, nullable(json, |json| Object::read(body, json))?)?,
+                b"oldObject" => once(&mut old, nullable(json, |json| Object::read(body, json))?)?,
+                b"dryRun" => once(&mut dry_run, json.parse::<Option<bool>>()?)?,
+                key if rest.is_unseen && ENVELOPE_KEYS.contains(&key) => return None,
+                _ => drop(json.skip()?),
+            }
+        }
+        let request = body.slice(rest.request..json.place.offset);
+        while let Some(key) = json.next_key()? {
+            let is_again = rest.is_unseen && matches!(&*key, b"kind" | b"apiVersion" | b"request");
+            json.skip().filter(|_| !is_again)?;
+        }
+        json.end()?;
+        let dry_run = dry_run.flatten().unwrap_or(false);
+        Some(Self { dry_run, new: new.flatten(), old: old.flatten(), request })
+    }
+
+    /// The metadata of the new object, then of the old one.
+    pub(crate) fn metadata(&self) -> impl Iterator<Item = &Metadata> {
+        self.new.iter().chain(&self.old).filter_map(|object| object.metadata.as_ref())
+    }
+}
+
+impl Object {
+    fn read(body: &Bytes, json: &mut Reader) -> Option<Self> {
+        let (start, mut metadata) = (json.place.offset, None);
+        json.object(|json, key| match &*key {
+            b"metadata" => once(&mut metadata, nullable(json, |json| Metadata::read(body, json))?),
+            _ => json.skip().map(drop),
+        })?;
+        Some(Self { metadata: metadata.flatten(), json: body.slice(start..json.place.offset) })
+    }
+}
+
+impl Metadata {
+    pub(crate) fn name(&self) -> Cow<'_, str> {
+        self.name.as_deref().and_then(json::string).unwrap_or_default()
+    }
+
+    pub(crate) fn generate_name(&self) -> Cow<'_, str> {
+        self.generate_name.as_deref().and_then(json::string).unwrap_or_default()
+    }
+
+    fn read(body: &Bytes, json: &mut Reader) -> Option<Self> {
+        let is_string = |text: &&[u8]| text.starts_with(b"\"");
+        let string = |json: &mut Reader| Some(body.slice_ref(json.skip().filter(is_string)?));
+        let strings = |json: &mut Reader| {
+            let start = json.place.offset;
+            json.object(|json, _| json.skip().filter(is_string).map(drop))?;
+            Some(body.slice(start..json.place.offset))
+        };
+        let (mut name, mut generate_name, mut labels) = (None, None, None);
+        json.object(|json, key| match &*key {
+            b"name" => once(&mut name, nullable(json, string)?),
+            b"generateName" => once(&mut generate_name, nullable(json, string)?),
+            b"labels" => once(&mut labels, nullable(json, strings)?),
+            _ => json.skip().map(drop),
+        })?;
+        let [name, generate_name, labels] = [name, generate_name, labels].map(Option::flatten);
+        Some(Self { name, generate_name, labels })
+    }
+}
+
+/// Which of two values the webhook would go by is not known, so a second one is refused.
+pub(super) fn once<T>(field: &mut Option<T>, value: T) -> Option<()> {
+    field.replace(value).is_none().then_some(())
+}
+
+/// `Some(None)` for `null`.
+fn nullable<'a, T>(
+    json: &mut Reader<'a>,
+    read: impl FnOnce(&mut Reader<'a>) -> Option<T>,
+) -> Option<Option<T>> {
+    if json.peek()? == b'n' { json.skip().map(|_| None) } else { read(json).map(Some) }
+}
