@@ -137,14 +137,8 @@ fn start(
 
 /// `descriptors` is the process's limit.
 async fn serve(proxy: Arc<Proxy>, drain: Arc<Drain>, listener: Listener, descriptors: usize) {
-    let limit = || {
-        let config = &proxy.snapshot().config;
-        // Callers must never take the descriptors that the webhook's connections and the probes need.
-        let kept =
-            (2 * config.upstream.max_in_flight.0 + descriptors / 8 + 32).min(descriptors * 5 / 8);
-        config.limits.connections.0.min(descriptors - kept)
-    };
-    let stack = proxy.stack(&drain);
+    let limit = || proxy.snapshot().config.connection_limit(descriptors);
+    let stack = proxy.stack(&drain, descriptors);
     server::run(listener, limit, || proxy.snapshot().server_tls.clone(), drain, stack).await;
 }
 
@@ -173,7 +167,7 @@ async fn follow_webhook(proxy: Arc<Proxy>, callers: Arc<Connections>) {
 async fn tidy(proxy: Arc<Proxy>) {
     loop {
         sleep(Duration::from_secs(1)).await;
-        proxy.tidy();
+        proxy.snapshot().upstream.tidy();
     }
 }
 

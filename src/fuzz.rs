@@ -73,7 +73,7 @@ pub fn answer(data: &[u8]) {
                 let (head, ending) = (Some((StatusCode::OK, &headers)), Ending::Complete);
                 let received =
                     Received { wire: &[], wire_is_whole: true, head, body: data, ending };
-                let says_denied = memchr::memmem::find(data, br#""allowed":false,"#).is_some();
+                let says_denied = String::from_utf8_lossy(data).contains(r#""allowed":false,"#);
                 assert!(
                     Evidence::of(&received, &POD).doubt().is_some()
                         || !says_denied

@@ -1,6 +1,6 @@
 //! Walks JSON text without building anything, so that neither its size nor its depth matters.
 //!
-//! serde_json reads and skips every value. This only steps from one member to the next, which lets
+//! serde_json parses and skips the values. This only steps from one member to the next, which lets
 //! a read stop half way and go on later.
 
 use std::borrow::Cow;
@@ -73,6 +73,17 @@ impl<'a> Reader<'a> {
         self.take(b':').map(|()| Some(key))
     }
 
+    /// Goes to the value of the next member called `key`, and says whether there is one.
+    pub(super) fn seek(&mut self, key: &str) -> Option<bool> {
+        while let Some(next) = self.next_key()? {
+            if *next == *key.as_bytes() {
+                return Some(true);
+            }
+            self.skip()?;
+        }
+        Some(false)
+    }
+
     /// Hands each member of an object to `read`, which must take the member's value.
     pub(super) fn object(
         &mut self,
@@ -101,7 +112,13 @@ impl<'a> Reader<'a> {
     fn string(&mut self) -> Option<Key<'a>> {
         // Asked for bytes, serde_json would take an array of numbers as well.
         self.peek().filter(|next| *next == b'"')?;
-        self.parse().map(|Unescaped(bytes)| bytes)
+        let rest = &self.text[self.place.offset + 1..];
+        let length = rest.iter().position(|byte| matches!(byte, b'"' | b'\\'))?;
+        if rest[length] == b'\\' {
+            return self.parse().map(|Unescaped(bytes)| bytes);
+        }
+        self.place = Place { offset: self.place.offset + length + 2, is_first: false };
+        Some(rest[..length].into())
     }
 
     fn has_more(&mut self, closing: u8) -> Option<bool> {
@@ -157,10 +174,6 @@ impl<'de> Visitor<'de> for UnescapedVisitor {
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a string")
-    }
-
-    fn visit_borrowed_bytes<E>(self, bytes: &'de [u8]) -> Result<Self::Value, E> {
-        Ok(Unescaped(bytes.into()))
     }
 
     fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Self::Value, E> {

@@ -61,6 +61,19 @@ impl Objects {
     }
 }
 
+/// The labels of `object` or `oldObject`, read no further than they are. `Some(None)` if there is
+/// no such object, or it has no metadata.
+pub(super) fn labels<'a>(body: &'a [u8], rest: Rest, object: &str) -> Option<Option<&'a [u8]>> {
+    let mut json = Reader::resume(body, rest.place);
+    for key in [object, "metadata"] {
+        if !json.seek(key)? || json.peek()? == b'n' {
+            return Some(None);
+        }
+        json.take(b'{')?;
+    }
+    if json.seek("labels")? { json.skip().map(Some) } else { Some(Some(b"null")) }
+}
+
 impl Object {
     fn read(body: &Bytes, json: &mut Reader) -> Option<Self> {
         let (start, mut metadata) = (json.place.offset, None);

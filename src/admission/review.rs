@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::Objects;
 use super::json::{self, Place, Reader};
-use super::objects::once;
+use super::objects::{self, once};
 
 /// The members of a request that [`Request`] is made of.
 pub(super) const ENVELOPE_KEYS: [&[u8]; 8] = [
@@ -129,6 +129,15 @@ impl Review {
     /// `None` if the rest of the review is unreadable or contradicts the envelope.
     pub(crate) fn objects(&self) -> Option<&Objects> {
         self.objects.get_or_init(|| Objects::read(&self.body, self.rest).map(Box::new)).as_deref()
+    }
+
+    /// The text of the new object's labels, or of the `old` one's: see [`objects::labels`]. If the
+    /// rest of the review says otherwise, [`Self::objects`] finds it unreadable.
+    pub(crate) fn labels(&self, old: bool) -> Option<Option<&[u8]>> {
+        match old {
+            true if self.request.operation == "CREATE" => Some(None),
+            _ => objects::labels(&self.body, self.rest, if old { "oldObject" } else { "object" }),
+        }
     }
 
     /// About the memory that it takes beside its body.
@@ -275,6 +284,12 @@ mod tests {
             sorted.sort_all_objects();
             let sorted = Review::read(&sorted.to_string().into()).unwrap();
             assert_eq!(sorted.request, review.request);
+            for (key, old) in [("object", false), ("oldObject", true)] {
+                let expected = whole["request"][key].get("metadata").map(|it| it["labels"].clone());
+                for labels in [&review, &pretty, &sorted].map(|it| it.labels(old).unwrap()) {
+                    assert_eq!(labels.map(|text| serde_json::from_slice(text).unwrap()), expected);
+                }
+            }
             for objects in [&review, &pretty, &sorted].map(|it| it.objects().unwrap()) {
                 let parse = |text: Option<&Bytes>| {
                     text.map_or(Value::Null, |it| serde_json::from_slice(it).unwrap())

@@ -101,7 +101,7 @@ fn block_on(work: impl Future<Output = Outcome>) -> Outcome {
             builder
         }
     };
-    // The blocking threads only resolve names.
+    // The blocking threads only resolve names, and parse one large review at a time.
     let runtime = builder.max_blocking_threads(8).enable_all().build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();

@@ -1,5 +1,6 @@
 //! Reads YAML or JSON into typed values, with errors that show their line.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fmt;
 
@@ -22,6 +23,8 @@ pub(crate) struct Document<'a> {
 pub(crate) struct Source {
     pub(crate) name: String,
     pub(crate) text: String,
+    /// Where each line starts, since a file may have a warning for each of its rules.
+    line_starts: OnceCell<Vec<usize>>,
 }
 
 /// Something to fix in a file, ready to print.
@@ -38,9 +41,21 @@ impl Source {
     /// Takes UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
     pub(crate) fn new(name: &str, bytes: &[u8]) -> Result<Self, Problem> {
         match text::decode(bytes) {
-            (text, false) => Ok(Self { name: name.into(), text: text.into() }),
+            (text, false) => Ok(Self::of_text(name, text.into())),
             (_, true) => Err(Problem::new(name, "this is not UTF-8 text; save it as UTF-8")),
         }
+    }
+
+    pub(crate) fn of_text(name: &str, text: String) -> Self {
+        Self { name: name.into(), text, line_starts: OnceCell::new() }
+    }
+
+    /// Counted from 0.
+    fn line(&self, index: usize) -> Option<&str> {
+        let starts = self.line_starts.get_or_init(|| {
+            [0].into_iter().chain(self.text.match_indices('\n').map(|(at, _)| at + 1)).collect()
+        });
+        self.text[*starts.get(index)?..].lines().next()
     }
 
     /// Every document that is not empty.
@@ -82,7 +97,7 @@ impl Source {
             return Problem::new(&self.name, message);
         };
         let mut problem = Problem::new(&format!("{}:{line}:{column}", self.name), message);
-        if let Some(code) = self.text.lines().nth(line - 1) {
+        if let Some(code) = self.line(line - 1) {
             let at = code.char_indices().nth(column.saturating_sub(1));
             let span = at.map_or(code.len()..code.len(), |(at, c)| at..at + c.len_utf8());
             let snippet = Snippet::source(code)
@@ -111,7 +126,8 @@ impl Document<'_> {
         let field = field.trim_start_matches('.');
         let mut parents =
             std::iter::successors(Some(field), |f| f.rfind(['.', '[']).map(|end| &f[..end]));
-        let place = parents.find_map(|path| self.places.get(path)).or(self.places.values().min());
+        let place =
+            parents.find_map(|path| self.places.get(path)).or_else(|| self.places.values().min());
         let message = if field.is_empty() { message.into() } else { format!("{field}: {message}") };
         self.source.problem(place.copied(), &message)
     }

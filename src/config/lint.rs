@@ -3,28 +3,25 @@
 use std::time::Duration;
 
 use super::Config;
-use crate::policy::{Action, Cause, Rule, deadline};
+use crate::policy::{Action, Cause, Coverage, Rule, deadline};
 
 /// Each warning's field and text.
 pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
-    let mut found = Vec::new();
+    let (mut found, mut earlier) = (Vec::new(), Coverage::default());
     for (index, rule) in config.rules.iter().enumerate() {
         let mut warn = |key: &str, text: &str| {
             found.push((format!("rules[{index}].{key}"), format!("rule `{}` {text}", rule.name)));
         };
-        let hides = |earlier: &&Rule| {
-            !earlier.shadow && earlier.except.is_empty() && earlier.matcher.covers(&rule.matcher)
-        };
-        if let Some(earlier) = config.rules[..index].iter().find(hides) {
+        if let Some(earlier) = earlier.covering(&rule.matcher) {
             warn(
                 "name",
-                &format!(
-                    "is unreachable: `{}` matches all that it does; move it above",
-                    earlier.name
-                ),
+                &format!("is unreachable: `{earlier}` matches all that it does; move it above"),
             );
         } else if rule.except.iter().any(|except| except.covers(&rule.matcher)) {
             warn("except", "is unreachable: it excepts all that it matches");
+        }
+        if !rule.shadow && rule.except.is_empty() {
+            earlier.add(&rule.matcher, rule.name.as_str());
         }
         if !rule.shadow {
             risks(rule, &mut warn);

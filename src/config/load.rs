@@ -60,11 +60,11 @@ fn embedded(outer: &Source, document: &Document, key: &str, text: &str) -> Sourc
     let in_place = written.iter().map(|line| line.trim()).eq(text.lines().map(str::trim));
     // Only a marker in the first column separates documents, so indenting one would break it.
     if in_place && !text.lines().any(|line| line.starts_with("---") || line.starts_with("...")) {
-        Source { name: outer.name.clone(), text: "\n".repeat(start) + &written.join("\n") }
+        Source::of_text(&outer.name, "\n".repeat(start) + &written.join("\n"))
     } else if in_place {
-        Source { name: outer.name.clone(), text: "\n".repeat(start) + text }
+        Source::of_text(&outer.name, "\n".repeat(start) + text)
     } else {
-        Source { name: format!("{} (data.{key})", outer.name), text: text.into() }
+        Source::of_text(&format!("{} (data.{key})", outer.name), text.into())
     }
 }
 

@@ -167,6 +167,14 @@ impl Limits {
 }
 
 impl Config {
+    /// `limits.connections`, or what the process's `descriptors` allow. Callers must never take
+    /// those that the webhook's connections and the probes need.
+    pub(crate) fn connection_limit(&self, descriptors: usize) -> usize {
+        let kept =
+            self.upstream.max_in_flight.0.saturating_mul(2).saturating_add(descriptors / 8 + 32);
+        self.limits.connections.0.min(descriptors - kept.min(descriptors * 5 / 8))
+    }
+
     /// The JSON Schema, for editors.
     pub(crate) fn schema() -> schemars::Schema {
         schemars::generate::SchemaSettings::draft07()

@@ -1,10 +1,13 @@
 //! A rule as the file spells it, and its compilation into one that cannot be invalid.
 
+use std::convert::Infallible;
+use std::str::FromStr;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::fallback::{ActionOrFallback, Fallback, action_or_fallback};
-use super::invalid::{Checked, each, positive, require, within};
+use super::invalid::{Checked, Invalid, each, positive, require, within};
 use super::matcher::Matcher;
 use super::value::{Count, Flag, List, Span, scalar};
 use crate::policy::{self, Pointer, Until, WholeMessage};
@@ -58,16 +61,28 @@ impl Default for Breaker {
 #[serde(deny_unknown_fields)]
 struct Waiver {
     /// A regular expression for the denial's whole message.
-    message: WholeMessage,
+    message: Pattern,
     /// The last day (UTC), or an RFC 3339 time, on which it holds.
     until: Option<Until>,
 }
 
-scalar!(WholeMessage, text, {"type": "string", "minLength": 1});
+#[derive(Clone, Debug, PartialEq)]
+struct Pattern(String);
+
+impl FromStr for Pattern {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self(text.into()))
+    }
+}
+
+scalar!(Pattern, text, {"type": "string", "minLength": 1});
 scalar!(Until, any, {"type": "string", "pattern": "^[0-9]{4}-[0-9]{2}-[0-9]{2}"});
 
 impl Rule {
-    pub(super) fn compile(self) -> Checked<policy::Rule> {
+    /// `pattern_room` is the memory that is left for waivers.
+    pub(super) fn compile(self, pattern_room: &mut usize) -> Checked<policy::Rule> {
         require(
             (1..=63).contains(&self.name.chars().count()) && !self.name.contains(char::is_control),
             "name",
@@ -86,7 +101,13 @@ impl Rule {
             let remedy = "`*` only works in `changed`; name the field or its parent";
             require(!pointer.has_wildcard(), "", remedy)
         })?;
-        let waive = self.waive.0.into_iter();
+        let waive = each("waive", self.waive.0, |Waiver { message, until }| {
+            let message = WholeMessage::new(&message.0, pattern_room);
+            Ok(policy::Waiver {
+                message: message.map_err(|why| Invalid::new("message", &why))?,
+                until,
+            })
+        })?;
         Ok(policy::Rule {
             name: self.name,
             matcher,
@@ -94,9 +115,7 @@ impl Rule {
             breaker,
             fallback,
             shadow: self.shadow.0,
-            waive: waive
-                .map(|Waiver { message, until }| policy::Waiver { message, until })
-                .collect(),
+            waive,
             protect: self.protect.0,
         })
     }

@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use super::address::is_object_name;
 use super::invalid::{Checked, each, positive, require, within};
 use super::{Config, File, Replicas, Upstream};
+use crate::policy::WholeMessage;
 
 pub(super) fn compile(file: File) -> Checked<Config> {
     check_settings(&file)?;
     let File { version, listen, admin, tls, upstream, limits, shutdown, rules } = file;
-    let mut names = HashSet::new();
+    let (mut names, mut pattern_room) = (HashSet::new(), WholeMessage::MOST_BYTES);
     let rules = each("rules", rules, |rule| {
-        let rule = rule.compile()?;
+        let rule = rule.compile(&mut pattern_room)?;
         let duplicate = format!("an earlier rule is also named `{}`; rename one", rule.name);
         require(names.insert(rule.name.clone()), "name", &duplicate).map(|()| rule)
     })?;

@@ -2,6 +2,7 @@
 //!
 //! hyper has one timeout for both, and arms a timer for every request. This samples instead.
 
+use std::cmp::Reverse;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -9,8 +10,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
+
+/// A connection this young has its first request on the way.
+pub(super) const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
 const SAMPLE: Duration = Duration::from_millis(2500);
 const LONGEST_HEAD: Duration = Duration::from_secs(10);
@@ -26,10 +31,25 @@ pub(crate) struct Activity {
     ended: AtomicU64,
     /// Bytes have come since the last request ended.
     mid_head: AtomicBool,
+    /// Something has been written and not yet flushed.
+    mid_write: AtomicBool,
+    /// It is to be closed once no request is in progress.
+    pub(super) closing: AtomicBool,
     /// One more than `begun` was when [`Self::leave_if_idle`] last found no request in progress.
     idle_at: AtomicU64,
     /// Closes the connection, gracefully.
     pub(super) leave: Notify,
+}
+
+/// How much a connection is needed, least first.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+pub(super) enum Need {
+    /// It has never sent a whole request.
+    Stalled,
+    /// For this many seconds.
+    Idle(Reverse<u64>),
+    /// Its first request is on the way.
+    New,
 }
 
 /// A request in progress, until it is dropped.
@@ -44,15 +64,26 @@ impl Activity {
         self.proven.load(Relaxed)
     }
 
-    /// Least for a connection that has never sent a whole request, then for the longest idle.
     /// `None` while it has a call in progress.
-    pub(super) fn need(&self) -> Option<u64> {
+    pub(super) fn need(&self, age: Duration) -> Option<Need> {
         let is_idle = self.begun.load(Relaxed) == self.ended.load(Relaxed);
-        if self.is_proven() {
-            is_idle.then(|| u64::MAX - self.idle_seconds.load(Relaxed))
-        } else {
-            Some(0)
+        match self.is_proven() {
+            true => is_idle.then(|| Need::Idle(Reverse(self.idle_seconds.load(Relaxed)))),
+            false if age < FIRST_REQUEST_GRACE => Some(Need::New),
+            false => Some(Need::Stalled),
         }
+    }
+
+    /// Whether a whole sample has passed since its last request.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.idle_seconds.load(Relaxed) > 0
+    }
+
+    /// Whether every answer has been written, and nothing has come since.
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.begun.load(Relaxed) == self.ended.load(Relaxed)
+            && !self.mid_head.load(Relaxed)
+            && !self.mid_write.load(Relaxed)
     }
 
     /// Closes the connection if it has had no request since the last call of this.
@@ -65,6 +96,7 @@ impl Activity {
 
     pub(super) fn begin(self: &Arc<Self>) -> Busy {
         self.begun.fetch_add(1, Relaxed);
+        self.idle_seconds.store(0, Relaxed);
         Busy(self.clone())
     }
 
@@ -92,16 +124,24 @@ impl Drop for Busy {
     }
 }
 
-/// A stream that tells an [`Activity`] when bytes come.
+/// A stream that tells an [`Activity`] when bytes come and go.
 pub(super) struct Watched<T> {
-    inner: T,
+    pub(super) inner: T,
     activity: Option<Arc<Activity>>,
+    /// Bytes that were read and handed back. They are read again first.
+    pub(super) unread: Bytes,
 }
 
 impl<T> Watched<T> {
     /// In HTTP/2, bytes between requests are pings and do not start a request.
     pub(super) fn new(inner: T, activity: Arc<Activity>, bytes_start_requests: bool) -> Self {
-        Self { inner, activity: bytes_start_requests.then_some(activity) }
+        Self { inner, activity: bytes_start_requests.then_some(activity), unread: Bytes::new() }
+    }
+
+    fn note_write(&self, is_pending: bool) {
+        if let Some(activity) = &self.activity {
+            activity.mid_write.store(is_pending, Relaxed);
+        }
     }
 }
 
@@ -111,7 +151,13 @@ impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let read = Pin::new(&mut self.inner).poll_read(cx, buf);
+        let read = match self.unread.len().min(buf.remaining()) {
+            0 => Pin::new(&mut self.inner).poll_read(cx, buf),
+            length => {
+                buf.put_slice(&self.unread.split_to(length));
+                Poll::Ready(Ok(()))
+            }
+        };
         if let Some(activity) = self.activity.as_ref().filter(|_| read.is_ready()) {
             activity.mid_head.store(true, Relaxed);
         }
@@ -125,6 +171,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Watched<T> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
+        self.note_write(true);
         Pin::new(&mut self.inner).poll_write(cx, buf)
     }
 
@@ -133,6 +180,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Watched<T> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        self.note_write(true);
         Pin::new(&mut self.inner).poll_write_vectored(cx, bufs)
     }
 
@@ -141,10 +189,13 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Watched<T> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.inner).poll_flush(cx)
+        let flushed = Pin::new(&mut self.inner).poll_flush(cx);
+        self.note_write(flushed.is_pending());
+        flushed
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.note_write(true);
         Pin::new(&mut self.inner).poll_shutdown(cx)
     }
 }

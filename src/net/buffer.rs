@@ -1,46 +1,42 @@
 //! Holds bodies in memory, all of them together within `limits.bufferBytes`.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
-use memmap2::MmapMut;
-use parking_lot::Mutex;
 
 use crate::config::Limits;
 
-/// Larger bodies get a mapping of their own, which returns to the system when it is dropped.
-/// The allocator would keep the high-water mark of a burst.
-const LARGE: usize = 128 << 10;
-
-/// Mappings kept for the next large body, which saves it the page faults.
-const MOST_SPARE_BYTES: usize = 16 << 20;
+/// A body's room grows by this factor, up to its announced length. So a sender that stalls holds
+/// little more than it has sent, and few bytes are copied twice.
+const GROWTH: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Buffers {
     used: AtomicUsize,
-    spare: Mutex<Vec<MmapMut>>,
-    spare_in_demand: AtomicBool,
 }
 
-/// A body as it arrives. It is charged for what has come and not for what was announced, so a
-/// stalled sender holds only what it sent.
-pub(crate) struct Collector {
+/// A part of `limits.bufferBytes`, until it is dropped.
+pub(crate) struct Charge {
     buffers: Arc<Buffers>,
+    bytes: usize,
+}
+
+/// A body as it arrives.
+pub(crate) struct Collector {
+    charge: Charge,
     limits: Limits,
     expected: usize,
-    charged: usize,
     store: Store,
 }
 
 enum Store {
     /// The usual body comes in one piece and is never copied.
     Whole(Bytes),
-    Small(Vec<u8>),
-    Large(MmapMut, usize),
+    Growing(Vec<u8>),
 }
 
-/// There is no room for more of this body.
+/// There is no room for more.
 #[derive(Debug)]
 pub(crate) struct Full;
 
@@ -49,61 +45,58 @@ impl Buffers {
     pub(crate) fn collector(self: &Arc<Self>, limits: Limits, expected: u64) -> Collector {
         let expected =
             usize::try_from(expected).ok().filter(|n| *n <= limits.buffer_bytes.0).unwrap_or(0);
-        Collector {
-            buffers: self.clone(),
-            limits,
-            expected,
-            charged: 0,
-            store: Store::Small(Vec::new()),
-        }
+        let charge = Charge { buffers: self.clone(), bytes: 0 };
+        Collector { charge, limits, expected, store: Store::Growing(Vec::new()) }
+    }
+
+    /// Counts memory that is held elsewhere.
+    pub(crate) fn charge(self: &Arc<Self>, limits: Limits, bytes: usize) -> Result<Charge, Full> {
+        let mut charge = Charge { buffers: self.clone(), bytes: 0 };
+        charge.grow(bytes, bytes, limits).map(|()| charge)
     }
 
     pub(crate) fn used(&self) -> usize {
         self.used.load(Relaxed)
     }
+}
 
-    /// Frees the spare mappings if none was wanted since the last call.
-    pub(crate) fn trim(&self) {
-        if !self.spare_in_demand.swap(false, Relaxed) {
-            self.spare.lock().clear();
-        }
+impl Charge {
+    /// A body must leave room in proportion to its `whole` size, so large ones cannot crowd out small.
+    fn grow(&mut self, to: usize, whole: usize, limits: Limits) -> Result<(), Full> {
+        let more = to.saturating_sub(self.bytes);
+        let (limit, largest) = (limits.buffer_bytes.0, limits.body_bytes.0);
+        let headroom = whole.saturating_mul(64).min(limit.saturating_sub(largest) / 8);
+        let grow =
+            |used: usize| (more == 0 || used + more + headroom <= limit).then_some(used + more);
+        self.buffers.used.fetch_update(Relaxed, Relaxed, grow).map_err(|_| Full)?;
+        self.bytes += more;
+        Ok(())
     }
+}
 
-    fn take_spare(&self, size: usize) -> Option<MmapMut> {
-        self.spare_in_demand.store(true, Relaxed);
-        let mut spare = self.spare.lock();
-        let fits = spare.iter().rposition(|map| (size..=size + size / 4).contains(&map.len()))?;
-        Some(spare.remove(fits))
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.buffers.used.fetch_sub(self.bytes, Relaxed);
     }
 }
 
 impl Collector {
     pub(crate) fn push(&mut self, chunk: Bytes) -> Result<(), Full> {
         let size = self.as_ref().len() + chunk.len();
-        self.charge_for(size)?;
-        if size == chunk.len() && size == self.expected {
-            self.store = Store::Whole(chunk);
-            return Ok(());
-        }
-        if size == chunk.len() && self.expected >= LARGE {
-            let spare = self
-                .buffers
-                .take_spare(self.expected)
-                .filter(|map| self.charge_for(map.len()).is_ok());
-            let map =
-                spare.or_else(|| MmapMut::map_anon(self.expected.next_multiple_of(64 << 10)).ok());
-            self.store = Store::Large(map.ok_or(Full)?, 0);
+        if size > self.charge.bytes {
+            let room = match size <= self.expected {
+                true => size.saturating_mul(GROWTH).min(self.expected),
+                false => size + size / 4,
+            };
+            self.charge.grow(room, room.max(self.expected), self.limits)?;
         }
         match &mut self.store {
-            Store::Large(map, filled) if size <= map.len() => {
-                map[*filled..size].copy_from_slice(&chunk);
-                *filled = size;
-            }
-            Store::Small(bytes) => {
-                bytes.reserve(self.expected.saturating_sub(bytes.len()));
+            _ if size == chunk.len() && size == self.expected => self.store = Store::Whole(chunk),
+            Store::Growing(bytes) => {
+                bytes.reserve_exact(self.charge.bytes - bytes.len());
                 bytes.extend_from_slice(&chunk);
             }
-            _ => self.store = Store::Small([self.as_ref(), &chunk].concat()),
+            Store::Whole(start) => self.store = Store::Growing([&start[..], &chunk].concat()),
         }
         Ok(())
     }
@@ -112,40 +105,13 @@ impl Collector {
     pub(crate) fn finish(self) -> Bytes {
         Bytes::from_owner(self)
     }
-
-    /// A body must leave room in proportion to its size, so large ones cannot crowd out small.
-    fn charge_for(&mut self, size: usize) -> Result<(), Full> {
-        let more = size.saturating_sub(self.charged);
-        let (limit, largest) = (self.limits.buffer_bytes.0, self.limits.body_bytes.0);
-        let headroom =
-            size.max(self.expected).saturating_mul(64).min(limit.saturating_sub(largest) / 8);
-        let grow =
-            |used: usize| (more == 0 || used + more + headroom <= limit).then_some(used + more);
-        self.buffers.used.fetch_update(Relaxed, Relaxed, grow).map_err(|_| Full)?;
-        self.charged += more;
-        Ok(())
-    }
 }
 
 impl AsRef<[u8]> for Collector {
     fn as_ref(&self) -> &[u8] {
         match &self.store {
             Store::Whole(bytes) => bytes,
-            Store::Small(bytes) => bytes,
-            Store::Large(map, filled) => &map[..*filled],
-        }
-    }
-}
-
-impl Drop for Collector {
-    fn drop(&mut self) {
-        self.buffers.used.fetch_sub(self.charged, Relaxed);
-        if let Store::Large(map, _) = std::mem::replace(&mut self.store, Store::Small(Vec::new())) {
-            let mut spare = self.buffers.spare.lock();
-            let room = MOST_SPARE_BYTES.min(self.limits.buffer_bytes.0 / 8);
-            if spare.iter().map(|map| map.len()).sum::<usize>() + map.len() <= room {
-                spare.push(map);
-            }
+            Store::Growing(bytes) => bytes,
         }
     }
 }
@@ -176,10 +142,10 @@ mod tests {
     }
 
     #[test]
-    fn a_reused_mapping_shows_nothing_of_its_last_body() {
-        let buffers = &Arc::default();
-        drop(hold(buffers, 500_000, 1));
-        assert_eq!(hold(buffers, 490_000, 2).unwrap(), vec![2; 490_000]);
-        assert_eq!(buffers.spare.lock().len(), 1);
+    fn a_sender_that_stalls_is_not_given_what_it_announced() {
+        let buffers = Arc::<Buffers>::default();
+        let mut collector = buffers.collector(Limits::default(), 30_000_000);
+        collector.push(vec![0; 100].into()).unwrap();
+        assert_eq!(buffers.used(), 800);
     }
 }

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 use super::{Activity, is_out_of_descriptors};
 use crate::config::address::Listen;
@@ -29,6 +30,7 @@ pub(crate) struct Connections(Mutex<BTreeMap<u64, Entry>>);
 struct Entry {
     task: Option<JoinHandle<()>>,
     activity: Arc<Activity>,
+    born: Instant,
 }
 
 /// Counts one connection as open, until it is dropped.
@@ -89,7 +91,10 @@ impl Listener {
             }
             let _ = tcp.set_nodelay(true);
             let activity = Arc::<Activity>::default();
-            connections.0.lock().insert(number, Entry { task: None, activity: activity.clone() });
+            connections.0.lock().insert(
+                number,
+                Entry { task: None, activity: activity.clone(), born: Instant::now() },
+            );
             let task = tokio::spawn(serve(
                 tcp,
                 ConnectionGuard { connections: connections.clone(), number, activity },
@@ -114,9 +119,10 @@ impl Connections {
     /// Closes the connection that is least needed, and the oldest of equals, if any can be spared.
     async fn evict(&self) -> bool {
         let task = {
-            let mut entries = self.0.lock();
-            let spare =
-                entries.values_mut().filter_map(|entry| Some((entry.activity.need()?, entry)));
+            let (mut entries, now) = (self.0.lock(), Instant::now());
+            let spare = entries
+                .values_mut()
+                .filter_map(|entry| Some((entry.activity.need(now - entry.born)?, entry)));
             spare.min_by_key(|(need, _)| *need).and_then(|(_, entry)| entry.task.take())
         };
         let Some(task) = task else { return false };

@@ -2,10 +2,10 @@
 
 mod activity;
 pub(crate) mod buffer;
+mod connection;
 pub(crate) mod drain;
 mod listener;
 pub(crate) mod server;
-pub(crate) mod socket;
 pub(crate) mod tls;
 pub(crate) mod wake;
 

@@ -1,32 +1,104 @@
 //! What can be told of a matcher without a review, for warnings.
 
-use super::Matcher;
+use std::collections::HashMap;
+
 use super::pattern::{Glob, Operation, Scope};
+use super::{Matcher, Selector};
+
+/// Matchers, filed so that one that covers another is found without trying them all.
+#[derive(Default)]
+pub(crate) struct Coverage<T> {
+    matchers: Vec<(Matcher, T)>,
+    /// Each is under the stems of one of its keys, or under no key if it has no stem.
+    filed: HashMap<(&'static str, String), Vec<usize>>,
+}
+
+impl<T> Coverage<T> {
+    pub(crate) fn add(&mut self, matcher: &Matcher, value: T) {
+        let matcher = matcher.without_stars();
+        let crowd = |key, stem: &String| self.filed.get(&(key, stem.clone())).map_or(0, Vec::len);
+        let keys = matcher.stems().into_iter().filter(|(_, stems)| !stems.is_empty());
+        let rarest = keys.min_by_key(|(key, stems)| stems.iter().map(|it| crowd(*key, it)).max());
+        let (key, stems) = rarest.unwrap_or(("", vec![String::new()]));
+        for stem in stems {
+            self.filed.entry((key, stem)).or_default().push(self.matchers.len());
+        }
+        self.matchers.push((matcher, value));
+    }
+
+    /// Of the first that surely holds wherever `other` does.
+    pub(crate) fn covering(&self, other: &Matcher) -> Option<&T> {
+        let firsts = other
+            .stems()
+            .into_iter()
+            .filter_map(|(key, stems)| Some((key, stems.into_iter().next()?)));
+        let places = firsts.chain([("", String::new())]).flat_map(|(key, stem)| {
+            (0..=stem.len()).filter_map(move |end| Some((key, stem.get(..end)?.to_owned())))
+        });
+        let candidates = places.filter_map(|place| self.filed.get(&place));
+        let covers = |index: &&usize| self.matchers[**index].0.covers_as_written(other);
+        candidates
+            .filter_map(|indexes| indexes.iter().find(covers))
+            .min()
+            .map(|index| &self.matchers[*index].1)
+    }
+}
 
 impl Matcher {
+    /// For each key that tells rules apart, each entry up to its first `*`. An entry covers only
+    /// those whose stem starts with its own.
+    fn stems(&self) -> [(&'static str, Vec<String>); 12] {
+        let stem = |text: &str| text.split('*').next().unwrap_or_default().to_owned();
+        let globs = |list: &[Glob]| list.iter().map(|glob| stem(glob.as_str())).collect();
+        let ends = |list: &[Glob]| {
+            list.iter().map(|glob| stem(&glob.as_str().chars().rev().collect::<String>())).collect()
+        };
+        let whole =
+            |selector: &Option<Selector>| selector.iter().map(|it| format!("{:?}", it.0)).collect();
+        [
+            ("paths", globs(&self.paths)),
+            ("namespaces", globs(&self.namespaces)),
+            ("namespaces, backwards", ends(&self.namespaces)),
+            ("names", globs(&self.names)),
+            ("users", globs(&self.users)),
+            ("users, backwards", ends(&self.users)),
+            ("groups", globs(&self.groups)),
+            ("resources", self.resources.iter().map(|it| stem(&it.resource)).collect()),
+            ("apiGroups", self.api_groups.iter().map(|it| stem(&it.0)).collect()),
+            ("changed", self.changed.iter().map(ToString::to_string).collect()),
+            ("objectSelector", whole(&self.object_selector)),
+            ("namespaceSelector", whole(&self.namespace_selector)),
+        ]
+    }
+
     /// Whether this surely holds wherever `other` does.
     pub(crate) fn covers(&self, other: &Self) -> bool {
+        self.without_stars().covers_as_written(other)
+    }
+
+    fn covers_as_written(&self, other: &Self) -> bool {
         fn list<T>(mine: &[T], theirs: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
             mine.is_empty()
                 || (!theirs.is_empty() && theirs.iter().all(|t| mine.iter().any(|m| covers(m, t))))
         }
         let glob = |mine: &Glob, theirs: &Glob| mine.matches(theirs.as_str());
-        let (me, other) = (self.without_stars(), other);
-        list(&me.paths, &other.paths, glob)
-            && list(&me.operations, &other.operations, PartialEq::eq)
-            && list(&me.api_groups, &other.api_groups, PartialEq::eq)
-            && list(&me.api_versions, &other.api_versions, PartialEq::eq)
-            && list(&me.resources, &other.resources, |m, t| m.matches(&t.resource, &t.sub_resource))
-            && list(&me.namespaces, &other.namespaces, glob)
-            && list(&me.names, &other.names, glob)
-            && list(&me.users, &other.users, glob)
-            && list(&me.groups, &other.groups, glob)
-            && list(&me.changed, &other.changed, PartialEq::eq)
-            && (me.scope == Scope::Any || me.scope == other.scope)
-            && (me.dry_run.is_none() || me.dry_run == other.dry_run)
-            && (me.object_selector.is_none() || me.object_selector == other.object_selector)
-            && (me.namespace_selector.is_none()
-                || me.namespace_selector == other.namespace_selector)
+        list(&self.paths, &other.paths, glob)
+            && list(&self.operations, &other.operations, PartialEq::eq)
+            && list(&self.api_groups, &other.api_groups, PartialEq::eq)
+            && list(&self.api_versions, &other.api_versions, PartialEq::eq)
+            && list(&self.resources, &other.resources, |m, t| {
+                m.matches(&t.resource, &t.sub_resource)
+            })
+            && list(&self.namespaces, &other.namespaces, glob)
+            && list(&self.names, &other.names, glob)
+            && list(&self.users, &other.users, glob)
+            && list(&self.groups, &other.groups, glob)
+            && list(&self.changed, &other.changed, PartialEq::eq)
+            && (self.scope == Scope::Any || self.scope == other.scope)
+            && (self.dry_run.is_none() || self.dry_run == other.dry_run)
+            && (self.object_selector.is_none() || self.object_selector == other.object_selector)
+            && (self.namespace_selector.is_none()
+                || self.namespace_selector == other.namespace_selector)
     }
 
     /// Whether it holds for every write that matters: subresources and a `*` namespace aside.
@@ -67,5 +139,39 @@ impl Matcher {
 fn clear_if<T>(list: &mut Vec<T>, always_holds: impl FnMut(&T) -> bool) {
     if list.iter().any(always_holds) {
         list.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn matcher() -> impl Strategy<Value = Matcher> {
+        let globs = || prop::collection::vec("[ab*]{1,3}".prop_map(|it| it.parse().unwrap()), 0..3);
+        let resource = "(a|ab|\\*)(/(s|\\*))?".prop_map(|it| it.parse().unwrap());
+        (globs(), globs(), prop::collection::vec(resource, 0..2)).prop_map(
+            |(namespaces, users, resources)| Matcher {
+                namespaces,
+                users,
+                resources,
+                ..Matcher::default()
+            },
+        )
+    }
+
+    proptest! {
+        #![proptest_config(crate::fixtures::seeded())]
+
+        #[test]
+        fn the_index_finds_what_trying_every_matcher_would(matchers in prop::collection::vec(matcher(), 0..20)) {
+            let mut coverage = Coverage::default();
+            for (index, matcher) in matchers.iter().enumerate() {
+                let expected = matchers[..index].iter().position(|earlier| earlier.covers(matcher));
+                prop_assert_eq!(coverage.covering(matcher).copied(), expected);
+                coverage.add(matcher, index);
+            }
+        }
     }
 }

@@ -146,8 +146,12 @@ impl Matcher {
         let namespace =
             || given(&self.namespace_selector).map_or(Ok(true), |it| in_namespace(it, parsed));
         let dry_run = || self.dry_run.map_or(Ok(true), |it| Ok(subject.objects()?.dry_run == it));
-        let labels =
-            || given(&self.object_selector).map_or(Ok(true), |it| parsed.has_labels(it, 2));
+        let labels = || {
+            given(&self.object_selector).map_or(Ok(true), |it| {
+                Ok(parsed.has_labels(it, false)? == Some(true)
+                    || parsed.has_labels(it, true)? == Some(true))
+            })
+        };
         let changed =
             || Ok(self.changed.is_empty() || parsed.changed_field(&self.changed)?.is_some());
         Fit::of("names", if self.names.is_empty() { Ok(true) } else { names() })
@@ -188,8 +192,7 @@ fn in_namespace(selector: &Selector, parsed: &Parsed) -> Result<bool, Reason> {
     let written = request.sub_resource.is_empty()
         && matches!(request.operation.as_str(), "CREATE" | "UPDATE");
     if is_namespace && written {
-        subject.objects()?.metadata().next().ok_or(Reason::ReviewUnreadable)?;
-        parsed.has_labels(selector, 1)
+        parsed.has_labels(selector, false)?.ok_or(Reason::ReviewUnreadable)
     } else if is_namespace || !request.namespace.is_empty() {
         Ok(selector.matches(Some(subject.namespace_labels.ok_or(Reason::NamespaceUnknown)?)))
     } else {
@@ -251,6 +254,47 @@ mod tests {
             assert_eq!(fit == Fit::Holds, holds, "{name} {matcher}: {fit:?}");
             assert!(!matches!(fit, Fit::Unknown(_)));
         }
+    }
+
+    #[test]
+    fn a_selector_holds_for_either_object_and_reads_no_further_than_their_labels() {
+        let review = fixtures::edited("deployment-update", |request| {
+            request["object"]["metadata"]["labels"] = serde_json::json!({"side": "new"});
+            request["oldObject"]["metadata"]["labels"] = serde_json::json!({"side": "old"});
+        });
+        let fits = |end: &str| {
+            let length = str::from_utf8(review.body()).unwrap().find(end).unwrap() + end.len();
+            let cut = Review::read(&review.body().slice(..length)).unwrap();
+            ["new", "old", "other"].map(|side| {
+                fit(&format!("match: {{objectSelector: {{matchLabels: {{side: {side}}}}}}}"), &cut)
+            })
+        };
+        let unknown = Fit::Unknown(Reason::ReviewUnreadable);
+        assert_eq!(fits(r#""new"}"#), [Fit::Holds, unknown, unknown]);
+        assert_eq!(fits(r#""old"}"#), [Fit::Holds, Fit::Holds, Fit::Misses("objectSelector")]);
+    }
+
+    #[test]
+    fn fifty_rules_parse_a_large_review_within_one_allowance() {
+        let review = fixtures::edited("deployment-update", |request| {
+            for (side, last) in [("oldObject", 1), ("object", 2)] {
+                let mut items = vec![serde_json::json!({"k": 1}); 175_000];
+                items.push(serde_json::json!({"k": last}));
+                request[side]["spec"]["items"] = items.into();
+            }
+        });
+        let parsed = Parsed::new(&Subject {
+            review: &review,
+            path: "/",
+            namespace_labels: None,
+            too_heavy: None,
+        });
+        let fit = |key: &str| {
+            fixtures::rule(&format!("match: {{changed: '/spec/items/*/{key}'}}"))
+                .fit_parsed(&parsed)
+        };
+        assert!((0..49).all(|n| fit(&format!("f{n}")) == Fit::Misses("changed")));
+        assert_eq!(fit("k"), Fit::Holds);
     }
 
     #[test]

@@ -19,6 +19,7 @@ mod subject;
 mod tests;
 mod waiver;
 
+pub(crate) use coverage::Coverage;
 pub(crate) use decide::{Health, Plan, StateView, decide};
 pub(crate) use decision::{Decision, Taken, Trigger};
 pub(crate) use matcher::{Fit, Matcher};

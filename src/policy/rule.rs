@@ -81,6 +81,14 @@ impl Rule {
         std::iter::once(&self.matcher).chain(&self.except)
     }
 
+    /// Whether it has more to do with a verdict than to pass it on.
+    pub(crate) fn looks_into_verdicts(&self) -> bool {
+        !(self.waive.is_empty() && self.protect.is_empty())
+            || self.fallback.remember().is_some()
+            || self.fallback.covers(Cause::BadPatch)
+            || self.fallback.covers(Cause::InternalError)
+    }
+
     /// How long the webhook gets.
     pub(crate) fn timeout(&self) -> Option<Duration> {
         match &self.fallback.mode {

@@ -21,15 +21,10 @@ pub(crate) struct Subject<'a> {
 /// than one would.
 pub(super) struct Parsed<'a> {
     pub(super) subject: Subject<'a>,
-    trees: OnceCell<Trees<'a>>,
-}
-
-struct Trees<'a> {
-    allowance: Allowance,
-    old: Option<Node<'a>>,
-    new: Option<Node<'a>>,
-    /// Of the new object and then of the old one, for those that have metadata.
-    labels: Vec<Option<Node<'a>>>,
+    allowance: OnceCell<Allowance>,
+    /// Of the new object, and of the old one.
+    labels: [OnceCell<Result<Option<Node<'a>>, Reason>>; 2],
+    objects: OnceCell<[Option<Node<'a>>; 2]>,
 }
 
 impl<'a> Subject<'a> {
@@ -45,31 +40,35 @@ impl<'a> Subject<'a> {
 
 impl<'a> Parsed<'a> {
     pub(super) fn new(subject: &Subject<'a>) -> Self {
-        Self { subject: *subject, trees: OnceCell::new() }
+        let (allowance, labels, objects) = Default::default();
+        Self { subject: *subject, allowance, labels, objects }
     }
 
-    /// Whether the labels of any of the first `count` objects match.
-    pub(super) fn has_labels(&self, selector: &Selector, count: usize) -> Result<bool, Reason> {
-        let Trees { allowance, labels, .. } = self.trees(self.subject.objects()?);
-        let matches =
-            |labels: &Option<Node>| selector.holds(|key| labels.as_ref()?.get(key)?.as_str());
-        Ok(allowance.check(labels.iter().take(count).any(matches))?)
+    /// Whether the labels of the new object match, or of the `old` one. `None` if that has no metadata.
+    pub(super) fn has_labels(
+        &self,
+        selector: &Selector,
+        old: bool,
+    ) -> Result<Option<bool>, Reason> {
+        let labels = self.labels[usize::from(old)].get_or_init(|| {
+            let text = self.subject.review.labels(old).ok_or(Reason::ReviewUnreadable)?;
+            Ok(text.map(|text| self.allowance().node(text)))
+        });
+        let labels = labels.as_ref().map_err(|reason| *reason)?.as_ref();
+        let matches = labels.map(|labels| selector.holds(|key| labels.get(key)?.as_str()));
+        Ok(self.allowance().check(matches)?)
     }
 
     /// The first field under `pointers` that differs.
     pub(super) fn changed_field(&self, pointers: &[Pointer]) -> Result<Option<Pointer>, Reason> {
-        let Trees { allowance, old, new, .. } = self.trees(self.subject.objects_to_parse()?);
+        let Objects { old, new, .. } = self.subject.objects_to_parse()?;
+        let trees = || [old, new].map(|it| Some(self.allowance().node(&it.as_ref()?.json)));
+        let [old, new] = self.objects.get_or_init(trees);
         let found = pointers.iter().find_map(|it| it.difference(old.as_ref(), new.as_ref()));
-        Ok(allowance.check(found)?)
+        Ok(self.allowance().check(found)?)
     }
 
-    fn trees(&self, objects: &'a Objects) -> &Trees<'a> {
-        self.trees.get_or_init(|| {
-            let allowance = Allowance::new(objects.request.len());
-            let node = |text: &'a bytes::Bytes| allowance.node(text);
-            let [old, new] = [&objects.old, &objects.new].map(|it| Some(node(&it.as_ref()?.json)));
-            let labels = objects.metadata().map(|it| it.labels.as_ref().map(node)).collect();
-            Trees { allowance, old, new, labels }
-        })
+    fn allowance(&self) -> &Allowance {
+        self.allowance.get_or_init(|| Allowance::new(self.subject.review.body().len()))
     }
 }

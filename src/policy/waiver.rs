@@ -1,11 +1,15 @@
 //! Lets one named denial through, as a warning.
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::Offset;
-use regex::Regex;
+use regex_automata::nfa::thompson::pikevm::PikeVM;
+use regex_automata::nfa::thompson::{NFA, WhichCaptures};
+use regex_automata::{Anchored, Input};
+use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look, Repetition};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Waiver {
@@ -15,37 +19,94 @@ pub(crate) struct Waiver {
 
 impl Waiver {
     pub(super) fn applies(&self, message: &str, now: Timestamp) -> bool {
-        self.until.is_none_or(|until| now <= until.0) && self.message.0.is_match(message)
+        self.until.is_none_or(|until| now <= until.0) && self.message.matches(message)
     }
 }
 
+/// A regular expression for all of a message.
+///
+/// Compiled for all of Unicode, `\w{1,63}` takes megabytes. So it is compiled for ASCII, and again
+/// for each message that has other characters, with those.
 #[derive(Clone, Debug)]
-pub(crate) struct WholeMessage(Regex);
+pub(crate) struct WholeMessage {
+    source: String,
+    ascii: PikeVM,
+}
 
 impl WholeMessage {
+    /// For all of a configuration's patterns together.
+    pub(crate) const MOST_BYTES: usize = 16 << 20;
+
+    /// It takes its memory from `room`.
+    pub(crate) fn new(source: &str, room: &mut usize) -> Result<Self, String> {
+        let ascii = compile(source, "", *room)?;
+        *room = room.saturating_sub(ascii.get_nfa().memory_usage());
+        Ok(Self { source: source.into(), ascii })
+    }
+
     pub(crate) fn is_open_ended(&self) -> bool {
-        let source = self.0.as_str().replace(r"\\", "").replace(r"\.", "");
+        let source = self.source.replace(r"\\", "").replace(r"\.", "");
         source.contains(".*") || source.contains(".+")
+    }
+
+    /// False too if the message has so many different characters that the pattern does not fit.
+    fn matches(&self, message: &str) -> bool {
+        let input = Input::new(message).anchored(Anchored::Yes);
+        let run = |regex: &PikeVM| regex.is_match(&mut regex.create_cache(), input);
+        if message.is_ascii() {
+            return run(&self.ascii);
+        }
+        compile(&self.source, message, Self::MOST_BYTES / 4).is_ok_and(|regex| run(&regex))
     }
 }
 
 impl PartialEq for WholeMessage {
     fn eq(&self, other: &Self) -> bool {
-        self.0.as_str() == other.0.as_str()
+        self.source == other.source
     }
 }
 
-impl FromStr for WholeMessage {
-    type Err = String;
+/// For ASCII and the characters of `message`, in at most `room` bytes.
+fn compile(source: &str, message: &str, room: usize) -> Result<PikeVM, String> {
+    let pattern = regex_syntax::parse(source).map_err(|error| {
+        let error = error.to_string();
+        let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        format!(
+            "this is not a regular expression ({reason}); put a backslash before a literal bracket"
+        )
+    })?;
+    let others: BTreeSet<char> = message.chars().filter(|c| !c.is_ascii()).collect();
+    let ranges = others.into_iter().map(|c| (c, c)).chain([('\0', '\x7f')]);
+    let alphabet = ClassUnicode::new(ranges.map(|(from, to)| ClassUnicodeRange::new(from, to)));
+    let whole = Hir::concat(vec![narrow(pattern, &alphabet), Hir::look(Look::End)]);
+    let config = NFA::config().nfa_size_limit(Some(room)).which_captures(WhichCaptures::Implicit);
+    let compiled = NFA::compiler().configure(config).build_from_hir(&whole);
+    compiled.and_then(PikeVM::new_from_nfa).map_err(|_| {
+        format!(
+            "with this pattern the waivers need more than {} MiB; write `+` in place of a large count such as {{1,1000}}, or use fewer",
+            WholeMessage::MOST_BYTES >> 20
+        )
+    })
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        // Compiled alone first: `a)|(b` would otherwise slip out of the anchors.
-        let regex = Regex::new(text).and_then(|_| Regex::new(&format!(r"\A(?:{text})\z")));
-        regex.map(Self).map_err(|error| {
-            let error = error.to_string();
-            let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-            format!("this is not a regular expression ({reason}); put a backslash before a literal bracket")
-        })
+/// The same pattern for any text in `alphabet`.
+fn narrow(pattern: Hir, alphabet: &ClassUnicode) -> Hir {
+    let each = |parts: Vec<Hir>| parts.into_iter().map(|part| narrow(part, alphabet)).collect();
+    match pattern.into_kind() {
+        HirKind::Class(Class::Unicode(mut class)) => {
+            class.intersect(alphabet);
+            Hir::class(Class::Unicode(class))
+        }
+        HirKind::Class(bytes) => Hir::class(bytes),
+        HirKind::Repetition(it) => {
+            Hir::repetition(Repetition { sub: narrow(*it.sub, alphabet).into(), ..it })
+        }
+        HirKind::Capture(group) => narrow(*group.sub, alphabet),
+        HirKind::Concat(parts) => Hir::concat(each(parts)),
+        HirKind::Alternation(parts) => Hir::alternation(each(parts)),
+        HirKind::Literal(text) => Hir::literal(text.0),
+        HirKind::Look(look) => Hir::look(look),
+        HirKind::Empty => Hir::empty(),
     }
 }
 
@@ -69,17 +130,47 @@ impl FromStr for Until {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    fn pattern(source: &str) -> Result<WholeMessage, String> {
+        WholeMessage::new(source, &mut { WholeMessage::MOST_BYTES })
+    }
 
     #[test]
     fn it_takes_the_whole_message_and_holds_through_its_last_day() {
-        let waiver = Waiver { message: "a|b c".parse().unwrap(), until: "2027-03-31".parse().ok() };
+        let waiver =
+            Waiver { message: pattern("a|b c").unwrap(), until: "2027-03-31".parse().ok() };
         let applies = |message, at: &str| waiver.applies(message, at.parse().unwrap());
         assert!(applies("b c", "2027-03-31T23:59:59Z"));
         assert!(!applies("b c", "2027-04-01T00:00:00Z"));
         for joined in ["a, d", "d, b c", "a\nd", "a\n"] {
             assert!(!applies(joined, "2027-01-01T00:00:00Z"), "{joined}");
         }
-        assert!("a)|(b".parse::<WholeMessage>().is_err());
+        assert!(pattern("a)|(b").is_err());
+    }
+
+    #[test]
+    fn patterns_are_small_and_their_total_is_bounded() {
+        let mut room = WholeMessage::MOST_BYTES;
+        WholeMessage::new(r"pod \w{1,63} is refused", &mut room).unwrap();
+        assert!((1..32 << 10).contains(&(WholeMessage::MOST_BYTES - room)));
+        assert!(WholeMessage::new(r"\w{1,63}", &mut 1000).unwrap_err().contains("16 MiB"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 500, ..crate::fixtures::seeded() })]
+
+        #[test]
+        fn it_matches_as_the_whole_of_unicode_would(
+            source in r"(\(\?i\))?((\\w|\\d|\\W|\.|é|k|\[\^a\]|\(a\|\\pL\)|\(\\b\))(\+|\*|\{1,2\})?){1,3}",
+            messages in prop::collection::vec("[akéÉ\u{212a}٣漢 ]{0,3}", 30),
+        ) {
+            let (ours, full) = (pattern(&source).unwrap(), regex::Regex::new(&format!(r"\A(?:{source})\z")).unwrap());
+            for message in messages {
+                prop_assert_eq!(ours.matches(&message), full.is_match(&message), "{}", message);
+            }
+        }
     }
 }

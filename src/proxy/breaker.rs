@@ -50,7 +50,7 @@ pub(super) async fn breaker(
 fn counts(call: &Call) -> bool {
     call.deadline().is_none_or(|(_, cause)| cause == Cause::Timeout)
         && call
-            .subject()
+            .subject(None)
             .is_some_and(|subject| subject.too_heavy.is_none() && !subject.review.is_dry_run())
 }
 

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::Snapshot;
 use crate::admission::Review;
-use crate::policy::{Cause, Labels, Rule, Selection, Subject, deadline};
+use crate::policy::{Cause, Labels, Reason, Rule, Selection, Subject, deadline};
 
 pub(super) struct Call {
     pub(super) snapshot: Arc<Snapshot>,
@@ -24,7 +24,7 @@ pub(super) struct Call {
 }
 
 impl Call {
-    /// Reads the review, if this is one, and finds its rule.
+    /// Reads the envelope, if this is a review.
     pub(super) fn new(
         snapshot: Arc<Snapshot>,
         (arrived, caller_timeout): (Instant, Duration),
@@ -36,20 +36,27 @@ impl Call {
         let namespace_labels =
             namespaces.and_then(|(known, review)| known.get(&review.request.namespace));
         let selection = Selection::default();
-        let mut call = Self {
-            snapshot,
-            arrived,
-            caller_timeout,
-            head,
-            body,
-            review,
-            selection,
-            namespace_labels,
-        };
-        if let Some(subject) = call.subject() {
-            call.selection = Selection::of(&call.snapshot.config.rules, &subject);
+        Self { snapshot, arrived, caller_timeout, head, body, review, selection, namespace_labels }
+    }
+
+    /// Finds its rule. `too_heavy` is why the objects must not be parsed for that.
+    pub(super) fn with_rule(mut self, too_heavy: Option<Reason>) -> Self {
+        if let Some(subject) = self.subject(too_heavy) {
+            self.selection = Selection::of(&self.snapshot.config.rules, &subject);
         }
-        call
+        self
+    }
+
+    /// Its rule's share of the gate.
+    pub(super) fn share(&self) -> u64 {
+        self.snapshot.state(self.selection.first.map(|selected| selected.rule)).share
+    }
+
+    /// Whether its failure would say something of the webhook. A huge review or a short deadline
+    /// can make a healthy one fail.
+    pub(super) fn can_witness(&self) -> bool {
+        matches!(self.deadline(), Some((_, Cause::Timeout)))
+            && self.snapshot.config.limits.oversized(&self.body).is_none()
     }
 
     pub(super) fn path(&self) -> &str {
@@ -74,12 +81,12 @@ impl Call {
         self.rule().is_some_and(|rule| rule.fallback.covers(Cause::InternalError))
     }
 
-    pub(super) fn subject(&self) -> Option<Subject<'_>> {
+    pub(super) fn subject(&self, too_heavy: Option<Reason>) -> Option<Subject<'_>> {
         Some(Subject {
             review: self.review.as_ref()?,
             path: self.path(),
             namespace_labels: self.namespace_labels.as_deref(),
-            too_heavy: self.snapshot.config.limits.oversized(&self.body),
+            too_heavy: self.snapshot.config.limits.oversized(&self.body).or(too_heavy),
         })
     }
 }
@@ -95,6 +102,6 @@ impl Call {
         let snapshot = Arc::new(Snapshot::for_test(&format!("[{{name: r, {keys}}}]")));
         let head = http::Request::post("/").body(()).unwrap().into_parts().0;
         let times = (Instant::now(), deadline::DEFAULT);
-        Arc::new(Self::new(snapshot, times, head, crate::fixtures::body(review)))
+        Arc::new(Self::new(snapshot, times, head, crate::fixtures::body(review)).with_rule(None))
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 
+use super::heavy::{HEAVY_BYTES, Heavy};
 use super::intake::Taken;
 use super::recheck::Rechecks;
 use super::state::Budgets;
@@ -14,15 +15,21 @@ use super::{Call, Next, respond};
 use crate::admission::{Answer, Doubt};
 use crate::audit::{self, Context, Ending, Event, Own};
 use crate::net::server::Response;
-use crate::policy::{Outcome, Plan, Selected, StateView, Subject, decide};
+use crate::policy::{Outcome, Plan, Reason, Selected, StateView, Subject, decide};
 use crate::upstream::{Answered, Called, Failed, Failure};
 
+/// All that a decision changes.
+pub(super) struct Ledger {
+    pub(super) budgets: Arc<Budgets>,
+    pub(super) rechecks: Arc<Rechecks>,
+}
+
 pub(super) async fn fallback(
-    (budgets, rechecks): &(Arc<Budgets>, Arc<Rechecks>),
+    (ledger, heavy): &(Arc<Ledger>, Heavy),
     (call, refused): Taken,
     mut next: impl Next<Arc<Call>, Answered, Failed>,
 ) -> Result<Response, Infallible> {
-    let mut waiting = Waiting { budgets, call: Some(&call) };
+    let waiting = Waiting { ledger: ledger.clone(), call: call.clone(), has_ended: false };
     let called = match refused {
         Some(failure) => Err(failure.in_doubt(Doubt::ReviewUnread)),
         None => {
@@ -30,12 +37,41 @@ pub(super) async fn fallback(
             called.unwrap_or_else(|_| Err(fault()))
         }
     };
-    waiting.call = None;
-    let Some(subject) = call.subject() else {
+    if !is_heavy(&call, &called) {
+        return Ok(waiting.end(called, None));
+    }
+    Ok(Box::pin(heavy.run(call.last_moment(), |too_heavy| waiting.end(called, too_heavy))).await)
+}
+
+/// Whether the decision may take long.
+fn is_heavy(call: &Call, called: &Called) -> bool {
+    let answer_bytes = called.as_ref().map_or(0, |answered| answered.reply.body().len());
+    let is_large = call.body.len() + answer_bytes >= HEAVY_BYTES;
+    let Outcome::Verdict(verdict) = outcome(called) else { return is_large };
+    let mut rules = call
+        .selection
+        .deciding(outcome(called))
+        .into_iter()
+        .chain(call.selection.shadows.iter().copied());
+    rules.any(|selected| {
+        let rule = &call.snapshot.config.rules[selected.rule];
+        // A waiver is compiled anew for such a message.
+        (is_large && rule.looks_into_verdicts())
+            || !(rule.waive.is_empty() || verdict.message.is_ascii())
+    })
+}
+
+fn conclude(
+    Ledger { budgets, rechecks }: &Ledger,
+    call: &Call,
+    called: Called,
+    too_heavy: Option<Reason>,
+) -> Response {
+    let Some(subject) = call.subject(too_heavy) else {
         audit::record(Event::Forwarded);
-        return Ok(respond::undecided(called));
+        return respond::undecided(called);
     };
-    let case = Case { budgets, call: &call, subject };
+    let case = Case { budgets, call, subject };
     case.shadow(Some(outcome(&called)));
     let (called, (selected, plan)) = contained(called, |outcome| {
         let selected = call.selection.deciding(outcome);
@@ -51,7 +87,7 @@ pub(super) async fn fallback(
     let context = case.context(selected);
     let Some(decision) = &plan.decision else {
         audit::record(Event::Review(context, Ending::Own(own(&called))));
-        return Ok(respond::undecided(called));
+        return respond::undecided(called);
     };
     let detail = called.as_ref().err().map(|failed| failed.failure.to_string());
     audit::record(Event::Review(
@@ -61,7 +97,7 @@ pub(super) async fn fallback(
     if let Some(verdict) = decision.verdict.as_ref().filter(|_| plan.recheck) {
         rechecks.add(context, verdict, call.snapshot.config.limits);
     }
-    Ok(respond::decided(subject.review, decision, called))
+    respond::decided(subject.review, decision, called)
 }
 
 fn outcome(called: &Called) -> Outcome<'_> {
@@ -137,7 +173,12 @@ impl Case<'_> {
             budgets.note(rule, subject.path, health);
         }
         if let Some((key, verdict)) = plan.remember.take() {
-            memory.store(key, verdict);
+            memory.store(key, verdict, call.snapshot.remembered_bytes);
+        } else if subject.too_heavy == Some(Reason::NoTimeToParse)
+            && matches!(outcome, Outcome::Verdict(verdict) if !verdict.allowed)
+        {
+            // Which remembered allow this denial contradicts is not known.
+            memory.clear();
         }
         plan
     }
@@ -180,16 +221,28 @@ impl Case<'_> {
     }
 }
 
-/// Notices a caller that leaves first.
-struct Waiting<'a> {
-    budgets: &'a Budgets,
-    call: Option<&'a Call>,
+/// A call that is yet to be decided. If it is dropped, its caller has left first.
+struct Waiting {
+    ledger: Arc<Ledger>,
+    call: Arc<Call>,
+    has_ended: bool,
 }
 
-impl Drop for Waiting<'_> {
+impl Waiting {
+    fn end(mut self, called: Called, too_heavy: Option<Reason>) -> Response {
+        self.has_ended = true;
+        conclude(&self.ledger, &self.call, called, too_heavy)
+    }
+}
+
+impl Drop for Waiting {
     fn drop(&mut self) {
-        if let Some((call, subject)) = self.call.and_then(|call| Some((call, call.subject()?))) {
-            let case = Case { budgets: self.budgets, call, subject };
+        let call = &self.call;
+        let too_heavy = (call.body.len() >= HEAVY_BYTES).then_some(Reason::NoTimeToParse);
+        if !self.has_ended
+            && let Some(subject) = call.subject(too_heavy)
+        {
+            let case = Case { budgets: &self.ledger.budgets, call, subject };
             case.shadow(None);
             audit::record(Event::Review(case.context(call.selection.first), Ending::Abandoned));
         }
@@ -209,7 +262,8 @@ mod tests {
 
     /// The status and `allowed` of each response in turn, from one proxy.
     async fn responses<const N: usize>(keys: &str, webhook: [fn() -> Called; N]) -> Vec<String> {
-        let state = (Arc::default(), Arc::new(Rechecks::new(Arc::default())));
+        let rechecks = Arc::new(Rechecks::new(Arc::default()));
+        let state = (Arc::new(Ledger { budgets: Arc::default(), rechecks }), Heavy::default());
         let (call, mut responses) = (Call::for_test(keys), Vec::new());
         for called in webhook {
             let next = service_fn(move |_| async move { called() });

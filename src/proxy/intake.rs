@@ -12,7 +12,9 @@ use http_body_util::BodyExt;
 use hyper::body::Body;
 use tokio::time::{Instant, timeout_at};
 
+use super::heavy::{HEAVY_BYTES, Heavy};
 use super::{Call, Next, Snapshot};
+use crate::admission::Review;
 use crate::config::Limits;
 use crate::net::Activity;
 use crate::net::buffer::Buffers;
@@ -27,7 +29,7 @@ const ENVELOPE: usize = 32 << 10;
 pub(super) type Taken = (Arc<Call>, Option<Failure>);
 
 pub(super) async fn intake(
-    (snapshot, buffers): &(Arc<ArcSwap<Snapshot>>, Arc<Buffers>),
+    (snapshot, buffers, heavy): &(Arc<ArcSwap<Snapshot>>, Arc<Buffers>, Heavy),
     request: Request<impl Body<Data = Bytes> + Unpin>,
     mut next: impl Next<Taken, Response, Infallible>,
 ) -> Result<Response, Infallible> {
@@ -51,8 +53,19 @@ pub(super) async fn intake(
     }
     headers::keep_end_to_end(&mut head.headers);
     let must_close = unread && head.version != Version::HTTP_2;
-    let call = Arc::new(Call::new(snapshot, (arrived, caller_timeout), head, body));
-    let mut response = next.call((call, refusal)).await?;
+    let call = Call::new(snapshot, (arrived, caller_timeout), head, body);
+    // Names are not validated before admission, so the copy of one can be as large as the body.
+    let copied = call.review.as_ref().map(Review::envelope_size).filter(|size| *size > ENVELOPE);
+    let charge = copied.map(|size| buffers.charge(call.snapshot.config.limits, size));
+    let refusal = refusal.or(matches!(charge, Some(Err(_))).then_some(Failure::NoRoomForRequest));
+    let call = if call.body.len() >= HEAVY_BYTES && call.snapshot.matches_on_objects {
+        // The other half is for the webhook, whose verdict needs no rule.
+        let by = arrived + deadline::usable(caller_timeout) / 2;
+        Box::pin(heavy.run(by, |too_heavy| call.with_rule(too_heavy))).await
+    } else {
+        call.with_rule(None)
+    };
+    let mut response = next.call((Arc::new(call), refusal)).await?;
     if must_close {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
@@ -131,7 +144,7 @@ mod tests {
         let next = service_fn(async |(call, refused): Taken| {
             Ok(Response::new(format!("{} {refused:?}", call.rule().unwrap().name).into()))
         });
-        let state = (Arc::new(ArcSwap::from_pointee(snapshot)), Arc::default());
+        let state = (Arc::new(ArcSwap::from_pointee(snapshot)), Arc::default(), Heavy::default());
         let request = Request::post("/").body(StreamBody::new(body)).unwrap();
         let said = intake(&state, request, next).await.unwrap().collect().await.unwrap();
         assert_eq!(state.1.used(), 0);

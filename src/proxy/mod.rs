@@ -1,9 +1,11 @@
 //! The path of a request, as a stack of tower layers, and the state that those layers own.
 
+mod blame;
 mod breaker;
 mod call;
 mod deadline;
 mod fallback;
+mod heavy;
 mod intake;
 mod layer;
 mod observe;
@@ -22,10 +24,13 @@ use tower::{ServiceBuilder, service_fn};
 
 use self::call::Call;
 use self::deadline::Stoppable;
+use self::fallback::Ledger;
+use self::heavy::Heavy;
 use self::layer::{Next, layer};
 use self::recheck::{Rechecks, Worker};
+use self::shed::Queue;
 pub(crate) use self::snapshot::Snapshot;
-use self::state::{Breakers, Budgets, Gate};
+use self::state::{Breakers, Budgets, Gate, Silences};
 use crate::net::buffer::Buffers;
 use crate::net::drain::Drain;
 use crate::net::server::Handler;
@@ -55,25 +60,39 @@ impl Proxy {
         }
     }
 
-    /// The whole stack, outermost first.
-    pub(crate) fn stack(&self, drain: &Arc<Drain>) -> impl Handler + use<> {
-        let buffers = self.buffers.clone();
+    /// The whole stack, outermost first. `descriptors` is the process's limit.
+    pub(crate) fn stack(&self, drain: &Arc<Drain>, descriptors: usize) -> impl Handler + use<> {
+        let (buffers, heavy, silences) =
+            (self.buffers.clone(), Heavy::default(), Arc::<Silences>::default());
+        let ledger =
+            Arc::new(Ledger { budgets: self.budgets.clone(), rechecks: self.rechecks.clone() });
+        let queue = Arc::new(Queue {
+            gate: self.gate.clone(),
+            silences: silences.clone(),
+            buffers: buffers.clone(),
+            descriptors,
+        });
         ServiceBuilder::new()
             // Sees every request and response, so the drain misses none and a panic drops none.
             .layer(layer!(observe::observe, (drain.clone(), self.snapshot.clone())))
             // Reads the body and finds the rule, which all that follows depends on.
-            .layer(layer!(intake::intake, (self.snapshot.clone(), self.buffers.clone())))
+            .layer(layer!(
+                intake::intake,
+                (self.snapshot.clone(), self.buffers.clone(), heavy.clone())
+            ))
             // The one place where a failure becomes a response.
-            .layer(layer!(fallback::fallback, (self.budgets.clone(), self.rechecks.clone())))
+            .layer(layer!(fallback::fallback, (ledger.clone(), heavy.clone())))
             // Outside the breaker, whose failures never get to the webhook.
             .layer(layer!(reach::reach, ()))
             // Outside the deadline, so that it counts timeouts and spares callers the wait.
             .layer(layer!(breaker::breaker, self.breakers.clone()))
             // Outside the deadline and the queue, so that a wait holds no slot.
             .layer(layer!(retry::retry, drain.cut.clone()))
+            // Outside the deadline, which tells a timeout of the webhook's from one of the caller's.
+            .layer(layer!(blame::blame, silences.clone()))
             // Outside the queue, because time spent there is the caller's time too.
             .layer(layer!(deadline::deadline, drain.cut.clone()))
-            .layer(layer!(shed::shed, self.gate.clone()))
+            .layer(layer!(shed::shed, queue.clone()))
             .service(service_fn(move |attempt| upstream(buffers.clone(), attempt)))
     }
 
@@ -104,12 +123,6 @@ impl Proxy {
     /// At shutdown, names each review that will never be rechecked.
     pub(crate) fn abandon_rechecks(&self) {
         self.rechecks.abandon();
-    }
-
-    /// Gives back what a burst has left behind.
-    pub(crate) fn tidy(&self) {
-        self.buffers.trim();
-        self.snapshot().upstream.tidy();
     }
 
     /// Called before a scrape, so that requests need not keep the gauges.

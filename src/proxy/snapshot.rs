@@ -1,5 +1,6 @@
 //! All that a reload replaces. A request sees one snapshot throughout.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -7,7 +8,7 @@ use super::state::Memory;
 use crate::audit::Series;
 use crate::cluster::Mirror;
 use crate::config::Config;
-use crate::policy::{Labels, Rule};
+use crate::policy::{Labels, Matcher, Rule};
 use crate::upstream::Upstream;
 
 pub(crate) struct Snapshot {
@@ -15,6 +16,12 @@ pub(crate) struct Snapshot {
     /// One for each of the configuration's rules.
     states: Vec<RuleState>,
     unmatched: RuleState,
+    /// Each rule's index, by its name.
+    indexes: HashMap<String, usize>,
+    /// Some rule may have to look past a review's envelope to match it.
+    pub(super) matches_on_objects: bool,
+    /// What each rule that remembers may keep.
+    pub(super) remembered_bytes: usize,
     /// `None` until the certificate files are usable.
     pub(crate) server_tls: Option<Arc<rustls::ServerConfig>>,
     pub(crate) upstream: Arc<Upstream>,
@@ -36,15 +43,21 @@ impl Snapshot {
     pub(crate) fn new(config: Config, upstream: Arc<Upstream>, previous: Option<&Self>) -> Self {
         static NEXT_SHARE: AtomicU64 = AtomicU64::new(1);
         let state = |rule: &Rule| {
-            let all = previous.iter().flat_map(|p| p.config.rules.iter().zip(&p.states));
-            let (share, memory) = match all.into_iter().find(|(old, _)| old.name == rule.name) {
+            let old = previous.and_then(|it| Some((it, *it.indexes.get(&rule.name)?)));
+            let (share, memory) = match old.map(|(it, at)| (&it.config.rules[at], &it.states[at])) {
                 Some((old, state)) if old == rule => (state.share, state.memory.clone()),
                 Some((_, state)) => (state.share, Arc::default()),
                 None => (NEXT_SHARE.fetch_add(1, Relaxed), Arc::default()),
             };
             RuleState { share, memory, series: Series::declare(Some(rule)) }
         };
+        let rules = || config.rules.iter();
         Self {
+            indexes: rules().map(|rule| rule.name.clone()).zip(0..).collect(),
+            matches_on_objects: rules().any(|rule| rule.matchers().any(Matcher::reads_objects)),
+            remembered_bytes: Memory::share(
+                rules().filter_map(|it| it.fallback.remember()).count(),
+            ),
             states: config.rules.iter().map(state).collect(),
             unmatched: RuleState {
                 share: 0,
@@ -60,7 +73,7 @@ impl Snapshot {
     }
 
     pub(super) fn rule(&self, name: &str) -> Option<&Rule> {
-        self.config.rules.iter().find(|rule| rule.name == name)
+        self.indexes.get(name).map(|index| &self.config.rules[*index])
     }
 
     /// Of the rule at `index`, or of reviews that meet none.

@@ -20,7 +20,6 @@ use super::presence::Local;
 use super::stream::Duplex;
 use super::{Called, Failed, Failure, Outgoing, Reply, Stage};
 use crate::admission::Doubt;
-use crate::net::socket::Socket;
 
 /// Well below Go servers' 90 s, so that the webhook is rarely the one to close.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
@@ -171,11 +170,10 @@ impl Endpoint {
     }
 
     pub(super) async fn secure(&self, tcp: TcpStream) -> Result<Box<dyn Duplex>, Failure> {
-        let socket = Socket::from(tcp);
         match &self.security {
-            Security::Plain => Ok(Box::new(socket)),
+            Security::Plain => Ok(Box::new(tcp)),
             Security::Tls(config, name) => {
-                let handshake = TlsConnector::from(config.clone()).connect(name.clone(), socket);
+                let handshake = TlsConnector::from(config.clone()).connect(name.clone(), tcp);
                 let stream = timeout(LONGEST_HANDSHAKE, handshake)
                     .await
                     .unwrap_or_else(|elapsed| Err(elapsed.into()));

@@ -40,10 +40,12 @@ pub(crate) enum Failure {
 
     #[error("the rule's breaker is open")]
     BreakerOpen(Cause),
-    #[error("the queue for upstream.maxInFlight is full")]
+    #[error("the rule's calls hold their whole share of limits.connections or limits.bufferBytes")]
     QueueFull,
     #[error("its time went in the queue for upstream.maxInFlight")]
     QueueTooSlow,
+    #[error("it was behind other calls, and the webhook has given no verdict for {}", Span(*.0))]
+    Silence(Duration),
     #[error("a file under `upstream` is not usable yet")]
     NotReady,
     #[error("a fault in the proxy; please report it")]
@@ -110,7 +112,7 @@ impl Failure {
             | Self::NoReadyPod => Cause::Unavailable,
             Self::BadAnswer { .. } => Cause::BadResponse,
             Self::BreakerOpen(cause) | Self::Deadline { cause, .. } => *cause,
-            Self::Stopped(_) => Cause::Timeout,
+            Self::Stopped(_) | Self::Silence(_) => Cause::Timeout,
             Self::Shutdown => Cause::Shutdown,
         }
     }

@@ -1,5 +1,6 @@
 //! The proxy is never the outage, and no flood or padding is a way around policy.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
@@ -71,18 +72,18 @@ async fn huge_and_deep_reviews_arrive_intact_and_only_the_deep_one_can_fall_back
 async fn a_flood_under_one_rule_starves_no_other_and_is_not_a_timeout() {
     let (webhook, mut plan) = (Webhook::start(None), Plan::new(NAME));
     plan.upstream = ", maxInFlight: 8".into();
-    let proxy = plan.start(&webhook, "rules: [{name: flood, match: {namespaces: flood}, timeout: 6s, fallback: allow}, {name: calm}]").await;
+    let proxy = plan.start(&webhook, "limits: {connections: 64}\nrules: [{name: flood, match: {namespaces: flood}, timeout: 6s, fallback: allow}, {name: calm}]").await;
     let flood =
         join_all((0..60).map(async |_| proxy.ask(&review_in("flood", "hang")).await.summary()));
     let calm = async {
         eventually("a full queue", async || {
-            metric_if_any(proxy.admin, "fallbacks_total", &["overloaded"]).await == Some(21.0)
+            metric_if_any(proxy.admin, "fallbacks_total", &["overloaded"]).await == Some(12.0)
         })
         .await;
         assert_eq!(proxy.ask(&review_in("calm", "deny")).await.summary(), "denied");
         assert_eq!(
             proxy.metric("upstream_queued", &[]).await,
-            32.0,
+            41.0,
             "it did not wait for the flood"
         );
         assert_eq!(webhook.state.most_in_flight.load(SeqCst), 8);
@@ -93,6 +94,23 @@ async fn a_flood_under_one_rule_starves_no_other_and_is_not_a_timeout() {
         7,
         "only those that the webhook had in time"
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn in_a_hang_reviews_that_never_leave_the_queue_get_their_rules_action() {
+    let (webhook, mut plan) = (Webhook::start(None), Plan::new(NAME));
+    plan.upstream = ", maxInFlight: 8".into();
+    let rules = "rules: [{name: open, match: {namespaces: open}, timeout: 8s, fallback: allow}, {name: closed, timeout: 8s, fallback: deny}]";
+    let proxy = plan.start(&webhook, rules).await;
+    let flood = async |namespace| {
+        let asks = (0..60).map(async |_| proxy.ask(&review_in(namespace, "hang")).await.summary());
+        BTreeSet::from_iter(join_all(asks).await)
+    };
+    let (open, closed) = tokio::join!(flood("open"), flood("closed"));
+    assert_eq!(open, ["allowed by open allow timeout".into()].into());
+    assert!(closed.iter().all(|summary| summary.starts_with("denied by closed")), "{closed:?}");
+    let details = proxy.events("fallback").into_iter().map(|record| record["detail"].to_string());
+    assert!(details.filter(|detail| detail.contains("behind other calls")).count() >= 50);
 }
 
 /// Connections that stop before the handshake, in the head, or in a body said to be large.

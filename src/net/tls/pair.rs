@@ -32,7 +32,7 @@ impl Pair {
         let key =
             PrivateKeyDer::from_pem_slice(text::decode(key).0.as_bytes()).map_err(|error| {
                 match error {
-                    _ if memchr::memmem::find(key, b"ENCRYPTED").is_some() => Error::KeyEncrypted,
+                    _ if String::from_utf8_lossy(key).contains("ENCRYPTED") => Error::KeyEncrypted,
                     pem::Error::NoItemsFound => Error::NoKey,
                     _ => Error::KeyDamaged,
                 }

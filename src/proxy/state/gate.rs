@@ -1,138 +1,171 @@
-//! Shares the webhook's capacity fairly among rules.
+//! Shares the webhook's capacity, and the room to wait for it, fairly among rules.
 //!
 //! A freed slot goes to the waiting rule with the fewest calls in flight. That alone is too late
-//! when one rule's calls all hang, so the last slots are kept for rules that hold few.
+//! when one rule's calls all hang, so no rule may take the last of anything: slots, connections or
+//! memory.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+/// About what a waiting call's connection and state take.
+pub(crate) const WAITING_BYTES: usize = 32 << 10;
+
+/// A rule may hold this many times the connections, and the memory, that are still free.
+const GREED: usize = 3;
+/// A rule may queue this many calls whatever the connection limit, since HTTP/2 needs only one.
+const SHORTEST_QUEUE: usize = 32;
+
 #[derive(Default)]
 pub(crate) struct Gate(Mutex<State>);
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Capacity {
-    slots: usize,
-    /// The last slots, open only to a rule that holds fewer than this many.
-    reserved: usize,
+    pub(crate) slots: usize,
+    pub(crate) connections: usize,
+    /// What is left of `limits.bufferBytes`.
+    pub(crate) free_bytes: usize,
+    /// Without rules there is one share, and nobody to leave anything for.
+    pub(crate) is_shared: bool,
 }
 
-pub(crate) enum Entry {
-    Now(Permit),
-    Later(oneshot::Receiver<Permit>),
-    Never,
+/// A call that asks for a slot.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    pub(crate) share: u64,
+    pub(crate) bytes: usize,
+    /// It may pass the queue and take a reserved slot.
+    pub(crate) is_urgent: bool,
 }
 
-/// One slot, until it is dropped.
-pub(crate) struct Permit {
+/// A slot or a place in the queue, until it is dropped.
+pub(crate) struct Place {
     gate: Arc<Gate>,
-    share: u64,
+    claim: Claim,
+    number: u64,
+    /// Set if the call has to wait. It says when the slot is the call's.
+    pub(crate) turn: Option<oneshot::Receiver<()>>,
+    /// Set if the call ran out of time at the webhook. The oldest waiter has even less time and
+    /// would waste the slot, so it goes to the newest.
+    pub(crate) ran_out: bool,
 }
 
 #[derive(Default)]
 struct State {
     capacity: Capacity,
     in_flight: usize,
+    waiting: usize,
+    next_number: u64,
     /// Only the shares in use.
     shares: Vec<Share>,
 }
 
 /// One rule's calls.
+#[derive(Default)]
 struct Share {
     id: u64,
     in_flight: usize,
-    queue: VecDeque<oneshot::Sender<Permit>>,
+    bytes: usize,
+    queue: BTreeMap<u64, oneshot::Sender<()>>,
 }
 
 impl Capacity {
-    /// Without rules there is one share, and nobody to reserve for.
-    pub(crate) fn new(slots: usize, shared: bool) -> Self {
-        Self { slots, reserved: if shared { slots.div_ceil(8) } else { 0 } }
+    fn reserved(self) -> usize {
+        if self.is_shared { self.slots.div_ceil(8) } else { 0 }
     }
 
+    /// A reserved slot is open to a rule that holds fewer than are free.
     fn admits(self, in_flight: usize, of_share: usize) -> bool {
-        in_flight + self.reserved < self.slots
-            || (in_flight < self.slots && of_share < self.reserved)
-    }
-
-    /// For each share, so that a flood fills only its own queue.
-    fn longest_queue(self) -> usize {
-        (4 * self.slots).max(32)
+        self.slots.saturating_sub(in_flight) > self.reserved().min(of_share)
     }
 }
 
 impl Gate {
-    pub(crate) fn enter(self: &Arc<Self>, id: u64, capacity: Capacity) -> Entry {
-        let mut state = self.0.lock();
+    /// `None` if the rule holds its whole share already.
+    pub(crate) fn enter(self: &Arc<Self>, mut claim: Claim, capacity: Capacity) -> Option<Place> {
+        let state = &mut *self.0.lock();
         state.capacity = capacity;
-        let State { in_flight, shares, .. } = &mut *state;
-        let index = shares.iter().position(|share| share.id == id).unwrap_or_else(|| {
-            shares.push(Share { id, in_flight: 0, queue: VecDeque::new() });
+        // A reload may have raised it.
+        state.hand_out(false);
+        let State { in_flight, waiting, next_number, shares, .. } = state;
+        let index = shares.iter().position(|share| share.id == claim.share).unwrap_or_else(|| {
+            shares.push(Share { id: claim.share, ..Share::default() });
             shares.len() - 1
         });
         let share = &mut shares[index];
-        if share.queue.is_empty() && capacity.admits(*in_flight, share.in_flight) {
+        let has_room =
+            |held: usize, free: usize| !capacity.is_shared || held <= free.saturating_mul(GREED);
+        let has_memory = has_room(share.bytes, capacity.free_bytes);
+        let free_connections = capacity.connections.saturating_sub(*in_flight + *waiting + 1);
+
+        let mut turn = None;
+        if (has_memory && share.queue.is_empty() && capacity.admits(*in_flight, share.in_flight))
+            || (claim.is_urgent && capacity.admits(*in_flight, capacity.reserved() / 4))
+        {
             share.in_flight += 1;
             *in_flight += 1;
-            return Entry::Now(Permit { gate: self.clone(), share: id });
+        } else if has_memory
+            && (share.queue.len() < SHORTEST_QUEUE
+                || has_room(share.in_flight + share.queue.len(), free_connections))
+        {
+            let (waiter, receiver) = oneshot::channel();
+            share.queue.insert(*next_number, waiter);
+            *waiting += 1;
+            claim.bytes += WAITING_BYTES;
+            turn = Some(receiver);
+        } else {
+            return None;
         }
-        if share.queue.len() >= capacity.longest_queue() {
-            share.queue.retain(|waiter| !waiter.is_closed());
-        }
-        let (waiter, turn) = oneshot::channel();
-        let has_room = share.queue.len() < capacity.longest_queue();
-        if has_room {
-            share.queue.push_back(waiter);
-        }
-        // A reload may have raised the capacity.
-        self.hand_out(state);
-        if has_room { Entry::Later(turn) } else { Entry::Never }
+        share.bytes += claim.bytes;
+        *next_number += 1;
+        Some(Place { gate: self.clone(), claim, number: *next_number - 1, turn, ran_out: false })
     }
 
     /// Calls in flight, and calls waiting.
     pub(crate) fn load(&self) -> (usize, usize) {
         let state = self.0.lock();
-        let waiting =
-            state.shares.iter().flat_map(|share| &share.queue).filter(|waiter| !waiter.is_closed());
-        (state.in_flight, waiting.count())
-    }
-
-    fn hand_out(self: &Arc<Self>, mut state: parking_lot::MutexGuard<'_, State>) {
-        let State { capacity, in_flight, shares } = &mut *state;
-        let mut granted = Vec::new();
-        while let Some(index) = (0..shares.len())
-            .filter(|i| !shares[*i].queue.is_empty())
-            .min_by_key(|i| shares[*i].in_flight)
-            && capacity.admits(*in_flight, shares[index].in_flight)
-        {
-            let share = &mut shares[index];
-            if let Some(waiter) = share.queue.pop_front().filter(|waiter| !waiter.is_closed()) {
-                share.in_flight += 1;
-                *in_flight += 1;
-                granted.push((waiter, Permit { gate: self.clone(), share: share.id }));
-                // To the back, so that rules with equal shares take turns.
-                shares[index..].rotate_left(1);
-            }
-        }
-        shares.retain(|share| share.in_flight > 0 || !share.queue.is_empty());
-        // A permit whose waiter has just left is dropped here, and that takes the lock.
-        drop(state);
-        for (waiter, permit) in granted {
-            let _ = waiter.send(permit);
-        }
+        (state.in_flight, state.waiting)
     }
 }
 
-impl Drop for Permit {
-    fn drop(&mut self) {
-        let mut state = self.gate.0.lock();
-        state.in_flight -= 1;
-        if let Some(share) = state.shares.iter_mut().find(|share| share.id == self.share) {
-            share.in_flight -= 1;
+impl State {
+    fn hand_out(&mut self, to_newest: bool) {
+        let Self { capacity, in_flight, waiting, shares, .. } = self;
+        while *waiting > 0
+            && let Some(index) = (0..shares.len())
+                .filter(|i| !shares[*i].queue.is_empty())
+                .min_by_key(|i| shares[*i].in_flight)
+            && capacity.admits(*in_flight, shares[index].in_flight)
+        {
+            let share = &mut shares[index];
+            let next = if to_newest { share.queue.pop_last() } else { share.queue.pop_first() };
+            // A waiter that has just left frees the slot when its place is dropped.
+            let _ = next.map(|(_, waiter)| waiter.send(()));
+            share.in_flight += 1;
+            (*in_flight, *waiting) = (*in_flight + 1, *waiting - 1);
+            // To the back, so that rules with equal shares take turns.
+            shares[index..].rotate_left(1);
         }
-        self.gate.hand_out(state);
+        shares.retain(|share| share.in_flight > 0 || !share.queue.is_empty());
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let state = &mut *self.gate.0.lock();
+        let Some(share) = state.shares.iter_mut().find(|it| it.id == self.claim.share) else {
+            return;
+        };
+        share.bytes -= self.claim.bytes;
+        if share.queue.remove(&self.number).is_some() {
+            state.waiting -= 1;
+        } else {
+            share.in_flight -= 1;
+            state.in_flight -= 1;
+        }
+        state.hand_out(self.ran_out);
     }
 }
 
@@ -140,22 +173,56 @@ impl Drop for Permit {
 mod tests {
     use super::*;
 
+    const CAPACITY: Capacity =
+        Capacity { slots: 32, connections: 400, free_bytes: 1 << 30, is_shared: true };
+
+    fn claim(share: u64) -> Claim {
+        Claim { share, bytes: 1000, is_urgent: false }
+    }
+
+    fn has_slot(place: &mut Place) -> bool {
+        place.turn.take_if(|turn| turn.try_recv().is_ok());
+        place.turn.is_none()
+    }
+
     #[test]
-    fn a_flood_fills_only_its_own_share_and_queue() {
+    fn a_flood_leaves_slots_and_connections_to_each_further_rule() {
         let gate = Arc::<Gate>::default();
-        let enter = |share| gate.enter(share, Capacity::new(16, true));
-        let mut flood: Vec<Entry> = (0..100).map(|_| enter(1)).collect();
-        assert_eq!(gate.load(), (14, 64));
-        assert!(matches!(flood[99], Entry::Never));
+        let flood = |share| -> Vec<Place> {
+            (0..1000).map_while(|_| gate.enter(claim(share), CAPACITY)).collect()
+        };
+        let mut floods = [1, 2, 3].map(flood);
+        let held = floods
+            .each_mut()
+            .map(|places| (places.iter_mut().map(has_slot).filter(|it| *it).count(), places.len()));
+        assert_eq!(held, [(28, 300), (2, 75), (1, 33)]);
 
-        let others = [enter(2), enter(2)];
-        assert!(matches!(others, [Entry::Now(_), Entry::Now(_)]));
-        let Entry::Later(mut third) = enter(3) else { panic!("all 16 slots are taken") };
-        drop(flood.remove(0));
-        assert!(third.try_recv().is_ok(), "a freed slot skips the flood's queue");
+        let mut others = [4, 5].map(|share| gate.enter(claim(share), CAPACITY).unwrap());
+        assert_eq!(others.each_mut().map(has_slot), [true, false]);
+        drop(floods[0].remove(0));
+        assert!(has_slot(&mut others[1]), "a freed slot skips the flood's queue");
 
-        drop((flood, others));
+        drop((floods, others));
         assert_eq!(gate.load(), (0, 0));
         assert!(gate.0.lock().shares.is_empty());
+    }
+
+    #[test]
+    fn large_reviews_leave_memory_to_other_rules() {
+        let (gate, capacity) = (Arc::<Gate>::default(), Capacity { free_bytes: 1000, ..CAPACITY });
+        let held: Vec<Place> = (0..20).map_while(|_| gate.enter(claim(1), capacity)).collect();
+        assert!(held.len() == 4 && gate.enter(claim(2), capacity).is_some());
+    }
+
+    #[test]
+    fn the_oldest_goes_next_unless_the_last_call_ran_out_of_time() {
+        let (gate, capacity) = (Arc::<Gate>::default(), Capacity { slots: 1, ..CAPACITY });
+        let [first, mut oldest, mut middle, mut newest] =
+            [1; 4].map(|share| gate.enter(claim(share), capacity).unwrap());
+        drop(first);
+        assert!(has_slot(&mut oldest));
+        oldest.ran_out = true;
+        drop(oldest);
+        assert_eq!([&mut middle, &mut newest].map(has_slot), [false, true]);
     }
 }

@@ -8,9 +8,7 @@ use tokio::time::Instant;
 
 use crate::policy::{Key, Remembered};
 
-/// For each rule that remembers. The oldest verdict goes first.
-const MOST_BYTES: usize = 4 << 20;
-
+/// One rule's. The oldest verdict goes first.
 pub(crate) struct Memory(Mutex<Entries>);
 
 struct Entries {
@@ -25,16 +23,25 @@ impl Default for Memory {
 }
 
 impl Memory {
+    /// What each may keep, if this many rules remember.
+    pub(crate) fn share(rules: usize) -> usize {
+        (32 << 20) / rules.max(8)
+    }
+
+    pub(crate) fn clear(&self) {
+        *self.0.lock() = Entries { verdicts: LruCache::unbounded(), bytes: 0 };
+    }
+
     /// Whatever was kept under `key` goes, even if nothing takes its place.
-    pub(crate) fn store(&self, key: Key, verdict: Option<Remembered>) {
+    pub(crate) fn store(&self, key: Key, verdict: Option<Remembered>, most_bytes: usize) {
         let Entries { verdicts, bytes } = &mut *self.0.lock();
         *bytes -= verdicts.pop(&key).map_or(0, |(old, _)| old.size());
-        let Some(verdict) = verdict.filter(|verdict| verdict.size() <= MOST_BYTES / 4) else {
+        let Some(verdict) = verdict.filter(|verdict| verdict.size() <= most_bytes / 4) else {
             return;
         };
         *bytes += verdict.size();
         verdicts.put(key, (verdict, Instant::now()));
-        while *bytes > MOST_BYTES
+        while *bytes > most_bytes
             && let Some((_, (oldest, _))) = verdicts.pop_lru()
         {
             *bytes -= oldest.size();
@@ -60,10 +67,10 @@ mod tests {
         let memory = Memory::default();
         for n in 0..100 {
             let large = Verdict { message: "y".repeat(100_000), ..Verdict::default() };
-            memory.store([n; 32], Some(large.into()));
+            memory.store([n; 32], Some(large.into()), Memory::share(1));
         }
-        memory.store([98; 32], None);
-        assert!(memory.0.lock().bytes <= MOST_BYTES);
+        memory.store([98; 32], None, Memory::share(1));
+        assert!(memory.0.lock().bytes <= 4 << 20);
         let kept = || [0, 98, 99].map(|n| memory.find(&[n; 32], MINUTE).is_some());
         tokio::time::advance(MINUTE).await;
         assert_eq!(kept(), [false, false, true]);

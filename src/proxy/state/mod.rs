@@ -4,13 +4,15 @@ mod breakers;
 mod budgets;
 mod gate;
 mod memory;
+mod silences;
 
 use std::collections::HashMap;
 
 pub(super) use self::breakers::{Breakers, Position};
 pub(super) use self::budgets::Budgets;
-pub(super) use self::gate::{Capacity, Entry, Gate};
+pub(super) use self::gate::{Capacity, Claim, Gate, WAITING_BYTES};
 pub(super) use self::memory::Memory;
+pub(super) use self::silences::Silences;
 
 /// By path, and then by rule.
 type ByPath<T> = HashMap<String, HashMap<String, T>>;

@@ -1,6 +1,8 @@
 //! Follows a stream's webhook configurations to the Service, workload, container and Secret.
 //! Where that is ambiguous, the error names the flag that settles it.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde_json::Value;
 
 use super::Args;
@@ -46,15 +48,19 @@ pub(super) fn webhooks<'a>(
     stream: &'a Stream,
     service: &'a Value,
 ) -> impl Iterator<Item = &'a Value> {
+    all_webhooks(stream).filter(|webhook| calls(webhook, service))
+}
+
+fn all_webhooks(stream: &Stream) -> impl Iterator<Item = &Value> {
     let configurations =
         stream.of_kind(&["ValidatingWebhookConfiguration", "MutatingWebhookConfiguration"]);
-    configurations.into_iter().flat_map(|index| list(&stream.objects[index]["webhooks"])).filter(
-        |webhook| {
-            let called = &webhook["clientConfig"]["service"];
-            called["name"] == name(service)
-                && same_namespace(text(&called["namespace"]), namespace(service))
-        },
-    )
+    configurations.into_iter().flat_map(|index| list(&stream.objects[index]["webhooks"]))
+}
+
+fn calls(webhook: &Value, service: &Value) -> bool {
+    let called = &webhook["clientConfig"]["service"];
+    called["name"] == name(service)
+        && same_namespace(text(&called["namespace"]), namespace(service))
 }
 
 /// `namespace/name`, or the name alone.
@@ -73,9 +79,19 @@ pub(super) fn service(stream: &Stream, args: &Args) -> Result<usize, String> {
         .of_kind(&["Service"])
         .into_iter()
         .map(|index| (reference(&stream.objects[index]), index));
+    let mut called = BTreeMap::<&str, BTreeSet<&str>>::new();
+    for service in all_webhooks(stream).map(|webhook| &webhook["clientConfig"]["service"]) {
+        called.entry(text(&service["name"])).or_default().insert(text(&service["namespace"]));
+    }
+    let is_called = |service: &Value| {
+        let here = namespace(service);
+        called
+            .get(name(service))
+            .is_some_and(|all| here.is_empty() || all.contains(here) || all.contains(""))
+    };
     let candidates = services.filter(|(found, index)| match &args.service {
         Some(wanted) => is_named(found, wanted),
-        None => webhooks(stream, &stream.objects[*index]).next().is_some(),
+        None => is_called(&stream.objects[*index]),
     });
     the(candidates.collect(), "the webhook's Service", "--service")
 }

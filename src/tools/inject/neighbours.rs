@@ -46,9 +46,10 @@ pub(super) fn make_room(
     (service, name): (&str, &str),
 ) -> Result<Vec<String>, String> {
     let (workload, mut summary) = (stream.objects[target.workload].clone(), Vec::new());
+    let workloads = stream.of_kind(&WORKLOADS);
     for index in stream.of_kind(&["Service"]) {
         if selects(&stream.objects[index], &workload) {
-            retarget(stream, index, target, service, &mut summary)?;
+            retarget(stream, index, (target, &workloads), service, &mut summary)?;
         }
     }
     let labels = tree::pod_labels(&workload);
@@ -124,7 +125,7 @@ fn selectors(object: &Value) -> Vec<String> {
 fn retarget(
     stream: &mut Stream,
     index: usize,
-    target: &Target,
+    (target, workloads): (&Target, &[usize]),
     reference: &str,
     summary: &mut Vec<String>,
 ) -> Result<(), String> {
@@ -147,7 +148,7 @@ fn retarget(
                 name
             }
         };
-        let mut others = stream.of_kind(&WORKLOADS).into_iter().map(|it| &stream.objects[it]);
+        let mut others = workloads.iter().map(|it| &stream.objects[*it]);
         if let Some(other) = others.find(|other| {
             selects(&service, other) && ports::name_of(pod(other), number, protocol) != Some(&name)
         }) {

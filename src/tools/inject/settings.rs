@@ -105,10 +105,8 @@ fn given(name: &str, bytes: &[u8], mut complete: Value) -> Result<(Config, Strin
         .collect();
     lay_over(&mut complete, &own);
     // Below its text, so that its comments and line numbers hold.
-    let appended = Source {
-        name: name.into(),
-        text: format!("{}\n{}", source.text.trim_end(), to_yaml(&lacking)?),
-    };
+    let appended =
+        Source::of_text(name, format!("{}\n{}", source.text.trim_end(), to_yaml(&lacking)?));
     let kept = [source, appended]
         .into_iter()
         .find(|candidate| only_value(candidate).as_ref() == Some(&complete));

@@ -39,10 +39,10 @@ impl Stream {
         for (lines_before, text) in texts {
             let value = read(&text).map_err(|error| {
                 // Read again in place, for the line's number. Without the snippet: it may be a Secret's.
-                let placed = Source {
-                    name: name.into(),
-                    text: "\n".repeat(lines_before) + text.trim_start_matches('\u{feff}'),
-                };
+                let placed = Source::of_text(
+                    name,
+                    "\n".repeat(lines_before) + text.trim_start_matches('\u{feff}'),
+                );
                 placed
                     .syntax_problem(&read(&placed.text).err().unwrap_or(error))
                     .summary()

@@ -1,0 +1,199 @@
+//! Serves HTTP on one caller's connection, in as little memory as will do.
+//!
+//! hyper's buffers grow with the largest request and never shrink. So few connections may have large
+//! ones, and a connection at rest is taken from hyper until its next byte comes.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+use http::Request;
+use http::header::CONNECTION;
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::{AsyncBufRead, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until};
+use tokio_rustls::server::TlsStream;
+
+use super::activity::{FIRST_REQUEST_GRACE, Watched};
+use super::drain::Drain;
+use super::server::{Handler, Response};
+use super::wake::WakeFilter;
+use super::{Activity, READ_BUFFER};
+
+/// How many connections may have a buffer of [`READ_BUFFER`] at once.
+const MOST_LARGE_BUFFERS: usize = 256;
+/// What the others have. It is the least that hyper takes.
+const SMALL_BUFFER: usize = 8 << 10;
+
+pub(super) type Stream = Box<TlsStream<TcpStream>>;
+
+/// What all of a listener's connections use.
+pub(super) struct Shared<H> {
+    handler: H,
+    drain: Arc<Drain>,
+    large_buffers: Semaphore,
+}
+
+impl<H> Shared<H> {
+    pub(super) fn new(handler: H, drain: Arc<Drain>) -> Self {
+        Self { handler, drain, large_buffers: Semaphore::new(MOST_LARGE_BUFFERS) }
+    }
+}
+
+/// Runs a connection until it ends or stalls.
+pub(super) async fn serve(
+    shared: &Shared<impl Handler>,
+    stream: Stream,
+    activity: &Arc<Activity>,
+    born: Instant,
+) {
+    let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+    let io = Watched::new(stream, activity.clone(), !is_h2);
+    let mut serving = pin!(async {
+        match is_h2 {
+            true => Box::pin(serve_h2(shared, io, activity)).await,
+            false => serve_h1(shared, io, activity).await,
+        }
+    });
+    let mut watching = pin!(watch(&shared.drain, activity, born));
+    // The watch seldom has news, and to ask it takes locks that all connections share. hyper wakes
+    // itself over each request's body.
+    let (watch_wakes, own_wakes) = (WakeFilter::new(), WakeFilter::new());
+    poll_fn(|task| {
+        let stalled = watch_wakes.poll(task, |cx| {
+            own_wakes.wake();
+            watching.as_mut().poll(cx)
+        });
+        if stalled.is_ready() {
+            stalled
+        } else {
+            own_wakes.poll(task, |cx| serving.as_mut().poll(cx))
+        }
+    })
+    .await;
+}
+
+/// Returns when the connection has stalled. What it notes in `activity` wakes nothing, so the
+/// connection is polled after each poll of this.
+async fn watch(drain: &Drain, activity: &Activity, born: Instant) {
+    let closing = async {
+        tokio::select! {
+            () = activity.leave.notified() => {}
+            () = drain.closing.cancelled() => if !activity.is_proven() {
+                drain.cut.run_until_cancelled(sleep_until(born + FIRST_REQUEST_GRACE)).await;
+            }
+        }
+        activity.closing.store(true, Relaxed);
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = closing => {}
+        () = activity.stalled() => {}
+    }
+}
+
+async fn serve_h2(shared: &Shared<impl Handler>, io: Watched<Stream>, activity: &Arc<Activity>) {
+    let service = session(shared.handler.clone(), activity.clone(), true);
+    let mut connection = http2::Builder::new(TokioExecutor::new())
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(io), service);
+    let closing = || activity.closing.load(Relaxed);
+    if until(|cx| connection.poll_unpin(cx), closing).await.is_none() {
+        Pin::new(&mut connection).graceful_shutdown();
+        let _ = connection.await;
+    }
+}
+
+async fn serve_h1(
+    shared: &Shared<impl Handler>,
+    mut io: Watched<Stream>,
+    activity: &Arc<Activity>,
+) {
+    loop {
+        if io.unread.is_empty() {
+            let next_byte =
+                |cx: &mut Context| Pin::new(&mut io.inner).poll_fill_buf(cx).map_ok(drop);
+            let Some(Ok(())) = until(next_byte, || activity.closing.load(Relaxed)).await else {
+                return drop(io.shutdown().await);
+            };
+        }
+        match Box::pin(serve_until_at_rest(shared, io, activity)).await {
+            Some(at_rest) => io = at_rest,
+            None => return,
+        }
+    }
+}
+
+/// `None` once the connection has ended. One with a large buffer keeps it until it has been idle for
+/// a while.
+async fn serve_until_at_rest(
+    shared: &Shared<impl Handler>,
+    io: Watched<Stream>,
+    activity: &Arc<Activity>,
+) -> Option<Watched<Stream>> {
+    let large_buffer = shared.large_buffers.try_acquire().ok();
+    let mut connection = http1::Builder::new()
+        .auto_date_header(false)
+        .header_read_timeout(None)
+        .max_buf_size(if large_buffer.is_some() { READ_BUFFER } else { SMALL_BUFFER })
+        .serve_connection(
+            TokioIo::new(io),
+            session(shared.handler.clone(), activity.clone(), false),
+        );
+    let closing = || activity.closing.load(Relaxed);
+    let rests = || (large_buffer.is_none() || activity.is_quiet()) && activity.is_at_rest();
+    if until(|cx| connection.poll_unpin(cx), || closing() || rests()).await.is_some() {
+        return None;
+    } else if closing() {
+        Pin::new(&mut connection).graceful_shutdown();
+        let _ = connection.await;
+        return None;
+    }
+    let http1::Parts { io, read_buf, .. } = connection.into_parts();
+    let mut io = io.into_inner();
+    io.unread = [read_buf, io.unread].concat().into();
+    Some(io)
+}
+
+/// Polls `work` to its end, or until it has to wait and `stop` holds.
+async fn until<T>(
+    mut work: impl FnMut(&mut Context) -> Poll<T>,
+    stop: impl Fn() -> bool,
+) -> Option<T> {
+    poll_fn(|cx| match work(cx) {
+        Poll::Pending if stop() => Poll::Ready(None),
+        polled => polled.map(Some),
+    })
+    .await
+}
+
+/// Hands one connection's requests to the handler. In HTTP/2, GOAWAY stands in for the handler's
+/// `Connection: close`.
+fn session(
+    handler: impl Handler,
+    activity: Arc<Activity>,
+    is_h2: bool,
+) -> impl Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send> + Send + Unpin
+{
+    service_fn(move |mut request: Request<Incoming>| {
+        if !activity.is_proven() {
+            request.extensions_mut().insert(activity.clone());
+        }
+        let busy = activity.begin();
+        handler.clone().call(request).map(move |Ok(mut response)| {
+            if is_h2 && response.headers_mut().remove(CONNECTION).is_some() {
+                busy.0.leave.notify_one();
+            }
+            Ok(response)
+        })
+    })
+}

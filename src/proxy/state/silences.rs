@@ -1,0 +1,99 @@
+//! Tells a webhook that gives no verdict on a path from one that is only busy.
+//!
+//! That no verdict has come does not show it: in a flood, calls can reach a healthy webhook too late
+//! to be answered. It takes a witness, which is a call that had all of its rule's time, and failed.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{LONGEST_PATH, MOST_PATHS};
+
+/// No caller waits longer, so an older failure tells nothing.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Silences(Mutex<LruCache<String, Silence>>);
+
+struct Silence {
+    /// Nothing is known of the time before this.
+    first_seen: Instant,
+    verdict_at: Option<Instant>,
+    rules: Vec<Witnesses>,
+}
+
+/// One rule's on one path.
+struct Witnesses {
+    share: u64,
+    /// Each that is in flight holds a clone.
+    in_flight: Arc<()>,
+    failed_at: Option<Instant>,
+}
+
+/// Counts a call as a witness, until it is dropped.
+pub(crate) struct Witness(Arc<()>);
+
+impl Default for Silences {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(NonZero::new(MOST_PATHS).expect("a constant"))))
+    }
+}
+
+impl Silences {
+    pub(crate) fn witness(&self, path: &str, share: u64) -> Option<Witness> {
+        self.with_rule(path, share, |rule| Witness(rule.in_flight.clone()))
+    }
+
+    pub(crate) fn note_failure(&self, path: &str, share: u64) {
+        self.with_rule(path, share, |rule| rule.failed_at = Some(Instant::now()));
+    }
+
+    pub(crate) fn note_verdict(&self, path: &str) {
+        if let Some(silence) = self.0.lock().peek_mut(path) {
+            silence.verdict_at = Some(Instant::now());
+        }
+    }
+
+    /// `None` if the path may have had a verdict since `from`. Otherwise, whether one of the rule's
+    /// witnesses has failed since then.
+    pub(crate) fn is_witnessed(&self, path: &str, share: u64, from: Instant) -> Option<bool> {
+        let paths = self.0.lock();
+        let silence = paths.peek(path).filter(|silence| silence.verdict_at < Some(from))?;
+        // A path's first call is seen a little after it arrives.
+        (silence.first_seen <= from + from.elapsed() / 10)
+            .then(|| silence.rules.iter().any(|it| it.share == share && it.failed_at >= Some(from)))
+    }
+
+    fn with_rule<T>(
+        &self,
+        path: &str,
+        share: u64,
+        then: impl FnOnce(&mut Witnesses) -> T,
+    ) -> Option<T> {
+        if path.len() > LONGEST_PATH {
+            return None;
+        }
+        let mut paths = self.0.lock();
+        let new = || Silence { first_seen: Instant::now(), verdict_at: None, rules: Vec::new() };
+        let rules = &mut paths.get_or_insert_mut_ref(path, new).rules;
+        let index = rules.iter().position(|rule| rule.share == share).unwrap_or_else(|| {
+            rules.retain(|rule| {
+                Arc::strong_count(&rule.in_flight) > 1
+                    || rule.failed_at.is_some_and(|at| at.elapsed() < LONGEST_WAIT)
+            });
+            rules.push(Witnesses { share, in_flight: Arc::default(), failed_at: None });
+            rules.len() - 1
+        });
+        Some(then(&mut rules[index]))
+    }
+}
+
+impl Witness {
+    /// Whether its rule has no other on this path.
+    pub(crate) fn is_alone(&self) -> bool {
+        Arc::strong_count(&self.0) <= 2
+    }
+}
