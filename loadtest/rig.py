@@ -1,5 +1,6 @@
 """Processes, ports and certificates for load tests on loopback."""
 
+import json
 import os
 import socket
 import subprocess
@@ -27,6 +28,27 @@ def admin_get(port: int, route: str) -> str:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(f"http://127.0.0.1:{port}{route}", timeout=30) as reply:
         return str(reply.read().decode())
+
+
+def compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def resident(pid: int, key: str) -> float:
+    """A line of the process's status, such as `VmRSS`, in MiB."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
+
+
+def cpu_seconds(pid: int) -> float:
+    """From the process's CPU clock, which also counts its threads that have ended."""
+    return time.clock_gettime((~pid << 3) | 2)
+
+
+def row(*cells: object, is_head: bool = False) -> None:
+    """Prints one row of a Markdown table."""
+    line = f"| {' | '.join(map(str, cells))} |"
+    print(f"\n{line}\n{'|---' * len(cells)}|" if is_head else line, flush=True)
 
 
 def free_ports(count: int) -> list[int]:

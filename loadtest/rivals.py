@@ -49,13 +49,34 @@ listen main
 """
 
 
-def haproxy_proxy(port: int, upstream: int) -> str:
-    pool = "tune.pool-low-fd-ratio 90\n  tune.pool-high-fd-ratio 95"
-    return haproxy(port, pool, f"http-reuse always\n  server webhook 127.0.0.1:{upstream} ssl verify none")
+def haproxy_fallback(port: int, upstream: int) -> str:
+    """The nearest thing to a peer: it reads the uid and the namespace, and allows one namespace on a failure."""
+    tuning = "tune.pool-low-fd-ratio 90\n  tune.pool-high-fd-ratio 95\n  tune.bufsize 1100000"
+    allow = '{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","response":{"uid":"%[var(txn.uid)]","allowed":true}}'
+    steps = [
+        "option http-buffer-request",
+        "http-request set-var(txn.uid) req.body,json_query('$.request.uid')",
+        "http-request set-var(txn.namespace) req.body,json_query('$.request.namespace')",
+        *(
+            f"http-error status {status} content-type application/json lf-string '{allow}'"
+            for status in (502, 503, 504)
+        ),
+        "http-response deny if { status ge 500 }",
+        "http-after-response set-status 200 if { status ge 500 } { var(txn.namespace) -m str shop }",
+        "http-reuse always",
+        f"server webhook 127.0.0.1:{upstream} ssl verify none",
+    ]
+    return haproxy(port, tuning, "\n  ".join(steps))
 
 
-def static_webhook(port: int, answers: Iterable[str]) -> str:
-    """Like a real webhook, it reads the whole review before it answers /NAME with NAME.json."""
+def static_webhook(port: int, answers: Iterable[str], largest: int = 2 << 20) -> str:
+    """Like a real webhook, it reads the whole review before it answers /NAME with NAME.json. /hang hangs."""
     answer = "http-request return status 200 content-type application/json file"
     steps = [f"{answer} {name}.json if {{ path /{name} }}" for name in answers]
-    return haproxy(port, "tune.bufsize 2097152", "\n  ".join(["http-request wait-for-body time 10s", *steps]))
+    steps = [
+        "http-request wait-for-body time 10s",
+        *steps,
+        "http-request tarpit if { path /hang }",
+        "timeout tarpit 1m",
+    ]
+    return haproxy(port, f"tune.bufsize {largest}", "\n  ".join(steps))

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import plot
-from rig import ROOT, admin_get, free_ports, prepare, rig
+from rig import ROOT, admin_get, free_ports, prepare, rig, row
 
-SCENARIOS = ["steady", "spike", "hang", "brownout", "rotation", "drain"]
+SCENARIOS = ["steady", "spike", "hang", "brownout", "storm", "flood", "rotation", "drain"]
 
 RULES = """\
   - name: shop
@@ -23,6 +23,12 @@ RULES = """\
   - name: payments
     timeout: 1s
     fallback: deny
+"""
+
+# No breaker and no budget, so that every review waits and every allow shows.
+OVERLOAD_RULES = """\
+  - {name: shop, match: {namespaces: [shop]}, timeout: 2s, fallback: allow}
+  - {name: payments, timeout: 2s, fallback: deny}
 """
 
 
@@ -41,8 +47,9 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
         listen = [f"--listen=127.0.0.1:{webhook}", f"--control=127.0.0.1:{control}"]
         pair = ["--cert-file=tls.crt", "--key-file=tls.key"]
         stage.start(webhook, [binary, "demo", "webhook", *listen, *pair, *(direct or [])])
+        rules = OVERLOAD_RULES if scenario in ("storm", "flood") else RULES
         for port, admin in ((first, first_admin), (second, second_admin)):
-            stage.start(port, [binary, "serve", "--config", stage.configure(port, admin, webhook, RULES)])
+            stage.start(port, [binary, "serve", "--config", stage.configure(port, admin, webhook, rules)])
         environment = {
             **{name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")},
             **settings,
@@ -72,7 +79,7 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
         if k6.poll() not in (0, 99):
             raise SystemExit((stage.folder / "k6.log").read_text())
         metrics = json.loads((stage.folder / "summary.json").read_text())["metrics"]
-        names = ["answered", "fallbacks", "lost", "late", "wrong", "dropped_iterations"]
+        names = ["answered", "fallbacks", "shed", "lost", "late", "wrong", "dropped_iterations"]
         counts = {name: int(metrics.get(name, {}).get("count", 0)) for name in names}
         happened = direct is not None or took_place(scenario, counts, first_admin)
         return Result(k6.returncode == 0 and happened, counts, metrics["answer_time"], plot.read(stage.folder))
@@ -84,7 +91,9 @@ def took_place(scenario: str, counts: dict[str, int], admin: int) -> bool:
         return 'result="success",source="certificate"} 0' not in admin_get(admin, "/metrics")
     if scenario == "drain":
         return admin_get(admin, "/drained") == "drained\n"
-    return (counts["fallbacks"] > 0) == (scenario in ("hang", "brownout"))
+    if scenario == "flood":
+        return counts["shed"] > 0 and counts["answered"] > counts["fallbacks"]
+    return (counts["fallbacks"] > 0) == (scenario in ("hang", "brownout", "storm"))
 
 
 def thresholds_can_fail(binary: str) -> bool:
@@ -103,7 +112,9 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; the default is all")
     parser.add_argument("--seconds", type=int, default=30)
-    parser.add_argument("--rate", type=int, default=200, help="reviews a second; a spike is five times this")
+    parser.add_argument(
+        "--rate", type=int, default=200, help="reviews a second; a spike, storm or flood is five times this"
+    )
     parser.add_argument("--self-test", action="store_true", help="show that each threshold can fail")
     parser.add_argument("--plot", type=Path, metavar="SVG", help="draw a hang, with and without the proxy")
     arguments = parser.parse_args()
@@ -118,13 +129,12 @@ def main() -> bool:
         print(f"without the proxy: {direct.counts}\nwith it: {proxied.counts}")
         return proxied.passed
     passed = True
-    print(
-        "| Scenario | Answered | Fallbacks | Lost | Late | Wrong | Not sent | p50 ms | p99 ms | |\n" + "|---" * 10 + "|"
-    )
+    columns = ["Answered", "Fallbacks", "Shed", "Lost", "Late", "Wrong", "Not sent", "p50 ms", "p99 ms"]
+    row("Scenario", *columns, "", is_head=True)
     for scenario in arguments.scenarios or SCENARIOS:
         result = run(binary, scenario, settings)
         cells = [scenario, *result.counts.values(), f"{result.times['med']:.0f}", f"{result.times['p(99)']:.0f}"]
-        print("|", " | ".join(map(str, cells)), "| ok |" if result.passed else "| FAILED |", flush=True)
+        row(*cells, "ok" if result.passed else "FAILED")
         passed &= result.passed
     return passed
 

@@ -14,13 +14,18 @@ const TIMEOUT_SECONDS = Number(__ENV.TIMEOUT_SECONDS || 5);
 
 /** What the demo webhook does through the middle third of a run. @type {Record<string, string>} */
 const FAULTS = { hang: "fault=hang", brownout: "fault=error&percent=30&latency=150ms" };
-const SCENARIOS = ["steady", "spike", "hang", "brownout", "rotation", "drain"];
+/** What it does throughout a run at five times the rate. @type {Record<string, string>} */
+const OVERLOADS = { storm: "fault=hang", flood: "latency=1500ms" };
+const SCENARIOS = ["steady", "spike", "hang", "brownout", "storm", "flood", "rotation", "drain"];
 if (!SCENARIOS.includes(SCENARIO) || !__ENV.TARGET) {
   throw new Error(`set TARGET to the proxy's URL, and SCENARIO to one of: ${SCENARIOS.join(", ")}`);
 }
 
 const third = SECONDS / 3;
-const peak = SCENARIO === "spike" ? 5 * RATE : RATE;
+const base = SCENARIO in OVERLOADS ? 5 * RATE : RATE;
+const peak = SCENARIO === "spike" ? 5 * RATE : base;
+// In an overload, each review waits for two seconds.
+const callers = Number(__ENV.VUS || (SCENARIO in OVERLOADS ? 2.5 * base : RATE));
 /** @type {(target: number, seconds: number) => {target: number, duration: string}} */
 const stage = (target, seconds) => ({ target, duration: `${Math.round(seconds * 1000)}ms` });
 
@@ -31,23 +36,30 @@ export const options = {
     // An open model: reviews keep arriving however slow the answers get.
     reviews: {
       executor: "ramping-arrival-rate",
-      startRate: RATE,
-      stages: [stage(RATE, third), stage(peak, 0.2), stage(peak, third), stage(RATE, 0.2), stage(RATE, third)],
-      preAllocatedVUs: Number(__ENV.VUS || RATE),
-      maxVUs: Number(__ENV.VUS || 3 * RATE),
+      startRate: base,
+      stages: [stage(base, third), stage(peak, 0.2), stage(peak, third), stage(base, 0.2), stage(base, third)],
+      preAllocatedVUs: callers,
+      maxVUs: Number(__ENV.VUS || Math.max(callers, 3 * RATE)),
     },
     events: { executor: "shared-iterations", exec: "events", maxDuration: `${SECONDS + 10}s` },
   },
   thresholds: { lost: ["count==0"], late: ["count==0"], wrong: ["count==0"], answered: ["count>0"] },
 };
 
-const [lost, late, wrong, answered, fallbacks] = ["lost", "late", "wrong", "answered", "fallbacks"].map(
+const [lost, late, wrong, answered, fallbacks, shed] = ["lost", "late", "wrong", "answered", "fallbacks", "shed"].map(
   (name) => new Counter(name),
 );
 const answerTime = new Trend("answer_time", true);
 
 /** @returns {number} */
 const elapsed = () => (Date.now() - exec.scenario.startTime) / 1000;
+
+/** @returns {void} */
+export function setup() {
+  if (OVERLOADS[SCENARIO] && __ENV.CONTROL) {
+    http.post(`${__ENV.CONTROL}/?${OVERLOADS[SCENARIO]}`);
+  }
+}
 
 /** @returns {void} */
 export function events() {
@@ -72,6 +84,12 @@ function isRight(review, response, sent) {
   if (!response.auditAnnotations?.["failopen-action"]) {
     return response.allowed === !review.denied;
   }
+  const cause = response.auditAnnotations["failopen-cause"];
+  if (SCENARIO === "flood") {
+    return !response.allowed;
+  } else if (SCENARIO === "storm") {
+    return response.allowed ? review.namespace === "shop" && cause === "timeout" : review.namespace !== "shop";
+  }
   // A breaker may stay open a little past the fault.
   const duringFault = SCENARIO in FAULTS && elapsed() > third - 1 && sent < 2 * third + 2;
   return duringFault && response.allowed === (review.namespace === "shop") && response.warnings[0].startsWith("failopen:");
@@ -93,7 +111,10 @@ export default function () {
   }
   const response = reply.status === 200 && String(reply.body).startsWith("{") ? JSON.parse(String(reply.body)).response : null;
   const fellBack = Boolean(response?.auditAnnotations?.["failopen-action"]);
-  lost.add(Number(!response));
+  // A flood is more than the webhook can answer, and the excess is deferred.
+  const wasShed = SCENARIO === "flood" && reply.status === 503 && seconds <= TIMEOUT_SECONDS;
+  shed.add(Number(wasShed));
+  lost.add(Number(!response && !wasShed));
   late.add(Number(Boolean(response) && seconds > TIMEOUT_SECONDS));
   if (response) {
     answered.add(1);
