@@ -22,11 +22,13 @@ jobs:
       - uses: actions/checkout@v4
         with: {persist-credentials: false}
       - run: rustup default stable && rustup update stable
+      - uses: mamba-org/setup-micromamba@v2
       - run: cargo test --locked
       - run: |
-          sudo apt-get update -qq && sudo apt-get install -qq buildah
+          sudo apt-get update -qq && sudo apt-get install -qq buildah nghttp2-client
           mkdir dist
-          cp "$(deploy/build-binary)" "dist/failopen-linux-$ARCH"
+          cp "$(deploy/build-binary --pgo)" "dist/failopen-linux-$ARCH"
+          FAILOPEN_BIN="$PWD/dist/failopen-linux-$ARCH" cargo test --locked --test proxy
           "dist/failopen-linux-$ARCH" demo
           FAILOPEN_BIN="dist/failopen-linux-$ARCH" deploy/build-image "failopen:$ARCH"
           buildah push "failopen:$ARCH" "oci-archive:dist/image-$ARCH.tar"
