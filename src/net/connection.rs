@@ -134,7 +134,7 @@ async fn serve_h1(
 }
 
 /// `None` once the connection has ended. One with a large buffer keeps it until it has been idle for
-/// a while.
+/// a while, unless those run short.
 async fn serve_until_at_rest(
     shared: &Shared<impl Handler>,
     io: Watched<Stream>,
@@ -150,7 +150,9 @@ async fn serve_until_at_rest(
             session(shared.handler.clone(), activity.clone(), false),
         );
     let closing = || activity.closing.load(Relaxed);
-    let rests = || (large_buffer.is_none() || activity.is_quiet()) && activity.is_at_rest();
+    let is_crowded = || shared.large_buffers.available_permits() < MOST_LARGE_BUFFERS / 2;
+    let rests =
+        || (large_buffer.is_none() || activity.is_quiet() || is_crowded()) && activity.is_at_rest();
     if until(|cx| connection.poll_unpin(cx), || closing() || rests()).await.is_some() {
         return None;
     } else if closing() {

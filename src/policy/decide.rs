@@ -96,8 +96,11 @@ impl Case<'_> {
         }
         let decision = self.amend(verdict);
         if !verdict.is_internal_error() {
-            let remember =
-                self.identity().map(|identity| (identity.key, identity.remember(verdict)));
+            let remember = self
+                .identity()
+                .ok()
+                .flatten()
+                .map(|identity| (identity.key, identity.remember(verdict)));
             Plan { decision, remember, health: Some(Health::Answering), ..Plan::default() }
         } else if decision.is_none() && fallback.covers(Cause::InternalError) {
             self.on_failure(Cause::InternalError, self.clear())
@@ -134,7 +137,12 @@ impl Case<'_> {
             Decision::signed(self.rule, action, trigger, verdict, &what)
         };
         let may_allow = fallback.covers_for(Action::Allow, cause);
-        if let Some(verdict) = self.recall(cleared).filter(|verdict| may_allow || !verdict.allowed)
+        let identity = match self.identity() {
+            Ok(identity) => identity,
+            Err(doubt) => return self.refuse(trigger, Some(doubt)),
+        };
+        if let Some(verdict) =
+            self.recall(identity, cleared).filter(|verdict| may_allow || !verdict.allowed)
         {
             let what = "repeated the webhook's answer to an equivalent request";
             return answer(Taken::Remembered, verdict, what);
@@ -163,20 +171,20 @@ impl Case<'_> {
     }
 
     /// What the review is remembered by, if the rule remembers.
-    fn identity(&self) -> Option<Identity<'_>> {
-        self.rule.fallback.remember().and_then(|_| Identity::of(self.subject))
+    fn identity(&self) -> Result<Option<Identity<'_>>, Reason> {
+        self.rule.fallback.remember().map_or(Ok(None), |_| Identity::of(self.subject))
     }
 
     /// The webhook may have denied what it once allowed.
     fn forget_allow(&self) -> Option<(Key, Option<Remembered>)> {
         self.clear().ok()?;
-        let key = self.identity()?.key;
+        let key = self.identity().ok()??.key;
         (self.state.recall)(&key)?.allows().then_some((key, None))
     }
 
     /// A remembered verdict passes through `waive` and `protect` as they stand today.
-    fn recall(&self, _: Cleared) -> Option<Verdict> {
-        let identity = self.identity()?;
+    fn recall(&self, identity: Option<Identity>, _: Cleared) -> Option<Verdict> {
+        let identity = identity?;
         let verdict = (self.state.recall)(&identity.key)?.fit_to(identity)?;
         self.amend(&verdict).map_or(Some(verdict), |amended| amended.verdict)
     }
@@ -186,7 +194,8 @@ impl Case<'_> {
         if verdict.allowed {
             return self.protect(verdict);
         }
-        self.rule.waive.iter().find(|waiver| waiver.applies(&verdict.message, self.state.date))?;
+        let mut waivers = self.rule.waive.iter().filter(|_| self.subject.too_heavy.is_none());
+        waivers.find(|waiver| waiver.applies(&verdict.message, self.state.date))?;
         let Cleared = self.clear().ok()?;
         let what = format!("waived the webhook's denial: {}", verdict.message);
         let waived = Verdict { allowed: true, ..verdict.clone() };

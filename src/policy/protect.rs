@@ -51,10 +51,7 @@ fn put_back<'a>(
     mut patched: Node<'a>,
 ) -> Result<Option<Trimmed>, Reason> {
     let changed = |document: &Node<'a>| -> Vec<String> {
-        let differs = |at: &&Pointer| match (original.at(&at.0), document.at(&at.0)) {
-            (Some(before), Some(after)) => !before.is_same(after),
-            (before, after) => before.is_some() != after.is_some(),
-        };
+        let differs = |at: &&Pointer| at.difference(Some(original), Some(document)).is_some();
         protected.iter().filter(differs).map(Pointer::to_string).collect()
     };
     let held_back = changed(&patched);
@@ -88,6 +85,9 @@ fn restore<'a>(
     reorder: bool,
 ) {
     let Some((segment, rest)) = path.split_first() else { return };
+    if original.is_some_and(|original| original.has_same_text(current)) {
+        return;
+    }
     let before = original.and_then(|node| node.get(segment));
     let wanted = before.and_then(|node| node.at(rest));
     match original.filter(|_| wanted.is_some()) {

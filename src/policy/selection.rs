@@ -1,7 +1,7 @@
 //! Finds the rule that a review meets.
 
 use super::subject::Parsed;
-use super::{Fit, Outcome, Reason, Rule, Subject};
+use super::{Action, Fit, Outcome, Reason, Rule, Subject};
 
 /// A rule that a review meets, or may meet. `R` is the rule, or its index.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,9 @@ pub(crate) struct Selection {
     pub(crate) shadows: Vec<Selected>,
     /// If `first` is in doubt: a later rule that may be the right one, and that has `protect`.
     protector: Option<usize>,
+    /// The same, for one that denies, if the review was too much to parse. Padding must not get a
+    /// review past it.
+    denier: Option<usize>,
 }
 
 impl Selection {
@@ -37,19 +40,24 @@ impl Selection {
             };
             let selected = Selected { rule: index, doubt };
             if !rule.shadow {
-                let protector = doubt.and_then(|_| protector(rules, index, &real));
-                return Self { first: Some(selected), shadows, protector };
+                let protects = |rule: &Rule| !rule.protect.is_empty();
+                let denies = |rule: &Rule| rule.fallback.action() == Action::Deny;
+                let protector = doubt.and_then(|_| possible(rules, index, &real, protects));
+                let unparsed =
+                    doubt.filter(|it| matches!(it, Reason::TooComplex | Reason::NoTimeToParse));
+                let denier = unparsed.and_then(|_| possible(rules, index, &real, denies));
+                return Self { first: Some(selected), shadows, protector, denier };
             }
             shadows.push(selected);
         }
-        Self { first: None, shadows, protector: None }
+        Self { first: None, shadows, ..Self::default() }
     }
 
     /// The rule that decides on `outcome`. A doubt about the first must not switch off `protect`.
     pub(crate) fn deciding(&self, outcome: Outcome) -> Option<Selected> {
         let first = self.first?;
-        let protector = self.protector.filter(|_| outcome.cause().is_none());
-        Some(Selected { rule: protector.unwrap_or(first.rule), ..first })
+        let other = if outcome.cause().is_none() { self.protector } else { self.denier };
+        Some(Selected { rule: other.unwrap_or(first.rule), ..first })
     }
 }
 
@@ -59,11 +67,17 @@ impl Selected {
     }
 }
 
-fn protector(rules: &[Rule], from: usize, parsed: &Parsed) -> Option<usize> {
+/// The first rule that is `wanted`, of those that may be the review's.
+fn possible(
+    rules: &[Rule],
+    from: usize,
+    parsed: &Parsed,
+    wanted: fn(&Rule) -> bool,
+) -> Option<usize> {
     for (index, rule) in rules.iter().enumerate().skip(from).filter(|(_, rule)| !rule.shadow) {
         match rule.fit_parsed(parsed) {
             Fit::Misses(_) => {}
-            _ if !rule.protect.is_empty() => return Some(index),
+            _ if wanted(rule) => return Some(index),
             Fit::Holds => break,
             Fit::Unknown(_) => {}
         }

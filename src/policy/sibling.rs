@@ -4,7 +4,7 @@
 
 use aws_lc_rs::digest;
 
-use super::Subject;
+use super::{Reason, Subject};
 use crate::admission::tree::{Allowance, Node};
 use crate::admission::{Verdict, patch};
 
@@ -30,21 +30,25 @@ pub(super) struct Identity<'a> {
 }
 
 impl<'a> Identity<'a> {
-    /// `None` for a review that is never remembered.
-    pub(super) fn of(subject: &Subject<'a>) -> Option<Self> {
-        let review = subject.review;
-        if review.request.operation == "CONNECT" {
-            return None;
+    /// `None` for a review that is never remembered, and an error if it cannot be told what was.
+    pub(super) fn of(subject: &Subject<'a>) -> Result<Option<Self>, Reason> {
+        if subject.review.request.operation == "CONNECT" {
+            return Ok(None);
         }
-        let allowance = Allowance::new(review.body().len());
-        let request = allowance.node(&subject.objects_to_parse().ok()?.request);
+        let allowance = Allowance::new(subject.review.body().len());
+        let request = allowance.node(&subject.objects_to_parse()?.request);
+        Ok(allowance.check(Self::of_request(subject, &request))?)
+    }
+
+    fn of_request(subject: &Subject, request: &Node<'a>) -> Option<Self> {
+        let review = subject.review;
         let (object, creates) = (request.get("object")?, review.request.operation == "CREATE");
         let metadata = |key| object.at(&["metadata", key]);
 
         let credential = ["userInfo", "extra", "authentication.kubernetes.io/credential-id"];
         let mut varying = vec![request.get("uid"), request.at(&credential)];
         varying.extend(each(metadata("managedFields")).map(|entry| entry.get("time")));
-        let generated_name = creates && has_generated_name(&request) == Some(true);
+        let generated_name = creates && has_generated_name(request) == Some(true);
         if creates {
             varying.extend([metadata("uid"), metadata("creationTimestamp")]);
         }
@@ -61,7 +65,7 @@ impl<'a> Identity<'a> {
             varying.extend(names.filter(|it| it.and_then(Node::as_str).as_deref() == Some(name)));
         }
 
-        let varying = allowance.check(varying.into_iter().flatten().map(Node::text)).ok()?;
+        let varying = varying.into_iter().flatten().map(Node::text);
         let key = hash_without(subject.path, review.body(), varying.collect())?;
         Some(Self { key, token_volume, generated_name, object: object.text() })
     }
@@ -75,7 +79,7 @@ impl<'a> Identity<'a> {
 }
 
 impl Remembered {
-    pub(super) fn allows(&self) -> bool {
+    pub(crate) fn allows(&self) -> bool {
         self.verdict.allowed
     }
 
@@ -165,7 +169,7 @@ mod tests {
         edit(&mut document["request"]);
         let review = crate::admission::Review::read(&document.to_string().into())?;
         let subject = Subject { review: &review, path, namespace_labels: None, too_heavy: None };
-        Identity::of(&subject).map(|identity| identity.key)
+        Identity::of(&subject).ok()?.map(|identity| identity.key)
     }
 
     fn pointers(value: &Value, at: String, found: &mut Vec<String>) {

@@ -83,6 +83,28 @@ fn in_doubt_nothing_allows() {
 }
 
 #[test]
+fn a_review_that_is_too_much_to_parse_passes_neither_a_denying_rule_nor_a_remembered_denial() {
+    let review = fixtures::edited("deployment-update", |request| {
+        for side in ["object", "oldObject"] {
+            request[side]["metadata"]["managedFields"] =
+                vec![json!({"k": 1, "side": side}); 30_000].into();
+        }
+    });
+    let (subject, hang) = (subject(&review), Outcome::NoVerdict(Cause::Timeout));
+    for (rules, expected) in [
+        (
+            "[{name: a, match: {changed: /metadata/managedFields/*/k}, timeout: 1s, fallback: allow}, {name: b, fallback: deny}]",
+            "deny",
+        ),
+        ("[{name: a, timeout: 1s, fallback: {action: allow, remember: 1h}}]", "defer"),
+    ] {
+        let rules = fixtures::config(rules).rules;
+        let selected = Selection::of(&rules, &subject).deciding(hang).map(|it| it.among(&rules));
+        assert_eq!(action(decide(selected, &subject, hang, FRESH)), expected);
+    }
+}
+
+#[test]
 fn a_denying_rule_repeats_no_allow_for_a_cause_that_a_caller_chooses() {
     let taken =
         [Cause::Timeout, Cause::CallerDeadline, Cause::Overloaded, Cause::Shutdown].map(|cause| {

@@ -27,7 +27,11 @@ pub(super) async fn blame(
             if matches!(failed.failure, Failure::QueueFull | Failure::QueueTooSlow) {
                 return Err(Box::pin(reconsider(silences, &call, failed)).await);
             } else if shows_an_outage(&call, &failed) {
-                silences.note_failure(call.path(), call.share());
+                silences.note_failure(
+                    call.path(),
+                    call.share(),
+                    failed.failure.cause() == Cause::Timeout,
+                );
             }
             Err(failed)
         }
@@ -44,23 +48,26 @@ fn is_sign_of_life(failed: &Failed) -> bool {
         || (failed.reply.is_some() && failed.failure.cause() == Cause::Overloaded)
 }
 
-/// The calls that wait behind this one get no more than it does.
+/// The calls that wait behind this one get no more than it does. A dry run costs a tenant nothing.
 fn shows_an_outage(call: &Call, failed: &Failed) -> bool {
     let cause = failed.failure.cause();
     matches!(cause, Cause::Timeout | Cause::Unavailable | Cause::BadResponse)
         && call.can_witness()
         && call.rule().is_some_and(|rule| rule.fallback.covers(cause))
         && failed.evidence.doubt().is_none()
+        && call.review.as_ref().is_some_and(|review| !review.is_dry_run())
         && !call.snapshot.upstream.may_be_unreached(&failed.failure)
 }
 
 async fn reconsider(silences: &Silences, call: &Call, failed: Failed) -> Failed {
     // A caller's short deadline is never the webhook's fault.
     let Some((allowed, Cause::Timeout)) = call.deadline() else { return failed };
-    // A call that found the queue full is judged by the time that it would have waited.
+    // A call that found the queue full is judged by the time that it would have waited. The path may
+    // have been idle then, so only a timeout shows that the webhook was asked and said nothing.
+    let has_waited = matches!(failed.failure, Failure::QueueTooSlow);
     let from = Instant::now().checked_sub(allowed).map_or(call.arrived, |it| it.min(call.arrived));
-    let witnessed = || silences.is_witnessed(call.path(), call.share(), from);
-    if matches!(failed.failure, Failure::QueueTooSlow) {
+    let witnessed = || silences.is_witnessed(call.path(), call.share(), from, !has_waited);
+    if has_waited {
         let _ = timeout(WITNESS_GRACE, until(|| witnessed() != Some(false))).await;
     }
     if witnessed() == Some(true) { failed.because(Failure::Silence(allowed)) } else { failed }
@@ -188,6 +195,35 @@ mod tests {
                 endings.len() == 2 && endings["verdict"] as u64 > most * 3 / 4,
                 "{latency} {endings:?}"
             );
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn neither_a_quick_error_on_an_idle_path_nor_a_dry_run_admits_the_overflow() {
+        let timeout = || Failure::Stopped(Stage::Answer);
+        let cases: [(_, fn() -> Failure, _); 3] = [
+            ("pod-create", timeout, Cause::Timeout),
+            ("pod-create", || Failure::NoReadyPod, Cause::Overloaded),
+            ("configmap-create-dry-run", timeout, Cause::Overloaded),
+        ];
+        for (review, failure, expected) in cases {
+            let silences = Arc::<Silences>::default();
+            let mut call =
+                Arc::into_inner(Call::for_test_of(review, "timeout: 2s, fallback: allow")).unwrap();
+            drop(silences.witness("/", call.share()));
+            sleep(Duration::from_secs(5)).await;
+            call.arrived = Instant::now();
+            let call = Arc::new(call);
+            let fail = async |failure: fn() -> Failure| {
+                let next = service_fn(move |_| async move { Err(failure().unsent()) });
+                blame(&silences, Attempt { call: call.clone(), retried: None }, next)
+                    .await
+                    .unwrap_err()
+                    .failure
+                    .cause()
+            };
+            fail(failure).await;
+            assert_eq!(fail(|| Failure::QueueFull).await, expected, "{review}");
         }
     }
 

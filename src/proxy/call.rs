@@ -13,6 +13,8 @@ use crate::policy::{Cause, Labels, Reason, Rule, Selection, Subject, deadline};
 pub(super) struct Call {
     pub(super) snapshot: Arc<Snapshot>,
     pub(super) arrived: Instant,
+    /// The time that finding its rule took on the parsing thread. The webhook is not charged for it.
+    pub(super) parsing: Duration,
     /// The caller's `?timeout=`.
     pub(super) caller_timeout: Duration,
     pub(super) head: http::request::Parts,
@@ -36,7 +38,17 @@ impl Call {
         let namespace_labels =
             namespaces.and_then(|(known, review)| known.get(&review.request.namespace));
         let selection = Selection::default();
-        Self { snapshot, arrived, caller_timeout, head, body, review, selection, namespace_labels }
+        Self {
+            snapshot,
+            arrived,
+            parsing: Duration::ZERO,
+            caller_timeout,
+            head,
+            body,
+            review,
+            selection,
+            namespace_labels,
+        }
     }
 
     /// Finds its rule. `too_heavy` is why the objects must not be parsed for that.

@@ -32,7 +32,7 @@ pub(super) async fn deadline<T>(
     Attempt { call, retried }: Attempt,
     mut next: impl Next<Stoppable, T, Failed>,
 ) -> Result<T, Failed> {
-    let start = retried.unwrap_or(call.arrived);
+    let start = retried.unwrap_or(call.arrived + call.parsing);
     let (upload, left) = (start.elapsed(), call.last_moment().saturating_duration_since(start));
     let due =
         call.deadline().map(|due| if due.0 <= left { due } else { (left, Cause::CallerDeadline) });
@@ -106,6 +106,14 @@ mod tests {
         let slow_to_arrive = allowing("2s");
         advance(Duration::from_millis(1900)).await;
         assert_eq!(expiry(slow_to_arrive, None, false).await, (Some(Cause::CallerDeadline), 2000));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_wait_for_the_parsing_thread_is_not_taken_from_the_webhooks_time() {
+        let mut call = Arc::into_inner(allowing("2s")).unwrap();
+        call.parsing = Duration::from_millis(900);
+        advance(call.parsing).await;
+        assert_eq!(expiry(call.into(), None, false).await, (Some(Cause::Timeout), 2900));
     }
 
     #[tokio::test(start_paused = true)]

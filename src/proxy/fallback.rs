@@ -107,6 +107,14 @@ fn outcome(called: &Called) -> Outcome<'_> {
     }
 }
 
+fn may_deny(outcome: Outcome) -> bool {
+    match outcome {
+        Outcome::Verdict(verdict) => !verdict.allowed,
+        Outcome::Unreadable(_, doubt) => doubt.is_about_the_answer(),
+        _ => false,
+    }
+}
+
 fn own(called: &Called) -> Own {
     match outcome(called) {
         Outcome::Verdict(verdict) if verdict.allowed => Own::Allowed,
@@ -174,11 +182,9 @@ impl Case<'_> {
         }
         if let Some((key, verdict)) = plan.remember.take() {
             memory.store(key, verdict, call.snapshot.remembered_bytes);
-        } else if subject.too_heavy == Some(Reason::NoTimeToParse)
-            && matches!(outcome, Outcome::Verdict(verdict) if !verdict.allowed)
-        {
-            // Which remembered allow this denial contradicts is not known.
-            memory.clear();
+        } else if subject.too_heavy == Some(Reason::NoTimeToParse) && may_deny(outcome) {
+            // Which remembered allow this answer contradicts is not known.
+            memory.forget_allows();
         }
         plan
     }

@@ -59,9 +59,12 @@ pub(super) async fn intake(
     let charge = copied.map(|size| buffers.charge(call.snapshot.config.limits, size));
     let refusal = refusal.or(matches!(charge, Some(Err(_))).then_some(Failure::NoRoomForRequest));
     let call = if call.body.len() >= HEAVY_BYTES && call.snapshot.matches_on_objects {
-        // The other half is for the webhook, whose verdict needs no rule.
+        // The webhook's verdict needs no rule, so half of the caller's time is kept for that.
         let by = arrived + deadline::usable(caller_timeout) / 2;
-        Box::pin(heavy.run(by, |too_heavy| call.with_rule(too_heavy))).await
+        let start = Instant::now();
+        let mut call = Box::pin(heavy.run(by, |too_heavy| call.with_rule(too_heavy))).await;
+        call.parsing = start.elapsed();
+        call
     } else {
         call.with_rule(None)
     };

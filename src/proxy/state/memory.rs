@@ -28,8 +28,12 @@ impl Memory {
         (32 << 20) / rules.max(8)
     }
 
-    pub(crate) fn clear(&self) {
-        *self.0.lock() = Entries { verdicts: LruCache::unbounded(), bytes: 0 };
+    pub(crate) fn forget_allows(&self) {
+        let Entries { verdicts, bytes } = &mut *self.0.lock();
+        let allows = verdicts.iter().filter(|(_, (verdict, _))| verdict.allows());
+        for key in allows.map(|(key, _)| *key).collect::<Vec<_>>() {
+            *bytes -= verdicts.pop(&key).map_or(0, |(old, _)| old.size());
+        }
     }
 
     /// Whatever was kept under `key` goes, even if nothing takes its place.

@@ -31,6 +31,8 @@ struct Witnesses {
     /// Each that is in flight holds a clone.
     in_flight: Arc<()>,
     failed_at: Option<Instant>,
+    /// The same, of those that failed only after all of their time.
+    timed_out_at: Option<Instant>,
 }
 
 /// Counts a call as a witness, until it is dropped.
@@ -47,8 +49,11 @@ impl Silences {
         self.with_rule(path, share, |rule| Witness(rule.in_flight.clone()))
     }
 
-    pub(crate) fn note_failure(&self, path: &str, share: u64) {
-        self.with_rule(path, share, |rule| rule.failed_at = Some(Instant::now()));
+    pub(crate) fn note_failure(&self, path: &str, share: u64, is_timeout: bool) {
+        self.with_rule(path, share, |rule| {
+            rule.failed_at = Some(Instant::now());
+            rule.timed_out_at = if is_timeout { rule.failed_at } else { rule.timed_out_at };
+        });
     }
 
     pub(crate) fn note_verdict(&self, path: &str) {
@@ -58,13 +63,20 @@ impl Silences {
     }
 
     /// `None` if the path may have had a verdict since `from`. Otherwise, whether one of the rule's
-    /// witnesses has failed since then.
-    pub(crate) fn is_witnessed(&self, path: &str, share: u64, from: Instant) -> Option<bool> {
+    /// witnesses has failed since then, or with `by_timeout` has timed out.
+    pub(crate) fn is_witnessed(
+        &self,
+        path: &str,
+        share: u64,
+        from: Instant,
+        by_timeout: bool,
+    ) -> Option<bool> {
         let paths = self.0.lock();
         let silence = paths.peek(path).filter(|silence| silence.verdict_at < Some(from))?;
+        let at = |rule: &Witnesses| if by_timeout { rule.timed_out_at } else { rule.failed_at };
         // A path's first call is seen a little after it arrives.
         (silence.first_seen <= from + from.elapsed() / 10)
-            .then(|| silence.rules.iter().any(|it| it.share == share && it.failed_at >= Some(from)))
+            .then(|| silence.rules.iter().any(|it| it.share == share && at(it) >= Some(from)))
     }
 
     fn with_rule<T>(
@@ -84,7 +96,12 @@ impl Silences {
                 Arc::strong_count(&rule.in_flight) > 1
                     || rule.failed_at.is_some_and(|at| at.elapsed() < LONGEST_WAIT)
             });
-            rules.push(Witnesses { share, in_flight: Arc::default(), failed_at: None });
+            rules.push(Witnesses {
+                share,
+                in_flight: Arc::default(),
+                failed_at: None,
+                timed_out_at: None,
+            });
             rules.len() - 1
         });
         Some(then(&mut rules[index]))
