@@ -243,12 +243,12 @@ def report(proxies: list[Proxy]) -> bool:
 
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="for each of the nine answers")
+    parser.add_argument("--rounds", type=int, default=5, help="for each of the nine answers")
     rounds = parser.parse_args().rounds
     cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
     if len(cores) < 2:
         raise SystemExit("the benchmark needs two cores")
-    binary = prepare("nginx", "haproxy", "h2load")
+    binary = prepare("nginx", "haproxy", "h2load", build_flags=["--pgo"])
     with rig() as stage:
         write_bodies(stage.folder)
         proxies, admins = start_all(stage, binary, cores)

@@ -14,7 +14,8 @@ function template(review) {
 }
 
 const large = load("secret-create");
-large.request.object.data = { bundle: "x".repeat(250000) };
+// Filled in when it is sent, or each of thousands of callers would keep a copy.
+large.request.object.data = { bundle: "@PADDING" };
 
 /** Bodies of 1, 7, 12 and 250 KB, each with its cumulative share. @type {[number, string][]} */
 const MIX = [
@@ -36,5 +37,5 @@ export function nextReview() {
   const namespace = Math.random() < 0.2 ? "payments" : "shop";
   const [, text] = MIX.find(([share]) => pick < share) ?? MIX[0];
   const body = text.replace("@UID", uid).replace("@NAMESPACE", namespace).replace("@NAME", denied ? "deny-me" : "fine");
-  return { uid, namespace, denied, body };
+  return { uid, namespace, denied, body: pick < 0.99 ? body : body.replace("@PADDING", "x".repeat(250000)) };
 }

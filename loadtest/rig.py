@@ -14,14 +14,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def prepare(*tools: str) -> str:
+def prepare(*tools: str, build_flags: Sequence[str] = ()) -> str:
     """Installs the tools that are missing, and returns the proxy's binary."""
 
     def output(*command: str | Path) -> str:
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
     os.environ["PATH"] = output(ROOT / "tests/tools", "openssl", *tools)
-    return os.path.abspath(os.environ.get("FAILOPEN_BIN") or output(ROOT / "deploy/build-binary"))
+    return os.path.abspath(os.environ.get("FAILOPEN_BIN") or output(ROOT / "deploy/build-binary", *build_flags))
 
 
 def admin_get(port: int, route: str) -> str:

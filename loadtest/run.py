@@ -61,7 +61,9 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
             "SSL_CERT_FILE": str(stage.folder / "ca.crt"),
             "GODEBUG": "http2client=0",
         }
-        command = "k6 run --quiet --no-usage-report --address= --summary-export=summary.json --out=csv=points.csv"
+        command = "k6 run --quiet --no-usage-report --address= --summary-export=summary.json"
+        # Writing every sample would take the CPU that an overload needs.
+        command += " --out=csv=points.csv" * (scenario == "hang")
         with (stage.folder / "k6.log").open("wb") as log:
             arguments = [*command.split(), str(ROOT / "loadtest/scenarios.js")]
             k6 = subprocess.Popen(arguments, cwd=stage.folder, env=environment, stdout=log, stderr=log)
@@ -81,8 +83,9 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
         metrics = json.loads((stage.folder / "summary.json").read_text())["metrics"]
         names = ["answered", "fallbacks", "shed", "lost", "late", "wrong", "dropped_iterations"]
         counts = {name: int(metrics.get(name, {}).get("count", 0)) for name in names}
+        points = plot.read(stage.folder) if scenario == "hang" else []
         happened = direct is not None or took_place(scenario, counts, first_admin)
-        return Result(k6.returncode == 0 and happened, counts, metrics["answer_time"], plot.read(stage.folder))
+        return Result(k6.returncode == 0 and happened, counts, metrics["answer_time"], points)
 
 
 def took_place(scenario: str, counts: dict[str, int], admin: int) -> bool:

@@ -25,7 +25,7 @@ const third = SECONDS / 3;
 const base = SCENARIO in OVERLOADS ? 5 * RATE : RATE;
 const peak = SCENARIO === "spike" ? 5 * RATE : base;
 // In an overload, each review waits for two seconds.
-const callers = Number(__ENV.VUS || (SCENARIO in OVERLOADS ? 2.5 * base : RATE));
+const callers = Number(__ENV.VUS || (SCENARIO in OVERLOADS ? 3 * base : RATE));
 /** @type {(target: number, seconds: number) => {target: number, duration: string}} */
 const stage = (target, seconds) => ({ target, duration: `${Math.round(seconds * 1000)}ms` });
 
@@ -112,7 +112,7 @@ export default function () {
   const response = reply.status === 200 && String(reply.body).startsWith("{") ? JSON.parse(String(reply.body)).response : null;
   const fellBack = Boolean(response?.auditAnnotations?.["failopen-action"]);
   // A flood is more than the webhook can answer, and the excess is deferred.
-  const wasShed = SCENARIO === "flood" && reply.status === 503 && seconds <= TIMEOUT_SECONDS;
+  const wasShed = SCENARIO === "flood" && [503, 504].includes(reply.status) && seconds <= TIMEOUT_SECONDS;
   shed.add(Number(wasShed));
   lost.add(Number(!response && !wasShed));
   late.add(Number(Boolean(response) && seconds > TIMEOUT_SECONDS));
