@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::address::Listen;
 use crate::config::document::Problem;
 use crate::control::admin::Admin;
+pub(crate) use crate::control::reload::Placement;
 use crate::control::reload::Reloader;
 use crate::control::supervisor::Supervisor;
 use crate::net::drain::{self, Drain};
@@ -32,11 +33,10 @@ pub(crate) enum Error {
     TaskFailed(&'static str),
 }
 
-/// `standby` names the Service of which this is a standby. `log_writer` is run on a thread, and
-/// supervised like the rest.
+/// `log_writer` is run on a thread, and supervised like the rest.
 pub(crate) async fn run(
     config: &Path,
-    standby: Option<String>,
+    placement: Placement,
     log_writer: impl FnOnce() + Send + 'static,
 ) -> Result<(), Error> {
     // First of all: PID 1 has no default action for a signal, so an early one would be lost.
@@ -44,7 +44,7 @@ pub(crate) async fn run(
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut supervisor = Supervisor::default();
     supervisor.thread("log", log_writer)?;
-    let admin = start(config, standby, &mut supervisor)?;
+    let admin = start(config, placement, &mut supervisor)?;
 
     let (drain, told_to_stop) = (&admin.drain, CancellationToken::new());
     let signals = async {
@@ -94,12 +94,12 @@ pub(crate) async fn run(
 /// Opens the configuration and the ports, and starts every task.
 fn start(
     config: &Path,
-    standby: Option<String>,
+    placement: Placement,
     supervisor: &mut Supervisor,
 ) -> Result<Arc<Admin>, Error> {
     let descriptors =
         rlimit::increase_nofile_limit(1 << 20).map_or(1024, |limit| limit.min(1 << 20) as usize);
-    let (reloader, snapshot) = Reloader::open(std::path::absolute(config)?, standby)?;
+    let (reloader, snapshot) = Reloader::open(std::path::absolute(config)?, placement)?;
     let bind = |field, address| {
         Listener::bind(address).map_err(|error| Error::Listen {
             config: config.into(),
@@ -200,7 +200,7 @@ mod tests {
                 sleep(Duration::from_millis(10)).await;
             }
         };
-        let proxy = run(config.path(), None, move || killed.recv().unwrap());
+        let proxy = run(config.path(), Placement::default(), move || killed.recv().unwrap());
         let both = async { tokio::join!(biased; proxy, probes).0 };
         let ended = timeout(Duration::from_secs(60), both).await.unwrap();
         assert!(matches!(ended, Err(Error::TaskFailed("log"))), "{ended:?}");

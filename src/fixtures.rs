@@ -17,6 +17,10 @@ pub(crate) fn body(name: &str) -> Bytes {
     fs::read(format!("{REVIEWS}/{name}.json")).unwrap().into()
 }
 
+pub(crate) fn certificate(name: &str) -> String {
+    fs::read_to_string(format!("{REVIEWS}/../certificates/{name}.crt")).unwrap()
+}
+
 pub(crate) fn bodies() -> impl Iterator<Item = (String, Bytes)> {
     fs::read_dir(REVIEWS).unwrap().map(|entry| {
         let name = entry.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();

@@ -5,6 +5,8 @@ imagePullSecrets: []
 # Required: the Secret with a certificate for this release's Service, RELEASE.NAMESPACE.svc.
 # Only tls.crt and tls.key are mounted.
 tlsSecret: ""
+# The name that the apiserver calls, if it is another. A certificate that lacks it is refused.
+serverName: ""
 
 webhook:
   # Required: the webhook's Service, such as https://webhook.policy.svc:443.
@@ -21,15 +23,21 @@ webhook:
 # The RBAC that it needs is added.
 config:
   rules: []
+# Run `failopen check` on it in a Job before each install and upgrade. Turn this off to upgrade in
+# an outage that lets no pod start.
+checkConfig: true
 
 replicas: 3
 maxUnavailable: 1
 # The proxy must not be the first to go from a full node.
 priorityClassName: system-cluster-critical
+# Add the ResourceQuota without which GKE refuses that class outside kube-system.
+priorityQuota: true
 # DoNotSchedule insists on the spread over zones, and needs every node to have a zone.
 zoneSpread: ScheduleAnyway
 # Longer than config.shutdown.timeout.
 terminationGracePeriodSeconds: 30
+# Under a quota on limits.cpu, add one.
 resources:
   requests: {cpu: 20m, memory: 32Mi}
   limits: {memory: 256Mi}

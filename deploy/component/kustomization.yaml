@@ -1,10 +1,10 @@
 # Adds the proxy to each Deployment labelled failopen/sidecar: "true", and points the Service
 # with that label at it. It expects:
-#   - the webhook in the first container, on port 9443, with `ports` declared and no preStop hook;
+#   - the webhook in the first container, whose first port is 9443 and which has no `lifecycle`;
 #   - the certificate in the Secret webhook-server-cert;
 #   - the webhook's port first in the Service.
-# Patch what differs, or use `failopen inject`, which finds these by itself and keeps the old
-# pods in the Service during the first rollout. ../standby adds the standby.
+# The build fails on a `test` below if the first does not hold. For any other webhook, have
+# `failopen inject --kustomize` write a component that fits it. ../standby adds the standby.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:
@@ -18,6 +18,8 @@ patches:
     path: sidecar.yaml
   - target: {kind: Deployment, labelSelector: failopen/sidecar=true}
     patch: |
+      - {op: test, path: /spec/template/spec/containers/0/ports/0/containerPort, value: 9443}
+      - {op: test, path: /spec/template/spec/containers/0/lifecycle, value: null}
       # Before 1.33 a Service does not find a port name on a native sidecar, so it is declared here.
       - op: add
         path: /spec/template/spec/containers/0/ports/-

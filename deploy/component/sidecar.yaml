@@ -10,6 +10,9 @@ spec:
         - name: failopen
           image: failopen:local
           args: [serve, --config, /etc/failopen/config/config.yaml]
+          env:
+            - name: FAILOPEN_POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
           restartPolicy: Always
           ports:
             - {name: failopen-admin, containerPort: 9544}
@@ -33,7 +36,6 @@ spec:
             capabilities: {drop: [ALL]}
             readOnlyRootFilesystem: true
             runAsNonRoot: true
-            runAsUser: 65532
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: failopen-config, mountPath: /etc/failopen/config, readOnly: true}

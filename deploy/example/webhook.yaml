@@ -42,7 +42,6 @@ spec:
             capabilities: {drop: [ALL]}
             readOnlyRootFilesystem: true
             runAsNonRoot: true
-            runAsUser: 65532
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: tls, mountPath: /tls, readOnly: true}

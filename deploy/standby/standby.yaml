@@ -78,6 +78,9 @@ spec:
             - name: SERVICE
               valueFrom:
                 fieldRef: {fieldPath: "metadata.annotations['failopen/service']"}
+            - name: NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - {name: FAILOPEN_SERVER_NAME, value: $(SERVICE).$(NAMESPACE).svc}
           ports:
             - {name: failopen-admin, containerPort: 9544}
             # A standby listens on the webhook's own port.
@@ -98,7 +101,6 @@ spec:
             capabilities: {drop: [ALL]}
             readOnlyRootFilesystem: true
             runAsNonRoot: true
-            runAsUser: 65532
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: failopen-config, mountPath: /etc/failopen/config, readOnly: true}

@@ -1,20 +1,14 @@
 //! `failopen doctor`.
 
-use std::path::PathBuf;
-
 use super::{Outcome, Output, block_on, output};
-use crate::cluster::Inventory;
+use crate::cluster::{Access, Inventory};
 use crate::text::counted;
 use crate::tools::doctor::{self, Examination, Finding};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Default: $KUBECONFIG, then ~/.kube/config, then the pod's service account
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context
-    #[arg(long, value_name = "NAME")]
-    context: Option<String>,
+    #[command(flatten)]
+    access: Access,
     /// Text for people, JSON for scripts
     #[arg(long, short, default_value = "text")]
     output: Output,
@@ -25,10 +19,7 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Outcome {
     block_on(async {
-        let cluster = Inventory::connect(args.kubeconfig.as_deref(), args.context.clone()).await;
-        let cluster = cluster.map_err(|error| {
-            format!("no cluster to look at: {error}; name one with --kubeconfig")
-        })?;
+        let cluster = Inventory::connect(&args.access).await?;
         let examinations = doctor::examine(&cluster, &args.configurations).await?;
         match args.output {
             Output::Json => output::print_json(&serde_json::json!({"webhooks": examinations}))?,

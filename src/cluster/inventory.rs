@@ -1,8 +1,10 @@
-//! One-off reads of a cluster, for `doctor`.
+//! One-off reads of a cluster, for the commands.
 
-use std::path::Path;
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use http_body_util::{BodyExt, Limited};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde::de::DeserializeOwned;
@@ -11,7 +13,30 @@ use crate::text;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
+/// How long a Service gets to answer.
+const SERVICE_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub(crate) struct Inventory(Client);
+
+#[derive(clap::Args, Clone, Default)]
+#[command(about = None, long_about = None)]
+pub(crate) struct Access {
+    /// Default: $KUBECONFIG, then ~/.kube/config, then the pod's service account
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+/// What came of a request that the apiserver was to pass on to a Service.
+pub(crate) enum Reached {
+    Answer,
+    /// The message of an error from something on the way.
+    Status(String),
+    /// For this many seconds.
+    Silence(u64),
+}
 
 #[derive(serde::Deserialize)]
 struct List<T> {
@@ -19,19 +44,45 @@ struct List<T> {
 }
 
 impl Inventory {
-    pub(crate) async fn connect(
-        kubeconfig: Option<&Path>,
-        context: Option<String>,
-    ) -> Result<Self, Box<dyn std::error::Error>> {
-        let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-        let config = match kubeconfig {
-            Some(path) => {
-                Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
+    pub(crate) async fn connect(access: &Access) -> Result<Self, String> {
+        let client = async {
+            let options =
+                KubeConfigOptions { context: access.context.clone(), ..Default::default() };
+            let mut config = match &access.kubeconfig {
+                Some(path) => {
+                    Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
+                }
+                None if options.context.is_some() => Config::from_kubeconfig(&options).await?,
+                None => Config::infer().await?,
+            };
+            if is_loopback(&config.cluster_url) {
+                config.proxy_url.take_if(|proxy| is_from_environment(proxy));
             }
-            None if options.context.is_some() => Config::from_kubeconfig(&options).await?,
-            None => Config::infer().await?,
+            Ok::<_, Box<dyn std::error::Error>>(Client::try_from(config)?)
         };
-        Ok(Self(config.try_into()?))
+        let unusable = |error: Box<dyn std::error::Error>| {
+            format!("no cluster to look at: {}; name one with --kubeconfig", text::chain(&*error))
+        };
+        client.await.map(Self).map_err(unusable)
+    }
+
+    /// `path` is under a Service's `proxy`.
+    pub(crate) async fn reach(&self, path: &str) -> Reached {
+        let answer = async {
+            let request = http::Request::get(path).body(Vec::new().into())?;
+            let body = Limited::new(self.0.send(request).await?.into_body(), 1 << 20);
+            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(body.collect().await?.to_bytes())
+        };
+        match tokio::time::timeout(SERVICE_TIMEOUT, answer).await {
+            Err(_) => Reached::Silence(SERVICE_TIMEOUT.as_secs()),
+            Ok(Err(error)) => Reached::Status(text::chain(&*error)),
+            Ok(Ok(body)) => match serde_json::from_slice::<serde_json::Value>(&body) {
+                Ok(status) if status["kind"] == "Status" => {
+                    Reached::Status(status["message"].as_str().unwrap_or_default().into())
+                }
+                _ => Reached::Answer,
+            },
+        }
     }
 
     /// The object at an API path; `None` if there is none.
@@ -64,4 +115,16 @@ impl Inventory {
     pub(crate) async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>, String> {
         Ok(self.get::<List<T>>(path).await?.map(|list| list.items).unwrap_or_default())
     }
+}
+
+/// kubectl never sends these through the proxy that its environment names.
+fn is_loopback(server: &http::Uri) -> bool {
+    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
+fn is_from_environment(proxy: &http::Uri) -> bool {
+    let mut named =
+        ["HTTPS_PROXY", "https_proxy"].into_iter().filter_map(|it| std::env::var(it).ok());
+    named.any(|url| url.parse::<http::Uri>().is_ok_and(|url| url == *proxy))
 }

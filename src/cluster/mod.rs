@@ -5,6 +5,6 @@ mod mirror;
 pub(crate) mod pods;
 mod watches;
 
-pub(crate) use inventory::Inventory;
+pub(crate) use inventory::{Access, Inventory, Reached};
 pub(crate) use mirror::Mirror;
 pub(crate) use watches::{SecretPair, Watches, caller};

@@ -16,7 +16,7 @@ use super::mirror::{Mirror, Plan};
 use super::pods::{self, Pods, Slice, Target};
 use crate::config::address::WebhookRef;
 use crate::config::{Config, SecretRef};
-use crate::net::tls::{Caller, Trust};
+use crate::net::tls::{Caller, Trust, usual_keys};
 use crate::policy::Labels;
 
 pub(crate) struct Watches {
@@ -43,6 +43,24 @@ pub(crate) struct SecretPair {
 
 /// A namespace and a name.
 type ServiceRef = (String, String);
+
+impl SecretPair {
+    /// A key that is not given is the usual one that the Secret has.
+    pub(crate) fn of(
+        name: &str,
+        secret: Secret,
+        cert_key: Option<&str>,
+        key_key: Option<&str>,
+    ) -> Self {
+        let data = secret.data.unwrap_or_default();
+        let usual = usual_keys(|key| data.get(key).is_some_and(|it| !it.0.is_empty()))
+            .unwrap_or(("tls.crt", "tls.key"));
+        let keys = [cert_key.unwrap_or(usual.0), key_key.unwrap_or(usual.1)];
+        let [certificate, key] =
+            keys.map(|key| data.get(key).map(|it| it.0.clone()).unwrap_or_default());
+        Self { name: format!("{name} ({})", keys.join(", ")), certificate, key }
+    }
+}
 
 impl Watches {
     /// `changed` is told whenever a watched object may have changed.
@@ -173,22 +191,15 @@ impl Watches {
     }
 
     fn watch_secret(&self, secret: &SecretRef) -> Mirror<SecretPair> {
-        let SecretRef { name, namespace, cert_key, key_key } = secret.clone();
+        let SecretRef { name, namespace, .. } = secret.clone();
         let namespace = namespace.unwrap_or_else(|| self.own_namespace.clone());
         let plan = self.plan(format!("secret/{name}"), by_name(&name));
-        let name = format!("{namespace}/{name} ({cert_key}, {key_key})");
+        let (secret, name) = (secret.clone(), format!("{namespace}/{name}"));
         Mirror::watch(
             plan,
             move |client| Api::namespaced(client, &namespace),
-            move |secret: Secret| {
-                let entry = |key| {
-                    secret.data.as_ref().and_then(|data| data.get(key)).map(|bytes| bytes.0.clone())
-                };
-                SecretPair {
-                    name: name.clone(),
-                    certificate: entry(&cert_key).unwrap_or_default(),
-                    key: entry(&key_key).unwrap_or_default(),
-                }
+            move |found: Secret| {
+                SecretPair::of(&name, found, secret.cert_key.as_deref(), secret.key_key.as_deref())
             },
         )
     }

@@ -46,7 +46,7 @@ impl fmt::Display for Listen {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Port(pub(crate) u16);
 
-scalar!(Port, any, {"type": ["integer", "string"], "pattern": "^[0-9]+$", "minimum": 1, "maximum": 65535});
+scalar!(Port, any, {"type": ["integer", "string"], "pattern": "^ *[+]?[0-9]+ *$", "minimum": 1, "maximum": 65535});
 
 impl FromStr for Port {
     type Err = String;
@@ -65,7 +65,7 @@ pub(crate) struct Url {
     pub(crate) port: u16,
 }
 
-scalar!(Url, text, {"type": "string", "pattern": "^https?://"});
+scalar!(Url, text, {"type": "string", "pattern": "^ *[hH][tT][tT][pP][sS]?://"});
 
 impl Url {
     pub(crate) fn is_loopback(&self) -> bool {

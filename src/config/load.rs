@@ -1,12 +1,17 @@
 //! Turns a file into configurations, whether it is bare or holds ConfigMaps.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::document::{Document, Problem, Source};
 use super::{Config, lint, validate};
 
 /// The key of the configuration in the ConfigMaps that this project ships and injects.
 pub(crate) const KEY: &str = "config.yaml";
+
+/// These may be left blank at the top, and the next anywhere.
+const SECTIONS: [&str; 4] = ["tls", "upstream", "limits", "shutdown"];
+const MAY_BE_EMPTY: [&str; 8] =
+    ["rules", "except", "waive", "protect", "trustedBy", "matchExpressions", "values", "patch"];
 
 /// A configuration and the warnings about it.
 type Loaded = (Config, Vec<Problem>);
@@ -101,9 +106,6 @@ fn bare(source: &Source) -> Result<Loaded, Problem> {
 /// Drops sections left empty and `x-` keys, which hold anchors. Any other blank is an error:
 /// read as absent, `namespaces:` or `causes: []` would widen a rule.
 fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
-    const SECTIONS: [&str; 4] = ["tls", "upstream", "limits", "shutdown"];
-    const MAY_BE_EMPTY: [&str; 8] =
-        ["rules", "except", "waive", "protect", "trustedBy", "matchExpressions", "values", "patch"];
     match value {
         Value::Null => return Err(path.into()),
         Value::Array(items) => {
@@ -134,4 +136,21 @@ fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
         _ => {}
     }
     Ok(())
+}
+
+/// Lets a JSON Schema of the file take the blanks that [`settle_blanks`] drops.
+pub(super) fn allow_blanks(schema: Option<&mut Value>) {
+    let Some(Value::Object(schema)) = schema else { return };
+    let allow = |of: Option<&mut Value>, keys: &[&str]| {
+        let properties = of.and_then(Value::as_object_mut).into_iter().flatten();
+        for (_, property) in properties.filter(|(key, _)| keys.contains(&key.as_str())) {
+            let description =
+                property.as_object_mut().and_then(|it| it.shift_remove("description"));
+            *property = json!({"anyOf": [property.take(), {"enum": [null, []]}]});
+            description.into_iter().for_each(|text| property["description"] = text);
+        }
+    };
+    allow(schema.get_mut("properties"), &[&SECTIONS[..], &MAY_BE_EMPTY].concat());
+    let types = schema.get_mut("definitions").and_then(Value::as_object_mut).into_iter().flatten();
+    types.for_each(|(_, each)| allow(each.get_mut("properties"), &MAY_BE_EMPTY));
 }

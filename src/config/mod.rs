@@ -14,7 +14,7 @@ mod tests;
 mod validate;
 pub(crate) mod value;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
@@ -34,7 +34,6 @@ use crate::words::words;
 #[schemars(rename = "Config", bound = "R: JsonSchema")]
 pub(crate) struct Config<R = Rule> {
     /// The format of this file.
-    #[schemars(extend("enum" = [1, "1"]))]
     version: Version,
     /// Where the apiserver calls, over TLS. Default ":9543". A change needs a restart.
     #[serde(default = "default_listen")]
@@ -59,7 +58,7 @@ pub(crate) struct Config<R = Rule> {
 type File = Config<rule::Rule>;
 
 words!(Version { One = "1" });
-scalar!(Version);
+scalar!(Version, any, {"enum": [1, "1"]});
 
 /// The certificate that the apiserver sees.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
@@ -84,10 +83,10 @@ pub(crate) struct SecretRef {
     pub(crate) name: String,
     /// Default: the proxy's own namespace.
     pub(crate) namespace: Option<String>,
-    #[serde(default = "default_cert_key")]
-    pub(crate) cert_key: String,
-    #[serde(default = "default_key_key")]
-    pub(crate) key_key: String,
+    /// Default: tls.crt, or else another usual name that the Secret has.
+    pub(crate) cert_key: Option<String>,
+    /// Default: the one that goes with that.
+    pub(crate) key_key: Option<String>,
 }
 
 /// The webhook.
@@ -114,6 +113,9 @@ pub(crate) struct Upstream {
     /// There is no webhook at `url`, only the replicas.
     #[serde(skip)]
     pub(crate) is_standby: bool,
+    /// Another address of a webhook on loopback.
+    #[serde(skip)]
+    pub(crate) pod_ip: Option<IpAddr>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
@@ -177,9 +179,11 @@ impl Config {
 
     /// The JSON Schema, for editors.
     pub(crate) fn schema() -> schemars::Schema {
-        schemars::generate::SchemaSettings::draft07()
-            .into_generator()
-            .into_root_schema_for::<File>()
+        let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+        let mut schema = generator.into_root_schema_for::<File>();
+        schema.insert("patternProperties".into(), serde_json::json!({"^x-": true}));
+        load::allow_blanks(schema.pointer_mut(""));
+        schema
     }
 
     /// What a sidecar's configuration means to a standby of `service`. The standby listens on the
@@ -278,12 +282,4 @@ fn default_admin() -> Listen {
 
 fn default_max_in_flight() -> Count {
     Count(256)
-}
-
-fn default_cert_key() -> String {
-    "tls.crt".into()
-}
-
-fn default_key_key() -> String {
-    "tls.key".into()
 }

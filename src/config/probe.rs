@@ -64,7 +64,7 @@ pub(crate) struct Text(pub(crate) HeaderValue);
 
 scalar!(Path, text, {"type": "string"});
 scalar!(Name, text, {"type": "string"});
-scalar!(Text, any, {"type": "string"});
+scalar!(Text, any, {"type": ["string", "number", "boolean"]});
 
 impl Probe {
     pub(crate) fn port(&self) -> u16 {

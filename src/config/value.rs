@@ -19,7 +19,7 @@ use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, Visitor};
 /// made by `words!` needs only its name.
 macro_rules! scalar {
     ($name:ty) => {
-        scalar!($name, any, {"enum": <$name>::ALL.iter().map(|word| word.as_str()).collect::<Vec<_>>()});
+        scalar!($name, any, {"anyOf": $crate::config::value::any_case(<$name>::ALL.iter().map(|word| word.as_str()))});
     };
     ($name:ty, $mode:ident, $schema:tt) => {
         impl<'de> serde::Deserialize<'de> for $name {
@@ -46,6 +46,15 @@ macro_rules! scalar {
 
 pub(crate) use scalar;
 
+/// Schemas for these words: as they are, for an editor to offer, or in any case.
+pub(crate) fn any_case<'a>(words: impl Iterator<Item = &'a str> + Clone) -> serde_json::Value {
+    let letter = |c: char| format!("[{}{}]", c.to_ascii_lowercase(), c.to_ascii_uppercase());
+    let patterns: Vec<String> =
+        words.clone().map(|word| word.chars().map(letter).collect()).collect();
+    let pattern = format!("^({})$", patterns.join("|"));
+    serde_json::json!([{"enum": words.collect::<Vec<_>>()}, {"type": "string", "pattern": pattern}])
+}
+
 /// Any scalar, as text.
 pub(crate) fn any<'de, D: Deserializer<'de>>(d: D) -> Result<String, D::Error> {
     match serde_json::Value::deserialize(d)? {
@@ -64,7 +73,7 @@ pub(crate) fn text<'de, D: Deserializer<'de>>(d: D) -> Result<String, D::Error> 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub(crate) struct Span(pub(crate) Duration);
 
-scalar!(Span, any, {"type": "string", "pattern": "^(0|([0-9.]+ ?(ns|us|µs|ms|s|m|h) ?)+)$"});
+scalar!(Span, any, {"type": ["string", "integer"], "pattern": "^ *[+]?(0|([0-9.]+ *(ns|us|µs|μs|ms|s|m|h) *)+) *$", "minimum": 0, "maximum": 0});
 
 impl Span {
     /// Keeps all arithmetic on instants clear of overflow.
@@ -112,7 +121,7 @@ impl fmt::Display for Span {
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(crate) struct Size(pub(crate) usize);
 
-scalar!(Size, any, {"type": ["string", "integer"], "pattern": "^[0-9.]+ ?([kKMG]i?)?B?$", "minimum": 1});
+scalar!(Size, any, {"type": ["string", "number"], "pattern": "^ *[0-9.]+ *([kKMG]i?)?B? *$", "minimum": 1});
 
 impl FromStr for Size {
     type Err = String;
@@ -148,7 +157,7 @@ fn split_number(text: &str) -> Option<(f64, &str)> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Count(pub(crate) usize);
 
-scalar!(Count, any, {"type": ["integer", "string"], "pattern": "^[0-9]+$", "minimum": 1, "maximum": 1_000_000});
+scalar!(Count, any, {"type": ["integer", "string"], "pattern": "^ *[+]?[0-9]+ *$", "minimum": 1, "maximum": 1_000_000});
 
 impl FromStr for Count {
     type Err = String;
@@ -165,7 +174,7 @@ impl FromStr for Count {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Flag(pub(crate) bool);
 
-scalar!(Flag, any, {"type": "boolean"});
+scalar!(Flag, any, {"anyOf": [{"type": "boolean"}, any_case(["true", "false", "yes", "no", "on", "off"].into_iter())[1]]});
 
 impl FromStr for Flag {
     type Err = String;

@@ -4,6 +4,7 @@ pub(crate) mod client;
 pub(crate) mod demo;
 pub(crate) mod doctor;
 pub(crate) mod explain;
+mod fit;
 pub(crate) mod inject;
 pub(crate) mod input;
 pub(crate) mod report;

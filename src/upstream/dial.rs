@@ -31,6 +31,8 @@ pub(super) struct Dialer {
     /// Callers share a lookup for as long as it runs. There is no cache.
     lookup: Mutex<Option<(AbortHandle, Lookup)>>,
     last_good: Mutex<Option<SocketAddr>>,
+    /// Another address of the same host, which is tried after the rest.
+    pub(super) also: Option<IpAddr>,
 }
 
 impl Dialer {
@@ -42,6 +44,7 @@ impl Dialer {
             resolver: |host, port| Ok((host, port).to_socket_addrs()?.collect()),
             lookup: Mutex::default(),
             last_good: Mutex::default(),
+            also: None,
         }
     }
 
@@ -73,6 +76,7 @@ impl Dialer {
         &self,
         mut addresses: Vec<SocketAddr>,
     ) -> Result<TcpStream, Failure> {
+        addresses.extend(self.also.map(|ip| SocketAddr::from((ip, self.port))));
         let last_good = *self.last_good.lock();
         addresses.sort_by_key(|address| Some(*address) != last_good);
         addresses.truncate(MOST_ADDRESSES);

@@ -1,5 +1,6 @@
 //! One address of the webhook, and the pool of connections to it.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -72,6 +73,12 @@ impl Endpoint {
         }
     }
 
+    /// For a webhook in this pod, which may listen only on the pod's address.
+    pub(super) fn or_at(mut self, pod_ip: Option<IpAddr>) -> Self {
+        self.dialer.also = pod_ip;
+        self
+    }
+
     /// A webhook may close a pooled connection just as it is reused. Then, and only then, the
     /// request is sent once more, on a new one.
     pub(super) async fn send(&self, outgoing: Outgoing<'_>) -> Called {
@@ -110,6 +117,10 @@ impl Endpoint {
         let mut stream = handshake.unwrap_or(Err(Failure::Stopped(Stage::Handshake)))?;
         let _ = timeout(LONGEST_GREETING / 4, stream.shutdown()).await;
         let last_word = timeout(LONGEST_GREETING / 4, stream.read_u8()).await;
+        // Only an HTTP/2 server speaks first, and its first frame starts with a zero.
+        if matches!(last_word, Ok(Ok(0))) {
+            return Err(Failure::Http2Only);
+        }
         let failure = last_word.ok().and_then(Result::err).map(Failure::Handshake);
         failure.filter(Failure::may_be_ours).map_or(Ok(()), Err)
     }

@@ -61,6 +61,10 @@ pub(crate) enum Failure {
     Connect { address: String, error: io::Error },
     #[error("TLS handshake: {0}")]
     Handshake(io::Error),
+    #[error(
+        "the webhook speaks only HTTP/2, and the proxy, like the apiserver through a Service, calls in HTTP/1.1"
+    )]
+    Http2Only,
     #[error("{}", text::chain(.0))]
     Http(hyper::Error),
     #[error("no room for the webhook's answer within limits.bufferBytes")]
@@ -106,6 +110,7 @@ impl Failure {
             Self::Connect { error, .. } | Self::Handshake(error) => cause_of(error),
             Self::Http(error) if error.is_parse() => Cause::BadResponse,
             Self::Http(_)
+            | Self::Http2Only
             | Self::NotReady
             | Self::ProxyFault
             | Self::WebhookUnready
@@ -134,7 +139,7 @@ impl Failure {
     /// Whether a healthy webhook fails in this way too, behind wrong DNS, a firewall or wrong TLS files.
     pub(super) fn may_be_ours(&self) -> bool {
         match self {
-            Self::Lookup { .. } => true,
+            Self::Lookup { .. } | Self::Http2Only => true,
             Self::Connect { .. } => !self.is_refusal(),
             Self::Stopped(stage) | Self::Deadline { stage, .. } => {
                 matches!(stage, Stage::Lookup | Stage::Connect)
@@ -148,6 +153,24 @@ impl Failure {
                 }
                 _ => false,
             },
+        }
+    }
+
+    /// Whether the webhook is there, and it and the proxy cannot agree on TLS or on a protocol.
+    pub(super) fn is_mismatch(&self) -> bool {
+        matches!(self, Self::Http2Only) || (self.tls_error().is_some() && self.may_be_ours())
+    }
+
+    /// What to do about a mismatch.
+    pub(super) fn remedy(&self) -> &'static str {
+        match self.tls_error() {
+            None | Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
+                "let the webhook serve HTTP/1.1"
+            }
+            Some(rustls::Error::AlertReceived(_)) => {
+                "if the webhook requires a client certificate, set upstream.clientCertFile (inject --client-secret)"
+            }
+            Some(_) => "check upstream.caFile and upstream.serverName",
         }
     }
 

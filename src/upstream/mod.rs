@@ -99,7 +99,8 @@ impl Upstream {
         let is_local = config.is_local();
         let state = if is_local { State::Starting } else { State::Unreached };
         let presence = Arc::new(Presence::new(state, proven));
-        let mut first = Endpoint::new(&url.host.0.to_str(), url.port, security, connect_timeout);
+        let mut first = Endpoint::new(&url.host.0.to_str(), url.port, security, connect_timeout)
+            .or_at(config.pod_ip);
         first.local = is_local.then(|| Arc::new(Local::new(config, presence.clone())));
         Self {
             first: (!config.is_standby).then(|| first.into()),
@@ -131,7 +132,10 @@ impl Upstream {
 
     /// Whether `failure` may only mean that this proxy cannot reach the webhook.
     pub(crate) fn may_be_unreached(&self, failure: &Failure) -> bool {
-        self.remote.as_ref().is_some_and(|remote| remote.doubts(failure))
+        match &self.remote {
+            Some(remote) => remote.doubts(failure),
+            None => failure.is_mismatch() || self.presence.state() == State::Unreached,
+        }
     }
 
     pub(crate) fn set_pods(&self, pods: Pods) {

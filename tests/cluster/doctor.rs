@@ -1,6 +1,7 @@
 //! `failopen doctor` finds each planted fault, and nothing else.
 
 use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::api::*;
 use crate::installation::*;
@@ -104,4 +105,60 @@ async fn it_finds_what_selects_a_standby_from_outside_the_manifests() {
     for expected in ["Service metrics sends port 8080", "(other, webhook-standby)", "2 findings"] {
         assert!(report.contains(expected), "{report}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_reaches_the_cluster_through_a_proxy_and_with_oidc_as_kubectl_does() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    // Whatever host is asked for, it leads to the apiserver.
+    tokio::spawn(async move {
+        while let Ok((tcp, _)) = listener.accept().await {
+            tokio::spawn(async move {
+                let (mut caller, mut line) = (BufReader::new(tcp), String::new());
+                while !line.ends_with("\r\n\r\n") && caller.read_line(&mut line).await? > 0 {}
+                caller.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+                let mut apiserver = tokio::net::TcpStream::connect(API.0.address).await?;
+                tokio::io::copy_bidirectional(&mut caller, &mut apiserver).await
+            });
+        }
+    });
+    let admin = documents(&std::fs::read_to_string(std::env::var("KUBECONFIG").unwrap()).unwrap())
+        .remove(0);
+    let reaches = |cluster: Value, user: Option<Value>, environment: &str| {
+        let (mut config, file) = (admin.clone(), tempfile::NamedTempFile::new().unwrap());
+        json_patch::merge(&mut config["clusters"][0]["cluster"], &cluster);
+        user.into_iter().for_each(|user| config["users"][0]["user"] = user);
+        std::fs::write(&file, config.to_string()).unwrap();
+        let command = format!(
+            "env -u https_proxy -u no_proxy -u HTTPS_PROXY -u NO_PROXY {environment} \"$0\" doctor --kubeconfig \"$1\" absent"
+        );
+        run("sh", &["-c", &command, binary().to_str().unwrap(), file.path().to_str().unwrap()], "")
+            .err
+    };
+    let has_listed = |error: String| error.contains("no webhook configuration named absent");
+    // Nothing listens on that port, so only the proxy leads anywhere.
+    let far = |more: Value| {
+        merged(json!({"server": "https://10.244.0.1:1", "tls-server-name": "127.0.0.1"}), &more)
+    };
+    assert!(!has_listed(reaches(far(json!({})), None, "")));
+    assert!(has_listed(reaches(far(json!({"proxy-url": url})), None, "")));
+    assert!(has_listed(reaches(far(json!({})), None, &format!("HTTPS_PROXY={url}"))));
+    assert!(!has_listed(reaches(
+        far(json!({})),
+        None,
+        &format!("HTTPS_PROXY={url} NO_PROXY=10.0.0.0/8")
+    )));
+    assert!(has_listed(reaches(json!({}), None, "HTTPS_PROXY=http://127.0.0.1:1")));
+
+    // The apiserver takes a service account's token where it would take an identity provider's.
+    namespace("oidc", json!({})).await;
+    kubectl(
+        "create clusterrolebinding oidc --clusterrole=cluster-admin --serviceaccount=oidc:default",
+        "",
+    );
+    let config = json!({"id-token": kubectl("-n oidc create token default", "").trim(), "client-id": "a", "idp-issuer-url": "https://127.0.0.1:1"});
+    let user = json!({"auth-provider": {"name": "oidc", "config": config}});
+    eventually("the binding", async || has_listed(reaches(json!({}), Some(user.clone()), "")))
+        .await;
 }

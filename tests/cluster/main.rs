@@ -3,15 +3,18 @@
 
 mod api;
 mod apiserver;
+mod certificates;
 mod crashes;
 mod differential;
 mod doctor;
+mod gitops;
 mod incidents;
 mod installation;
 mod manifests;
 mod migration;
 mod monitoring;
 mod patches;
+mod platforms;
 mod rollout;
 mod standby;
 #[path = "../support/mod.rs"]

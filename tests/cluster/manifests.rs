@@ -38,6 +38,7 @@ async fn the_apiserver_accepts_each_injected_shape_and_reads_it_as_the_original(
     let dry_run = |manifests: &str| {
         let is_known =
             |text: &&str| !text.contains("cert-manager.io/v1") && !text.contains("coreos.com/v1");
+        let manifests = manifests.replace("namespace: policy", "namespace: ops");
         let known: Vec<&str> = manifests.split("---\n").filter(is_known).collect();
         kubectl(
             "-n ops apply --dry-run=server --validate=strict -o jsonpath={..spec} -f -",

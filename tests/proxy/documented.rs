@@ -67,6 +67,42 @@ fn the_schema_is_current_and_the_reference_has_its_every_key() {
 }
 
 #[test]
+fn the_schema_takes_the_spellings_that_check_takes_and_no_typo() {
+    let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+    compiler.add_resource("urn:config", failopen(&["schema"], "").json()).unwrap();
+    let schema = compiler.compile("urn:config", &mut schemas).unwrap();
+    for (rest, is_valid) in [
+        ("x-shared: {a: 1}\ntls:\nlimits:\nrules:", true),
+        (
+            "listen: 9000\nlimits: {bodyBytes: ' 1.5 MiB', connections: '10'}\nshutdown: {minDelay: 0, timeout: 1m 30 s}",
+            true,
+        ),
+        ("tls: {trustedBy: MutatingWebhookConfiguration/a}", true),
+        (
+            "rules: [{name: r, shadow: 'Yes', timeout: 1s, except: null, waive: [], fallback: ALLOW}]",
+            true,
+        ),
+        (
+            "rules: [{name: r, match: {operations: create, scope: cluster}, fallback: {action: Deny, causes: badresponse}}]",
+            true,
+        ),
+        (
+            "rules: [{name: r, timeout: 1s, fallback: {action: allow, budget: {allows: 1, then: DENY}}}]",
+            true,
+        ),
+        ("rulez: []", false),
+        ("rules: [{name: r, fallback: alow}]", false),
+        ("rules: [{name: r, timeout: 5}]", false),
+        ("rules: [{name: r, match: {namespaces: null}}]", false),
+    ] {
+        let text = format!("version: '1'\nupstream: {{url: 'https://127.0.0.1:1'}}\n{rest}");
+        let by_check = failopen(&["check", "-"], &text).code == Some(0);
+        let by_schema = schemas.validate(&documents(&text)[0], schema).is_ok();
+        assert_eq!((by_check, by_schema), (is_valid, is_valid), "{rest}");
+    }
+}
+
+#[test]
 fn every_metric_event_and_alert_is_documented() {
     let page = read("docs/monitoring.md");
     let metrics =

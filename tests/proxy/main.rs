@@ -3,11 +3,13 @@
 
 mod commands;
 mod connections;
+mod discovery;
 mod documented;
 mod doubt;
 mod drain;
 mod fallback;
 mod inject;
+mod mismatch;
 mod outages;
 mod overload;
 mod presence;

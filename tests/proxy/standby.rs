@@ -194,7 +194,9 @@ fn the_kustomize_component_has_the_same_standby() {
     {
         deployment.pointer_mut(parent).unwrap().as_object_mut().unwrap().remove(key);
     }
-    assert_eq!(deployment, spec(&injected, "Deployment", "webhook-standby"));
+    let mut expected = spec(&injected, "Deployment", "webhook-standby");
+    expected["template"]["spec"]["containers"][0].as_object_mut().unwrap().remove("env");
+    assert_eq!(deployment, expected);
     let budget = |stream| spec(stream, "PodDisruptionBudget", "webhook-standby");
     assert_eq!(budget(&component), budget(&injected));
     for kind in ["Role", "ClusterRole"] {

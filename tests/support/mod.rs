@@ -118,7 +118,7 @@ pub(crate) fn failopen(args: &[&str], input: &str) -> Ran {
 }
 
 /// The manifests for `inject`, each with flags that settle it.
-pub(crate) const SHAPES: [(&str, &str); 7] = [
+pub(crate) const SHAPES: [(&str, &str); 10] = [
     ("tests/manifests/numbered.yaml", ""),
     ("tests/manifests/named.yaml", "--replace-prestop"),
     ("tests/manifests/named.yaml", "--keep-prestop --no-native-sidecar"),
@@ -126,4 +126,7 @@ pub(crate) const SHAPES: [(&str, &str); 7] = [
     ("tests/manifests/numbered.yaml", "--standby --rbac"),
     ("tests/manifests/named.yaml", "--standby=3 --replace-prestop"),
     ("tests/manifests/crowded.yaml", "--standby"),
+    ("tests/manifests/keys-named-in-args.yaml", "--client-secret client --image-pull-secret pull"),
+    ("tests/manifests/mesh-exempts-the-port.yaml", "--standby --resources limits.cpu=500m"),
+    ("tests/manifests/secret-read-through-the-api.yaml", "--secret webhook-certs --standby"),
 ];

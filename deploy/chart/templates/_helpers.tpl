@@ -9,6 +9,15 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "failopen.labels" . | nindent 2 }}
 {{- end -}}
 
+{{/* With no runAsUser, which OpenShift refuses. The image has its own. */}}
+{{- define "failopen.securityContext" -}}
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+readOnlyRootFilesystem: true
+runAsNonRoot: true
+seccompProfile: {type: RuntimeDefault}
+{{- end -}}
+
 {{/*
 The proxy's configuration. Where the URL or serverName is a Service's, the proxy also watches that
 Service's pods, to tell a webhook that is down from one that it cannot reach, and to do without DNS.
@@ -38,7 +47,8 @@ Service's pods, to tell a webhook that is down from one that it cannot reach, an
 {{- with dig "tls" "secret" nil $config -}}
 {{- $all = append $all (list (.namespace | default $.Release.Namespace) "" "secrets" .name) -}}
 {{- end -}}
-{{- range dig "tls" "trustedBy" list $config -}}
+{{- $trustedBy := dig "tls" "trustedBy" list $config -}}
+{{- range ternary (list $trustedBy) $trustedBy (kindIs "string" $trustedBy) -}}
 {{- $kind := ternary "mutating" "validating" (hasPrefix "mutating" (lower .)) -}}
 {{- $all = append $all (list "*" "admissionregistration.k8s.io" (print $kind "webhookconfigurations") (base .)) -}}
 {{- end -}}

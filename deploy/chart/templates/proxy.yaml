@@ -56,6 +56,9 @@ spec:
         - name: failopen
           image: {{ .Values.image | quote }}
           args: [serve, --config, /etc/failopen/config/config.yaml]
+          env:
+            - name: FAILOPEN_SERVER_NAME
+              value: {{ .Values.serverName | default (print .Release.Name "." .Release.Namespace ".svc") | quote }}
           ports:
             - {name: failopen, containerPort: 9543}
             - {name: failopen-admin, containerPort: 9544}
@@ -68,13 +71,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            readOnlyRootFilesystem: true
-            runAsNonRoot: true
-            runAsUser: 65532
-            seccompProfile: {type: RuntimeDefault}
+          securityContext: {{- include "failopen.securityContext" . | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/failopen/config, readOnly: true}
             - {name: tls, mountPath: /etc/failopen/tls, readOnly: true}

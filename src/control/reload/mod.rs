@@ -3,6 +3,7 @@
 mod files;
 mod hints;
 mod outcome;
+mod placement;
 mod sources;
 
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ use serde_json::json;
 use self::files::Files;
 use self::hints::Hints;
 use self::outcome::Kind;
+pub(crate) use self::placement::Placement;
 use self::sources::{Sources, usable};
 use crate::cluster::{SecretPair, Watches};
 use crate::config::Config;
@@ -25,8 +27,7 @@ use crate::upstream::Upstream;
 pub(crate) struct Reloader {
     file: Files,
     config: Config,
-    /// The Service of which this is a standby.
-    standby: Option<String>,
+    placement: Placement,
     /// What a standby verifies the webhook with.
     standby_trust: Option<Arc<Trust>>,
     /// A valid configuration that waits for a file it names, and whether that has been reported.
@@ -43,12 +44,9 @@ pub(crate) struct Reloader {
 
 impl Reloader {
     /// Fails only on the configuration itself. Certificates may come later.
-    pub(crate) fn open(
-        path: PathBuf,
-        standby: Option<String>,
-    ) -> Result<(Self, Snapshot), Problem> {
+    pub(crate) fn open(path: PathBuf, placement: Placement) -> Result<(Self, Snapshot), Problem> {
         let file = Files::open(vec![path]);
-        let config = parse(&file, standby.as_deref())?;
+        let config = parse(&file, &placement)?;
         let (sources, hints) = (Sources::open(&config, &folder(&file), None), Hints::new());
         let watches = Watches::new(hints.sender.clone());
         let upstream = Upstream::new(&config.upstream, None, "", false).into();
@@ -57,11 +55,11 @@ impl Reloader {
         let mut reloader = Self {
             file,
             config,
-            standby,
             standby_trust: None,
             candidate: None,
             sources,
-            keyring: Keyring::default(),
+            keyring: Keyring::new(placement.server_name.clone().map(|name| name.0)),
+            placement,
             standing: None,
             secret: None,
             watches,
@@ -100,7 +98,7 @@ impl Reloader {
 
     fn refresh_config(&mut self) -> bool {
         if self.file.refresh() {
-            let parsed = parse(&self.file, self.standby.as_deref())
+            let parsed = parse(&self.file, &self.placement)
                 .inspect_err(|problem| outcome::reloaded(Kind::Config, Err(problem.summary())));
             self.candidate = parsed.ok().map(|config| (config, false));
         }
@@ -133,6 +131,13 @@ impl Reloader {
         {
             outcome::opened(name, missing);
             new_certificate |= name == Kind::Certificate;
+        }
+        if config.rules.is_empty() && !self.config.rules.is_empty() {
+            let message = "the new configuration has no rules; if an upgrade reset them, pass them to inject with --config";
+            log::warn(
+                "rules_removed",
+                json!({"rules": self.config.rules.len(), "message": message}),
+            );
         }
         let before = std::mem::replace(&mut self.config, config).upstream;
         self.sources = sources;
@@ -195,7 +200,7 @@ impl Reloader {
     fn choose_pair(&mut self) -> bool {
         let before = self.keyring.current().map(|pair| pair.chain.clone());
         let standing = if self.config.tls.trusted_by.is_empty() {
-            self.keyring.choose_newest();
+            self.keyring.choose_newest(jiff::Timestamp::now());
             None
         } else {
             let configurations = self.watches.callers();
@@ -217,7 +222,7 @@ impl Reloader {
     /// A standby takes what the apiserver would, whichever pod sees a renewal first. It also takes
     /// its own certificates, which is all there is to go by for a conversion webhook.
     fn refresh_standby_trust(&mut self) -> bool {
-        if self.standby.is_none() {
+        if self.placement.standby.is_none() {
             return false;
         }
         let mut bundles = self.watches.service_bundles();
@@ -244,7 +249,10 @@ impl Reloader {
 
     fn snapshot(&self, previous: Option<&Snapshot>) -> Snapshot {
         let (pair, client_ca) = (self.keyring.current(), usable(&self.sources.client_ca));
-        let no_pair = || pair.is_none().then(|| "tls.secret has no usable pair yet".to_owned());
+        let no_pair = || {
+            let why = self.keyring.refusal.as_ref().map(ToString::to_string);
+            pair.is_none().then(|| why.unwrap_or("tls.secret has no usable pair yet".into()))
+        };
         let mut snapshot = Snapshot::new(self.config.clone(), self.upstream.clone(), previous);
         snapshot.server_tls = pair.zip(client_ca).map(|(pair, ca)| tls::server_config(pair, ca));
         snapshot.namespaces = self.watches.namespaces();
@@ -258,14 +266,17 @@ fn folder(file: &Files) -> PathBuf {
     file.paths[0].parent().map(Into::into).unwrap_or_default()
 }
 
-fn parse(file: &Files, standby: Option<&str>) -> Result<Config, Problem> {
+fn parse(file: &Files, placement: &Placement) -> Result<Config, Problem> {
     let name = file.paths[0].display().to_string();
     let contents = file.contents().map_err(|unreadable| Problem::new(&name, &unreadable.why))?;
-    let (config, warnings) = Config::parse(&name, &contents.concat())?;
+    let (mut config, warnings) = Config::parse(&name, &contents.concat())?;
     for warning in warnings {
         log::warn("config_warning", json!({"warning": warning.summary()}));
     }
-    let Some(service) = standby else { return Ok(config) };
+    let Some(service) = &placement.standby else {
+        config.upstream.pod_ip = placement.pod_ip.filter(|_| config.upstream.url.is_loopback());
+        return Ok(config);
+    };
     config.for_standby(service).map_err(|why| Problem::new(&name, why))
 }
 
@@ -296,7 +307,8 @@ mod tests {
             |n| fs::write(path("new"), text(n)).and(fs::rename(path("new"), path("config")));
         as_the_kubelet(1).and(symlink("..data/config", path("config"))).unwrap();
 
-        let (mut reloader, snapshot) = Reloader::open(path("config"), None).unwrap();
+        let (mut reloader, snapshot) =
+            Reloader::open(path("config"), Placement::default()).unwrap();
         reloader.hints.poll = Duration::from_secs(3600);
         let proxy = Arc::new(Proxy::new(snapshot));
         let reloaded = proxy.clone();

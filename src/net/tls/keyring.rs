@@ -13,6 +13,10 @@ pub(crate) struct Keyring {
     /// The newest last.
     pairs: Vec<Pair>,
     current: Option<Pair>,
+    /// What callers will expect in a certificate, if that is known.
+    name: Option<ServerName<'static>>,
+    /// Why the latest pair cannot serve.
+    pub(crate) refusal: Option<Error>,
 }
 
 /// How the apiserver verifies one webhook of a configuration.
@@ -28,6 +32,10 @@ words!(
 );
 
 impl Keyring {
+    pub(crate) fn new(name: Option<ServerName<'static>>) -> Self {
+        Self { name, ..Self::default() }
+    }
+
     pub(crate) fn current(&self) -> Option<&Pair> {
         self.current.as_ref()
     }
@@ -37,6 +45,9 @@ impl Keyring {
     }
 
     pub(crate) fn offer(&mut self, pair: Pair) -> Result<(), Error> {
+        let named = pair.chain.check_name(self.name.as_ref());
+        self.refusal = named.clone().err();
+        named?;
         let now = Timestamp::now();
         if pair.chain.expires < now
             && self.current().is_some_and(|current| current.chain.expires >= now)
@@ -53,8 +64,10 @@ impl Keyring {
         Ok(())
     }
 
-    pub(crate) fn choose_newest(&mut self) {
-        self.current = self.pairs.last().cloned();
+    /// One that is not valid yet waits, unless there is no other.
+    pub(crate) fn choose_newest(&mut self, now: Timestamp) {
+        let started = self.pairs.iter().rfind(|pair| pair.chain.starts <= now);
+        self.current = started.or(self.pairs.last()).cloned();
     }
 
     /// Chooses the newest pair that all callers trust, or else keeps the current one.
@@ -97,6 +110,22 @@ mod tests {
 
     fn caller(name: &'static str, bundle: &str) -> Caller {
         Caller { name: name.try_into().ok(), trust: Trust::from_pem(bundle.as_bytes()).ok() }
+    }
+
+    #[test]
+    fn a_new_pair_waits_for_its_first_second_and_one_for_another_name_is_refused() {
+        let (old, mut new, now) = (pair_and_bundle().0, pair_and_bundle().0, Timestamp::now());
+        new.chain.starts = now + jiff::SignedDuration::from_secs(60);
+        let mut keyring = Keyring::new("w.ns.svc".try_into().ok());
+        keyring.offer(old.clone()).and(keyring.offer(new.clone())).unwrap();
+        for (at, served) in [(now, &old), (new.chain.starts, &new)] {
+            keyring.choose_newest(at);
+            assert_eq!(keyring.current().unwrap().chain, served.chain);
+        }
+        assert!(matches!(
+            Keyring::new("other.ns.svc".try_into().ok()).offer(old),
+            Err(Error::NotFor(_))
+        ));
     }
 
     #[test]

@@ -13,12 +13,12 @@ use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ServerConfig};
 
 pub(crate) use self::keyring::{Caller, Keyring, Standing};
-pub(crate) use self::pair::{Chain, Pair};
+pub(crate) use self::pair::{Chain, Pair, usual_keys};
 pub(crate) use self::trust::Trust;
 use self::verifier::Verifier;
 
 /// Why a certificate, a key or a bundle cannot be used. None quotes the key.
-#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("the key is encrypted; store it without a passphrase")]
     KeyEncrypted,
@@ -42,6 +42,10 @@ pub(crate) enum Error {
     NoneIsX509,
     #[error("the certificate expired at {0}; issue a new one")]
     Expired(jiff::Timestamp),
+    #[error(
+        "the certificate is not for {0}, so the apiserver would refuse it; give the proxy the webhook's own, and not its CA's"
+    )]
+    NotFor(String),
 }
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =

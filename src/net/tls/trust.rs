@@ -5,11 +5,14 @@
 
 use rustls::CertificateError;
 use rustls::pki_types::{CertificateDer, UnixTime};
-use webpki::{EndEntityCert, KeyUsage};
+use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 use x509_parser::prelude::{X509Certificate, X509Version};
 
 use super::Error;
 use super::{Chain, PROVIDER, pair};
+
+/// The signature algorithms with SHA-1, which Go refuses.
+const SHA1: [&str; 3] = ["1.2.840.113549.1.1.5", "1.3.14.3.2.29", "1.2.840.10045.4.1"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Trust {
@@ -24,7 +27,16 @@ pub(super) enum Role {
 
 impl Trust {
     pub(crate) fn from_pem(text: &[u8]) -> Result<Self, Error> {
-        let mut roots = pair::certificates(text)?;
+        let (roots, damaged): (Vec<_>, Vec<_>) = pair::certificates(text).partition(Result::is_ok);
+        if roots.is_empty() {
+            return Err(if damaged.is_empty() {
+                Error::NoCertificate
+            } else {
+                Error::CertificateDamaged
+            });
+        }
+        // Go skips what it cannot read.
+        let mut roots: Vec<_> = roots.into_iter().flatten().collect();
         roots.retain(|root| parse(root).is_some());
         if roots.is_empty() { Err(Error::NoneIsX509) } else { Ok(Self { roots }) }
     }
@@ -59,27 +71,46 @@ impl Trust {
         if self.roots.contains(leaf) {
             return Ok(());
         }
-        let issuers = (self.roots.iter())
-            .filter_map(|der| Some((der, parse(der)?)))
-            .filter(|(_, root)| check_dates(root, now).is_ok() && may_issue(root));
+        let mut issuers =
+            (self.roots.iter()).filter_map(|der| Some((der, parse(der)?))).filter(|(_, root)| {
+                check_dates(root, now).is_ok() && may_issue(root) && may_act_as(root, role)
+            });
         if parsed.is_ca() {
             // webpki builds no path for such a leaf, so only the simplest one is taken.
             let signed = issuers.map(|(_, root)| root).any(|root| {
                 root.subject() == parsed.issuer()
+                    && !SHA1.contains(&parsed.signature_algorithm.algorithm.to_id_string().as_str())
                     && matches!(root.name_constraints(), Ok(None))
                     && parsed.verify_signature(Some(root.public_key())).is_ok()
             });
             return signed.then_some(()).ok_or(CertificateError::UnknownIssuer);
         }
-        let anchors: Vec<_> =
-            issuers.filter_map(|(der, _)| webpki::anchor_from_trusted_cert(der).ok()).collect();
         let usage =
             if role == Role::Server { KeyUsage::server_auth() } else { KeyUsage::client_auth() };
         let algorithms = PROVIDER.signature_verification_algorithms.all;
         let leaf = EndEntityCert::try_from(leaf).map_err(|_| CertificateError::BadEncoding)?;
-        let path =
-            leaf.verify_for_usage(algorithms, &anchors, intermediates, now, usage, None, None);
-        path.map(drop).map_err(|_| CertificateError::UnknownIssuer)
+        let leads_to = |(der, root): (&CertificateDer, X509Certificate)| {
+            let Ok(anchor) = webpki::anchor_from_trusted_cert(der) else { return false };
+            let longest =
+                root.basic_constraints().ok().flatten().and_then(|it| it.value.path_len_constraint);
+            let is_short = |path: &VerifiedPath| match longest {
+                Some(longest) if path.intermediate_certificates().count() > longest as usize => {
+                    Err(webpki::Error::PathLenConstraintViolated)
+                }
+                _ => Ok(()),
+            };
+            leaf.verify_for_usage(
+                algorithms,
+                &[anchor],
+                intermediates,
+                now,
+                usage,
+                None,
+                Some(&is_short),
+            )
+            .is_ok()
+        };
+        issuers.any(leads_to).then_some(()).ok_or(CertificateError::UnknownIssuer)
     }
 }
 
@@ -120,6 +151,7 @@ mod tests {
     use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair};
 
     use super::*;
+    use crate::fixtures::certificate;
 
     fn params(is_ca: bool, until: i32) -> CertificateParams {
         let mut params = CertificateParams::new(["w.ns.svc".into()]).unwrap();
@@ -152,6 +184,21 @@ mod tests {
             assert_eq!(accepts(&bundle, &issued), expected);
             assert!(!accepts(&other, &issued), "a namesake with another key");
             assert_eq!(accepts(&bundle, &bundle), root.not_after.year() == 4000, "its own root");
+        }
+    }
+
+    /// `tests/cluster/certificates.rs` puts the same files to a real apiserver.
+    #[test]
+    fn it_takes_the_sample_chains_that_go_takes() {
+        for line in include_str!("../../../tests/certificates/verdicts").lines() {
+            let [bundle, chain, verdict] = line.split(' ').collect::<Vec<_>>()[..] else {
+                panic!("{line}")
+            };
+            assert_eq!(
+                accepts(&certificate(bundle), &certificate(chain)),
+                verdict == "trusted",
+                "{line}"
+            );
         }
     }
 }

@@ -1,16 +1,17 @@
 //! Reads what stands behind a webhook's Service.
 
-use std::collections::BTreeMap;
-
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
+use k8s_openapi::api::admissionregistration::v1::ServiceReference;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
+use super::certificates::Certificates;
 use super::pod::{Container, Pod, PodSpec};
+use super::pulse::{self, Failures};
 use super::standby::{Neighbours, Waiting};
-use crate::cluster::{Inventory, pods};
+use crate::cluster::{Inventory, Reached, pods};
 use crate::config::Config;
-use crate::net::tls::Chain;
 use crate::policy::Labels;
+use crate::tools::inject;
 
 pub(super) struct Backend {
     /// `namespace/name`.
@@ -25,8 +26,10 @@ pub(super) struct Backend {
     pub(super) neighbours: Option<Result<Neighbours, String>>,
     pub(super) namespace_labels: Labels,
     pub(super) members: Vec<Member>,
-    /// By the Secret's name, the certificates that the pods may be serving.
-    pub(super) certificates: Result<BTreeMap<String, Chain>, String>,
+    pub(super) certificates: Result<Certificates, String>,
+    pub(super) failures: Failures,
+    /// `None` unless a proxy is ready.
+    pub(super) pulse: Option<Reached>,
 }
 
 /// A pod that the Service selects.
@@ -40,14 +43,16 @@ pub(super) struct Proxy {
     pub(super) container: Container,
     /// `Ok(Err)` if it was read and is invalid.
     pub(super) config: Result<Result<Config, String>, String>,
+    /// Its ConfigMap is no longer as `inject` wrote it.
+    pub(super) is_edited: bool,
 }
 
 impl Backend {
     pub(super) async fn read(
         cluster: &Inventory,
-        namespace: &str,
-        name: &str,
+        called: &ServiceReference,
     ) -> Result<Self, String> {
+        let (namespace, name) = (&called.namespace, &called.name);
         let base = format!("/api/v1/namespaces/{namespace}");
         let service: Option<Service> = cluster.get(&format!("{base}/services/{name}")).await?;
         let slices = format!(
@@ -66,10 +71,14 @@ impl Backend {
         // Pods of one revision are alike.
         let revision = |pod: &Pod| pod.metadata.labels.clone();
         pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
-        let mut waiting = Vec::new();
+        let (mut waiting, mut ready_proxies) = (Vec::new(), Vec::new());
         for pod in &pods {
             if let Some((proxy, _)) = find_proxy(&pod.spec) {
                 waiting.extend(Waiting::read(cluster, &base, pod, &proxy.name).await);
+                if pod.status.container(&proxy.name).is_some_and(|status| status.ready) {
+                    ready_proxies
+                        .extend(pod.metadata.name.clone().map(|pod| (pod, proxy.name.clone())));
+                }
             }
         }
         pods.sort_by_key(revision);
@@ -78,10 +87,15 @@ impl Backend {
         for pod in pods {
             let spec = pod.spec;
             let proxy = match find_proxy(&spec) {
-                Some((container, path)) => Some(Proxy {
-                    container: container.clone(),
-                    config: read_config(cluster, &base, &spec, container, path).await,
-                }),
+                Some((container, path)) => {
+                    let read = read_config(cluster, &base, &spec, container, path).await;
+                    let is_edited = matches!(read, Ok((_, true)));
+                    Some(Proxy {
+                        container: container.clone(),
+                        config: read.map(|it| it.0),
+                        is_edited,
+                    })
+                }
                 None => None,
             };
             members.push(Member { labels: pod.metadata.labels.unwrap_or_default(), spec, proxy });
@@ -103,7 +117,12 @@ impl Backend {
                 .await?
                 .and_then(|found| found.metadata.labels)
                 .unwrap_or_default(),
-            certificates: read_certificates(cluster, namespace, &members).await,
+            certificates: Certificates::read(cluster, namespace, &members).await,
+            failures: pulse::recent_failures(cluster, &base, &ready_proxies).await,
+            pulse: match ready_proxies.is_empty() || ready().next().is_none() {
+                true => None,
+                false => Some(pulse::ask(cluster, called).await),
+            },
             members,
         })
     }
@@ -138,13 +157,14 @@ fn flag<'a>(container: &'a Container, name: &str) -> Option<&'a str> {
     rest.strip_prefix('=').or_else(|| words.next().map(String::as_str))
 }
 
+/// Also whether the ConfigMap has been edited.
 async fn read_config(
     cluster: &Inventory,
     base: &str,
     spec: &PodSpec,
     container: &Container,
     path: &str,
-) -> Result<Result<Config, String>, String> {
+) -> Result<(Result<Config, String>, bool), String> {
     let source = container.volume_mounts.iter().flatten().find_map(|mount| {
         let file = match &mount.sub_path {
             Some(sub_path) if mount.mount_path == path => sub_path.as_str(),
@@ -168,6 +188,7 @@ async fn read_config(
     });
     let (name, key) = source.ok_or(format!("{path} does not come from a ConfigMap"))?;
     let map: Option<ConfigMap> = cluster.get(&format!("{base}/configmaps/{name}")).await?;
+    let is_edited = inject::is_edited(&serde_json::json!(map));
     let text = map
         .and_then(|map| map.data?.remove(key))
         .ok_or(format!("ConfigMap {name} has no key {key}"));
@@ -175,50 +196,9 @@ async fn read_config(
         Config::parse(&format!("ConfigMap {name}, {key}"), text.as_bytes())
             .map_err(|problem| problem.summary().to_owned())
     };
-    Ok(text.and_then(parse).and_then(|(config, _)| match flag(container, "--standby") {
+    let config = text.and_then(parse).and_then(|(config, _)| match flag(container, "--standby") {
         Some(service) => Ok(config.for_standby(service)?),
         None => Ok(config),
-    }))
-}
-
-/// The Secret that the proxy watches or mounts or, without a proxy, those that the pod mounts.
-async fn read_certificates(
-    cluster: &Inventory,
-    namespace: &str,
-    members: &[Member],
-) -> Result<BTreeMap<String, Chain>, String> {
-    let mut found = BTreeMap::new();
-    for Member { spec, proxy, .. } in members {
-        let watched = proxy
-            .as_ref()
-            .and_then(|proxy| proxy.config.as_ref().ok()?.as_ref().ok()?.tls.secret.as_ref());
-        let is_mounted = |name: &str| {
-            proxy.as_ref().is_none_or(|proxy| {
-                proxy.container.volume_mounts.iter().flatten().any(|mount| mount.name == name)
-            })
-        };
-        let mounted = spec
-            .volumes
-            .iter()
-            .flatten()
-            .filter(|volume| watched.is_none() && is_mounted(&volume.name));
-        let mounted = mounted.filter_map(|volume| {
-            Some((namespace, volume.secret.as_ref()?.secret_name.as_ref()?, None))
-        });
-        let watched = watched.map(|secret| {
-            (secret.namespace.as_deref().unwrap_or(namespace), &secret.name, Some(&secret.cert_key))
-        });
-        for (namespace, name, key) in mounted.chain(watched) {
-            let secret: Option<Secret> =
-                cluster.get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}")).await?;
-            let data = secret.and_then(|secret| secret.data).unwrap_or_default();
-            let usual = ["tls.crt", "cert.pem", "cert", "server.crt"].into_iter();
-            let pem =
-                key.map(String::as_str).into_iter().chain(usual).find_map(|key| data.get(key));
-            found.extend(
-                pem.and_then(|pem| Chain::from_pem(&pem.0).ok()).map(|chain| (name.clone(), chain)),
-            );
-        }
-    }
-    Ok(found)
+    });
+    Ok((config, is_edited))
 }

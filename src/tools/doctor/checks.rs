@@ -1,8 +1,5 @@
 //! The checks on one webhook. Each finding says how to fix it.
 
-use std::time::Duration;
-
-use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 use k8s_openapi::api::core::v1::LifecycleHandler;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
@@ -12,12 +9,9 @@ use serde_json::json;
 use super::backend::{Backend, Member, Proxy, containers};
 use super::pod::Container;
 use super::{Examination, Finding};
-use crate::cluster::caller;
-use crate::config::value::Span;
 use crate::config::{self, Config};
-use crate::policy::{Labels, deadline};
-
-const EXPIRES_SOON: Duration = Duration::from_secs(7 * 24 * 3600);
+use crate::policy::Labels;
+use crate::tools::fit;
 
 impl Examination {
     /// There is no `backend` for a webhook that is called by URL.
@@ -48,12 +42,20 @@ impl Examination {
         let Some(target) = self.check_service(webhook, backend) else { return };
         self.check_certificate(webhook, backend);
         self.check_cover(backend);
+        self.check_pulse(backend);
         for member in &backend.members {
             if !ignores {
                 self.check_own_pods(webhook, backend, member);
             }
             let Some(proxy) = &member.proxy else { continue };
             self.proxied = true;
+            if proxy.is_edited {
+                self.warn(
+                    "edited-config",
+                    "the proxy's ConfigMap was edited in the cluster, and the next `helm upgrade` or apply of inject's output will undo that",
+                    "save its config.yaml to a file, and pass that to inject with --config",
+                );
+            }
             match &proxy.config {
                 Err(why) => self.unchecked.push(format!("the proxy's configuration: {why}")),
                 Ok(Err(problem)) => self.find(
@@ -71,7 +73,10 @@ impl Examination {
     }
 
     pub(super) fn warn(&mut self, check: &'static str, problem: &str, fix: &str) {
-        self.warnings.push(Finding { check, problem: problem.into(), fix: fix.into() });
+        let warning = Finding { check, problem: problem.into(), fix: fix.into() };
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
     }
 
     pub(super) fn find(
@@ -122,51 +127,6 @@ impl Examination {
             );
         }
         Some(found.target_port.clone().unwrap_or(IntOrString::Int(port)))
-    }
-
-    fn check_certificate(&mut self, webhook: &Webhook, backend: &Backend) {
-        let caller = caller(&webhook.client_config);
-        if caller.trust.is_none() {
-            self.find(
-                "ca-bundle",
-                "the caBundle is empty or is not PEM",
-                "put the CA's certificate in it, or check the controller that injects it",
-            );
-        }
-        let (Some(name), certificates) = (&caller.name, &backend.certificates) else { return };
-        let best = certificates.iter().flatten().max_by_key(|(_, chain)| chain.names(name));
-        let Some((secret, chain)) = best else {
-            let why = certificates
-                .as_ref()
-                .err()
-                .map_or("its pods mount no Secret with one", String::as_str);
-            return self.unchecked.push(format!("the certificate: {why}"));
-        };
-        let (name_text, now) = (name.to_str(), Timestamp::now());
-        if !chain.names(name) {
-            self.find(
-                "certificate-name",
-                format!("the certificate in Secret {secret} is not for {name_text}"),
-                format!("issue one with the subjectAltName DNS:{name_text}"),
-            );
-        }
-        if chain.expires < now + EXPIRES_SOON {
-            let verb = if chain.expires < now { "expired" } else { "expires" };
-            self.find(
-                "certificate-expiry",
-                format!("the certificate in Secret {secret} {verb} at {}", chain.expires),
-                "renew it, and check why that has not happened by itself",
-            );
-        }
-        if chain.expires >= now && caller.trust.is_some_and(|trust| !trust.accepts(chain)) {
-            let fix =
-                "put the CA that signed it into the caBundle; tls.trustedBy bridges such a change";
-            self.find(
-                "ca-bundle",
-                format!("the caBundle does not trust the certificate in Secret {secret}"),
-                fix,
-            );
-        }
     }
 
     fn check_own_pods(&mut self, webhook: &Webhook, backend: &Backend, member: &Member) {
@@ -278,44 +238,11 @@ impl Examination {
         }
     }
 
-    fn check_rules(&mut self, webhook: &Webhook, mutating: bool, config: &Config) {
-        let path = webhook
-            .client_config
-            .service
-            .as_ref()
-            .and_then(|service| service.path.as_deref())
-            .unwrap_or_default();
-        let path = Some(path.trim_end_matches('/')).filter(|path| !path.is_empty()).unwrap_or("/");
-        let seconds = webhook.timeout_seconds.unwrap_or(10).unsigned_abs();
-        let usable = deadline::usable(Duration::from_secs(seconds.into()));
-        for rule in config.rules.iter().filter(|rule| !rule.shadow && rule.matcher.takes_path(path))
-        {
-            let name = &rule.name;
-            if let Some(timeout) =
-                rule.timeout().filter(|timeout| *timeout > usable && rule.fallback.can_allow())
-            {
-                let problem = format!(
-                    "rule {name} waits {}, but timeoutSeconds: {seconds} leaves {}, so a hang is `callerDeadline` and not `timeout`",
-                    Span(timeout),
-                    Span(usable)
-                );
-                let fix = format!(
-                    "lower the rule's timeout to {}, or raise timeoutSeconds to {}",
-                    Span(usable),
-                    deadline::seconds_needed(timeout)
-                );
-                self.find("rule-timeout", problem, fix);
-            }
-            if rule.fallback.mutate().is_some() && !mutating {
-                let problem = format!(
-                    "rule {name} adds a patch on {path}, which fails the call of a validating webhook"
-                );
-                self.find(
-                    "mutate-on-validating",
-                    problem,
-                    "narrow its match.paths to the mutating webhook's path",
-                );
-            }
+    fn check_rules(&mut self, webhook: &Webhook, is_mutating: bool, config: &Config) {
+        let path = webhook.client_config.service.as_ref().and_then(|it| it.path.as_deref());
+        let timeout_seconds = webhook.timeout_seconds.map(|it| it.unsigned_abs().into());
+        for misfit in fit::misfits(config, &fit::Entry { path, timeout_seconds, is_mutating }) {
+            self.find(misfit.check, misfit.problem, misfit.fix);
         }
     }
 }

@@ -1,8 +1,10 @@
 //! Read-only checks of a cluster's webhooks, with or without the proxy.
 
 mod backend;
+mod certificates;
 mod checks;
 mod pod;
+mod pulse;
 mod standby;
 
 use std::collections::HashMap;
@@ -66,23 +68,17 @@ pub(crate) async fn examine(
                     webhook: webhook.name.clone(),
                     ..Examination::default()
                 };
-                let service = webhook
-                    .client_config
-                    .service
-                    .as_ref()
-                    .map(|service| (service.namespace.clone(), service.name.clone()));
-                if let Some(service) =
-                    service.as_ref().filter(|service| !backends.contains_key(*service))
+                let service = webhook.client_config.service.as_ref();
+                let key = service.map(|it| (it.namespace.clone(), it.name.clone(), it.port));
+                if let Some((service, key)) =
+                    service.zip(key.clone()).filter(|(_, key)| !backends.contains_key(key))
                 {
-                    backends.insert(
-                        service.clone(),
-                        Backend::read(cluster, &service.0, &service.1).await,
-                    );
+                    backends.insert(key, Backend::read(cluster, service).await);
                 }
                 examination.run(
                     webhook,
                     kind.starts_with("mutating"),
-                    service.and_then(|service| backends.get(&service)),
+                    key.and_then(|key| backends.get(&key)),
                 );
                 examinations.push(examination);
             }

@@ -22,6 +22,15 @@ pub(super) struct PodStatus {
     pub(super) init_container_statuses: Vec<ContainerStatus>,
 }
 
+impl PodStatus {
+    pub(super) fn container(&self, name: &str) -> Option<&ContainerStatus> {
+        self.container_statuses
+            .iter()
+            .chain(&self.init_container_statuses)
+            .find(|it| it.name == name)
+    }
+}
+
 #[derive(Deserialize)]
 pub(super) struct ContainerStatus {
     pub(super) name: String,

@@ -33,9 +33,7 @@ impl Waiting {
         pod: &Pod,
         container: &str,
     ) -> Option<Self> {
-        let mut statuses =
-            pod.status.container_statuses.iter().chain(&pod.status.init_container_statuses);
-        statuses.find(|it| it.name == container && it.started == Some(true) && !it.ready)?;
+        pod.status.container(container).filter(|it| it.started == Some(true) && !it.ready)?;
         let pod = pod.metadata.name.clone()?;
         let path = format!("{base}/pods/{pod}/log?container={container}&tailLines=2000");
         let record = cluster.text(&path).await.map(|log| {
@@ -71,7 +69,7 @@ impl Examination {
                 Ok(record) if record["state"] == "starting" => self.find(
                     "unreached",
                     format!("the proxy in pod {pod} is waiting for the webhook: {}", reason(record)),
-                    "if the webhook's container is ready, make upstream.readiness match its probe, which must answer on 127.0.0.1",
+                    "if the webhook's container is ready, make upstream.readiness match its probe, which must answer inside the pod",
                 ),
                 Ok(_) => self.unchecked.push(format!("why the proxy in pod {pod} is not ready; see its log")),
                 Err(why) => self.unchecked.push(format!("why the proxy in pod {pod} is not ready: {why}")),

@@ -1,12 +1,17 @@
 //! One injection, from the input to the output.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use super::edit::Injection;
 use super::standby::Standby;
 use super::stream::Stream;
-use super::tree::{self, WORKLOADS, each_mut, list, pod, set_mark, title};
-use super::{Args, NAME, advice, discover, neighbours, ports, rbac, remove, settings};
+use super::tree::{self, WORKLOADS, each_mut, is_same, list, pod, set_mark, title};
+use super::{
+    Args, NAME, advice, certificate, discover, fingerprint, is_edited, neighbours, ports, rbac,
+    remove, settings, sidecar, verify,
+};
 use crate::config::KEY;
 use crate::text::counted;
 use crate::tools::{Error, input};
@@ -76,9 +81,22 @@ fn inject(
     let service = stream.objects[service_index].clone();
     let target = discover::target(stream, &service, args)?;
     let workload = stream.objects[target.workload].clone();
-    let certificate = discover::certificate(stream, &target, &service, args)?;
-    let (config, text) =
-        settings::for_pod(pod(&workload), &target, own.as_ref(), &certificate, args)?;
+    let certificate = certificate::find(stream, &target, &service, args)?;
+    verify::pair(stream, &service, &certificate, args)?;
+    let trusted_by: BTreeSet<String> = discover::callers(stream, &service)
+        .map(|(of, _)| format!("{}/{}", tree::text(&of["kind"]).to_lowercase(), tree::name(of)))
+        .collect();
+    let (config, text) = settings::for_pod(
+        pod(&workload),
+        &target,
+        own.as_ref(),
+        (&certificate, &Vec::from_iter(trusted_by)),
+        args,
+    )?;
+    verify::client_certificate(stream, &target, &config, args)?;
+    let misfits = verify::rules(stream, &service, &config)?;
+    // The webhook reads that Secret itself, so this grants the pod little that it lacks.
+    let args = &Args { rbac: args.rbac || certificate.is_read_through_api, ..args.clone() };
     let image = (args.image.as_ref())
         .ok_or("no image is published, so build one (docs/install.md) and name it with --image")?;
     let config_map = config_map(&workload);
@@ -88,14 +106,18 @@ fn inject(
         service: &reference,
         target: &target,
         config: &config,
-        summary: Vec::new(),
+        summary: certificate.reasons.clone(),
     };
-    injection.change_workload(
-        &mut stream.objects[target.workload],
+    let proxy = sidecar::Proxy {
+        args,
         image,
-        &config_map,
-        &certificate,
-    )?;
+        service: tree::name(&service),
+        config_map: &config_map,
+        certificate: &certificate,
+        needs_cpu_limit: sidecar::needs_cpu_limit(pod(&workload), &stream.objects),
+    };
+    let account = discover::account(stream, &workload).cloned();
+    injection.change_workload(&mut stream.objects[target.workload], &proxy, account.as_ref())?;
     injection.change_service(&mut stream.objects[service_index]);
     for policy in discover::network_policies(stream, &workload) {
         injection.extend_policy(&mut stream.objects[policy]);
@@ -128,10 +150,8 @@ fn inject(
             service: &service,
             workload: &workload,
             port_name: injection.port_name(),
-            image,
+            proxy: &proxy,
             config: config.clone().for_standby(tree::name(&service))?,
-            config_map: &config_map,
-            certificate: &certificate,
         };
         standby = plan.objects(stream, namespace)?;
     }
@@ -144,6 +164,14 @@ fn inject(
         moved.any(|(port, _)| !ports::has_name(pod(&before[target.workload]), &port["targetPort"]))
     });
     let mut summary = injection.summary;
+    summary.extend(misfits);
+    if args.config.is_none() && args.kustomize.is_none() {
+        let has_edits = before.iter().any(|it| is_edited(it) && remove::is_marked(it, &reference));
+        summary.push(format!(
+            "warning: {} ConfigMap/{config_map} are lost at the next helm upgrade or apply of the original manifests. Keep the rules in a file, and pass it with --config every time",
+            if has_edits { "the edits to" } else { "any edits to" }
+        ));
+    }
     summary.extend(advice::lines(stream, (&service, &workload, &target), &config, args));
     if needs_two_applies && args.prepare {
         services.into_iter().for_each(|index| stream.objects[index] = before[index].clone());
@@ -159,25 +187,25 @@ fn inject(
         summary.push("note: this change takes only one apply".into());
     }
     let mut lines = Vec::new();
-    for object in added.into_iter().chain(standby) {
-        lines.push(put(stream, object, &reference, &before, config.rules.len())?);
+    for mut object in added.into_iter().chain(standby) {
+        let mut record = json!({"added": true});
+        // A component's configuration is edited in its own file.
+        if object["kind"] == "ConfigMap" && args.kustomize.is_none() {
+            record["sha256"] = json!(fingerprint(&object));
+        }
+        set_mark(&mut object, &reference, record);
+        lines.push(put(stream, object, &before, config.rules.len())?);
     }
     Ok([lines, summary].concat())
-}
-
-fn is_same(a: &Value, b: &Value) -> bool {
-    title(a) == title(b) && tree::namespace(a) == tree::namespace(b)
 }
 
 /// Adds an object, in the place that it had `before` if it had one. Returns the summary's line.
 fn put(
     stream: &mut Stream,
-    mut object: Value,
-    service: &str,
+    object: Value,
     before: &[Value],
     rules: usize,
 ) -> Result<String, Error> {
-    set_mark(&mut object, service, json!({"added": true}));
     let (title, has_rules) = (title(&object), object["kind"] == "ConfigMap");
     if stream.objects.iter().any(|other| is_same(other, &object)) {
         let rest = if has_rules { ", and pass its content with --config" } else { "" };

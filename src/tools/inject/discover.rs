@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::Args;
 use super::stream::Stream;
 use super::tree::{
-    WORKLOADS, list, name, namespace, pod, pod_labels, same_namespace, selects, target_port, text,
-    title,
+    CONFIGURATIONS, WORKLOADS, list, name, namespace, pod, pod_labels, same_namespace, selects,
+    target_port, text, title,
 };
 use crate::config;
 
@@ -23,12 +23,6 @@ pub(super) struct Target {
     pub(super) port_name: Option<String>,
     /// Other workloads that the Service also selects.
     pub(super) others: Vec<String>,
-}
-
-pub(super) struct Certificate {
-    pub(super) secret: String,
-    pub(super) cert_key: String,
-    pub(super) key_key: String,
 }
 
 /// The only candidate.
@@ -48,13 +42,30 @@ pub(super) fn webhooks<'a>(
     stream: &'a Stream,
     service: &'a Value,
 ) -> impl Iterator<Item = &'a Value> {
-    all_webhooks(stream).filter(|webhook| calls(webhook, service))
+    callers(stream, service).map(|(_, webhook)| webhook)
 }
 
-fn all_webhooks(stream: &Stream) -> impl Iterator<Item = &Value> {
-    let configurations =
-        stream.of_kind(&["ValidatingWebhookConfiguration", "MutatingWebhookConfiguration"]);
-    configurations.into_iter().flat_map(|index| list(&stream.objects[index]["webhooks"]))
+/// The same, each with its configuration.
+pub(super) fn callers<'a>(
+    stream: &'a Stream,
+    service: &'a Value,
+) -> impl Iterator<Item = (&'a Value, &'a Value)> {
+    all_webhooks(stream).filter(|(_, webhook)| calls(webhook, service))
+}
+
+fn all_webhooks(stream: &Stream) -> impl Iterator<Item = (&Value, &Value)> {
+    let configurations = stream.of_kind(&CONFIGURATIONS).into_iter().map(|it| &stream.objects[it]);
+    configurations.flat_map(|of| list(&of["webhooks"]).iter().map(move |webhook| (of, webhook)))
+}
+
+/// The other Services that webhooks call and that lead to `workload`.
+pub(super) fn other_services(stream: &Stream, service: &Value, workload: &Value) -> Vec<String> {
+    let services =
+        stream.objects.iter().filter(|it| it["kind"] == "Service" && name(it) != name(service));
+    services
+        .filter(|it| selects(it, workload) && webhooks(stream, it).next().is_some())
+        .map(title)
+        .collect()
 }
 
 fn calls(webhook: &Value, service: &Value) -> bool {
@@ -80,7 +91,7 @@ pub(super) fn service(stream: &Stream, args: &Args) -> Result<usize, String> {
         .into_iter()
         .map(|index| (reference(&stream.objects[index]), index));
     let mut called = BTreeMap::<&str, BTreeSet<&str>>::new();
-    for service in all_webhooks(stream).map(|webhook| &webhook["clientConfig"]["service"]) {
+    for service in all_webhooks(stream).map(|(_, webhook)| &webhook["clientConfig"]["service"]) {
         called.entry(text(&service["name"])).or_default().insert(text(&service["namespace"]));
     }
     let is_called = |service: &Value| {
@@ -93,7 +104,20 @@ pub(super) fn service(stream: &Stream, args: &Args) -> Result<usize, String> {
         Some(wanted) => is_named(found, wanted),
         None => is_called(&stream.objects[*index]),
     });
-    the(candidates.collect(), "the webhook's Service", "--service")
+    let candidates: Vec<_> = candidates.collect();
+    if candidates.is_empty() && args.service.is_none() {
+        let all: Vec<_> = stream
+            .of_kind(&["Service"])
+            .iter()
+            .take(12)
+            .map(|it| name(&stream.objects[*it]))
+            .collect();
+        return Err(format!(
+            "no webhook configuration in the stream calls a Service there. If the webhook registers itself, name its Service with --service (the stream has: {})",
+            all.join(", ")
+        ));
+    }
+    the(candidates, "the webhook's Service", "--service")
 }
 
 pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Target, String> {
@@ -153,92 +177,6 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
         port: port.ok_or(format!("{} targets the port {aim}, which the container does not declare; add it to its `ports`", title(service)))?,
         port_name: declared["name"].as_str().map(Into::into),
         others: selected.iter().filter(|index| **index != workload).map(|index| title(&stream.objects[*index])).collect(),
-    })
-}
-
-pub(super) fn certificate(
-    stream: &Stream,
-    target: &Target,
-    service: &Value,
-    args: &Args,
-) -> Result<Certificate, String> {
-    let pod = pod(&stream.objects[target.workload]);
-    let mounts = list(&pod["containers"][target.container]["volumeMounts"]);
-    let mounted = list(&pod["volumes"])
-        .iter()
-        .filter(|volume| mounts.iter().any(|mount| mount["name"] == volume["name"]));
-    let sources = mounted
-        .flat_map(|volume| std::iter::once(volume).chain(list(&volume["projected"]["sources"])));
-    let mut secrets: Vec<(String, &Value)> = sources
-        .filter_map(|source| {
-            Some((
-                source["secret"]["secretName"]
-                    .as_str()
-                    .or(source["secret"]["name"].as_str())?
-                    .into(),
-                &source["secret"],
-            ))
-        })
-        .collect();
-    secrets.dedup_by(|a, b| a.0 == b.0);
-    // Among several, a cert-manager Certificate for this Service's name tells which.
-    let is_issued_for_service = |secret: &str| {
-        stream.of_kind(&["Certificate"]).iter().map(|index| &stream.objects[*index]["spec"]).any(
-            |spec| {
-                spec["secretName"] == secret
-                    && list(&spec["dnsNames"])
-                        .iter()
-                        .any(|dns| text(dns).starts_with(&format!("{}.", name(service))))
-            },
-        )
-    };
-    if secrets.iter().any(|(secret, _)| is_issued_for_service(secret)) && args.secret.is_none() {
-        secrets.retain(|(secret, _)| is_issued_for_service(secret));
-    }
-    let secret = match &args.secret {
-        Some(given) => given.clone(),
-        None if secrets.is_empty() => {
-            return Err(
-                "the webhook mounts no Secret; name the one with its certificate with --secret"
-                    .into(),
-            );
-        }
-        None => the(
-            secrets.iter().map(|(secret, _)| (secret.clone(), secret.clone())).collect(),
-            "the certificate's Secret",
-            "--secret",
-        )?,
-    };
-    let items = secrets
-        .iter()
-        .filter(|(name, _)| *name == secret)
-        .flat_map(|(_, source)| list(&source["items"]));
-    let defined = stream
-        .of_kind(&["Secret"])
-        .into_iter()
-        .map(|index| &stream.objects[index])
-        .filter(|object| name(object) == secret);
-    let keys: Vec<&String> = defined
-        .flat_map(|object| [&object["data"], &object["stringData"]])
-        .filter_map(Value::as_object)
-        .flat_map(|data| data.keys())
-        .collect();
-    let key = |given: &Option<String>, file: &str, flag: &str| {
-        let key = given
-            .as_deref()
-            .or(items.clone().find(|item| item["path"] == file).map(|item| text(&item["key"])))
-            .unwrap_or(file);
-        if given.is_none() && !keys.is_empty() && keys.iter().all(|known| *known != key) {
-            return Err(format!(
-                "Secret/{secret} has no key {key}; name the right one with {flag}"
-            ));
-        }
-        Ok(key.to_owned())
-    };
-    Ok(Certificate {
-        cert_key: key(&args.cert_key, "tls.crt", "--cert-key")?,
-        key_key: key(&args.key_key, "tls.key", "--key-key")?,
-        secret,
     })
 }
 

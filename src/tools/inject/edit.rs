@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::discover::{Certificate, Target};
+use super::discover::Target;
 use super::tree::{self, each_mut, list, pod, push, set_mark, slot, text, title};
-use super::{Args, DIRECT_PORT, NAME, sidecar};
+use super::{Args, DIRECT_PORT, NAME, mesh, sidecar};
 use crate::config::Config;
 use crate::tools::Error;
 
@@ -25,9 +25,8 @@ impl Injection<'_> {
     pub(super) fn change_workload(
         &mut self,
         workload: &mut Value,
-        image: &str,
-        config_map: &str,
-        certificate: &Certificate,
+        proxy: &sidecar::Proxy,
+        account: Option<&Value>,
     ) -> Result<(), Error> {
         let (title, config, native) = (title(workload), self.config, !self.args.no_native_sidecar);
         if ["containers", "initContainers"]
@@ -35,8 +34,13 @@ impl Injection<'_> {
             .flat_map(|key| list(&pod(workload)[key]))
             .any(|c| c["name"] == NAME)
         {
-            return Err(format!("{title} already has a container named {NAME} that is not for this Service; remove it first").into());
+            return Err(format!("{title} already has a container named {NAME}, and a pod takes one proxy. If that is for another of its webhooks, put the chart in front of this one (docs/survival.md); otherwise remove it first").into());
         }
+        let exempted = mesh::exempt(
+            slot(workload, &["spec", "template"]),
+            self.target.port,
+            config.listen.port,
+        );
         let pod = slot(workload, &["spec", "template", "spec"]);
         let webhook = &mut pod["containers"][self.target.container];
         let (container, hook) =
@@ -47,7 +51,7 @@ impl Injection<'_> {
             if native { "native sidecar" } else { "container" },
             config.listen.port,
             config.admin.port,
-            config.tls.secret.as_ref().map_or(&certificate.secret, |secret| &secret.name),
+            config.tls.secret.as_ref().map_or(&proxy.certificate.secret, |secret| &secret.name),
         )];
 
         // Before 1.33 a Service does not find a port name on a native sidecar, so the name stays on
@@ -75,7 +79,7 @@ impl Injection<'_> {
         } else if self.args.keep_prestop {
             changes.push(format!("warning: container {container} keeps its preStop hook, which must last {} or calls can be lost", config.shutdown.timeout));
         } else {
-            return Err(format!("container {container} of {title} has a preStop hook; choose --replace-prestop (right for a sleep) or --keep-prestop").into());
+            return Err(format!("container {container} of {title} has a preStop hook; choose --replace-prestop if it only sleeps, and otherwise --keep-prestop").into());
         }
 
         let (grace, needed) =
@@ -85,11 +89,27 @@ impl Injection<'_> {
             changes.push(format!("raised the grace period to {needed} s"));
             record["grace"] = grace;
         }
-        let sidecar = sidecar::container(config, image, native, pod);
+        for (key, entries) in [
+            ("meshPorts", exempted),
+            ("pullSecrets", proxy.missing_pull_secrets(&pod["imagePullSecrets"], account)),
+        ] {
+            if !entries.is_empty() {
+                record[key] = entries.into();
+            }
+        }
+        for entry in list(&record["meshPorts"]) {
+            changes.push(format!(
+                "{} now lists port {} too",
+                text(&entry["key"]),
+                config.listen.port
+            ));
+        }
+        list(&record["pullSecrets"])
+            .iter()
+            .for_each(|it| push(pod, "imagePullSecrets", it.clone()));
+        let sidecar = proxy.container(config, native, pod);
         push(pod, if native { "initContainers" } else { "containers" }, sidecar);
-        sidecar::volumes(config, config_map, certificate)
-            .into_iter()
-            .for_each(|volume| push(pod, "volumes", volume));
+        proxy.volumes(config).into_iter().for_each(|volume| push(pod, "volumes", volume));
         set_mark(workload, self.service, record);
         self.summary.extend(changes.iter().map(|change| format!("{title}: {change}")));
         Ok(())

@@ -2,8 +2,13 @@
 
 mod add;
 mod advice;
+mod certificate;
+mod clues;
+mod component;
 mod discover;
 mod edit;
+mod live;
+mod mesh;
 mod neighbours;
 mod ports;
 mod probe;
@@ -14,13 +19,17 @@ mod sidecar;
 mod standby;
 mod stream;
 mod tree;
+mod verify;
 
 use std::path::PathBuf;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use self::stream::Stream;
 use super::Error;
+use crate::cluster::Access;
+use crate::config::KEY;
 
 /// On each object that `inject` changed or added. It holds what `--remove` needs.
 const MARK: &str = "failopen/injected";
@@ -63,15 +72,28 @@ pub(crate) struct Args {
     /// The Secret with the serving certificate
     #[arg(long, value_name = "NAME")]
     secret: Option<String>,
-    /// The certificate's key in that Secret [default: tls.crt]
+    /// The certificate's key in that Secret [default: found from the manifests]
     #[arg(long, value_name = "KEY")]
     cert_key: Option<String>,
-    /// The private key's key in that Secret [default: tls.key]
+    /// The private key's key in that Secret [default: found from the manifests]
     #[arg(long, value_name = "KEY")]
     key_key: Option<String>,
-    /// Read the Secret through the API instead of mounting it
+    /// Read the Secret through the API instead of mounting it [default: if the webhook does]
     #[arg(long)]
     watch_secret: bool,
+    /// The name that the certificate must be for [default: SERVICE.NAMESPACE.svc]
+    #[arg(long, value_name = "NAME")]
+    server_name: Option<String>,
+    /// For a webhook that requires a client certificate: a Secret with one (tls.crt, tls.key) and
+    /// the callers' CA (ca.crt), or `none`
+    #[arg(long, value_name = "NAME")]
+    client_secret: Option<String>,
+    /// The proxy's resources, such as requests.cpu=50m,limits.cpu=1
+    #[arg(long, value_name = "KEY=QUANTITY", value_delimiter = ',', value_parser = sidecar::resource)]
+    resources: Option<Vec<String>>,
+    /// A Secret for pulling the proxy's image; may be repeated
+    #[arg(long, value_name = "NAME")]
+    image_pull_secret: Option<Vec<String>>,
     /// Add the read-only RBAC that the configuration needs
     #[arg(long)]
     rbac: bool,
@@ -94,6 +116,18 @@ pub(crate) struct Args {
     #[arg(long)]
     #[serde(skip)]
     prepare: bool,
+    /// Write the change as a Kustomize component in this folder, and print nothing
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["remove", "from_cluster"])]
+    #[serde(skip)]
+    kustomize: Option<PathBuf>,
+    /// Read the manifests from the cluster, and print only those that change. WEBHOOK is a webhook
+    /// configuration, or a Service as NAMESPACE/NAME
+    #[arg(long, value_name = "WEBHOOK", conflicts_with = "file")]
+    #[serde(skip)]
+    pub(crate) from_cluster: Option<String>,
+    #[command(flatten)]
+    #[serde(skip)]
+    access: Access,
     /// A stream of manifests; - for standard input
     #[arg(default_value = "-")]
     #[serde(skip)]
@@ -107,6 +141,10 @@ impl Args {
         all.into_iter().filter(|(_, value)| !value.is_null() && *value != false).collect()
     }
 
+    fn client_secret(&self) -> Option<&str> {
+        self.client_secret.as_deref().filter(|name| *name != "none")
+    }
+
     /// These, laid over an earlier run's [`Self::choices`].
     fn over(&self, earlier: &Value) -> Self {
         let mut choices = earlier.clone();
@@ -116,25 +154,59 @@ impl Args {
             image: self.image.clone(),
             config: self.config.clone(),
             prepare: self.prepare,
+            kustomize: self.kustomize.clone(),
+            from_cluster: self.from_cluster.clone(),
             ..merged
         }
     }
 }
 
-/// The new stream, and a line for each change.
-pub(crate) fn transform(
-    args: &Args,
-    name: &str,
-    bytes: &[u8],
-) -> Result<(String, Vec<String>), Error> {
+/// The manifests to print, and a line for each change.
+pub(crate) type Transformed = Result<(String, Vec<String>), Error>;
+
+pub(crate) fn transform(args: &Args, name: &str, bytes: &[u8]) -> Transformed {
     let mut stream = Stream::parse(name, bytes)?;
-    let summary = match (args.remove, args.prepare) {
-        (true, true) => remove::prepare(&mut stream, args.service.as_deref()),
-        (true, false) => remove::all(&mut stream, args.service.as_deref()),
-        (false, _) => add::sidecar(&mut stream, args),
+    let Some(folder) = &args.kustomize else {
+        let summary = change(&mut stream, args).map_err(|why| format!("{name}: {why}"))?;
+        return Ok((stream.render()?, summary));
     };
-    let summary = summary.map_err(|why| format!("{name}: {why}"))?;
-    Ok((stream.render()?, summary))
+    if let Some(marked) = stream.objects.iter().find(|object| tree::mark(object).is_some()) {
+        return Err(format!("{name}: {} has been injected; give --kustomize the manifests as they are without the component", tree::title(marked)).into());
+    }
+    // The rules in the folder are the user's.
+    let config = args.config.clone().or(Some(folder.join(KEY)).filter(|file| file.exists()));
+    let before = stream.objects.clone();
+    let mut summary = change(&mut stream, &Args { config, ..args.clone() })
+        .map_err(|why| format!("{name}: {why}"))?;
+    summary.push(component::write(folder, &before, &stream.objects)?);
+    Ok((String::new(), summary))
+}
+
+pub(crate) async fn transform_live(args: &Args, webhook: &str) -> Transformed {
+    let (mut stream, service) = live::read(webhook, args).await?;
+    let before = stream.objects.clone();
+    let summary = change(&mut stream, &Args { service: Some(service), ..args.clone() });
+    let summary = summary.map_err(|why| format!("{webhook}: {why}"))?;
+    Ok((stream.render()?, [summary, live::owners(&before, &stream.objects)].concat()))
+}
+
+fn change(stream: &mut Stream, args: &Args) -> Result<Vec<String>, Error> {
+    match (args.remove, args.prepare) {
+        (true, true) => remove::prepare(stream, args.service.as_deref()),
+        (true, false) => remove::all(stream, args.service.as_deref()),
+        (false, _) => add::sidecar(stream, args),
+    }
+}
+
+/// Whether this is an injected ConfigMap whose configuration is no longer as it was written.
+pub(crate) fn is_edited(config_map: &Value) -> bool {
+    tree::record(config_map)
+        .is_some_and(|mark| mark.get("sha256").is_some_and(|it| *it != fingerprint(config_map)))
+}
+
+fn fingerprint(config_map: &Value) -> String {
+    let hash = digest(&SHA256, tree::text(&config_map["data"][KEY]).as_bytes());
+    hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(fuzzing)]

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::discover::is_named;
-use super::sidecar::{CONFIG_VOLUME, TLS_VOLUME};
+use super::sidecar::{CLIENT_VOLUME, CONFIG_VOLUME, TLS_VOLUME};
 use super::stream::Stream;
 use super::tree::{
     self, WORKLOADS, each_mut, list, pod, prune, remove_items, restore, slot, text, title,
 };
-use super::{DIRECT_PORT, MARK, NAME, neighbours, ports};
+use super::{DIRECT_PORT, MARK, NAME, mesh, neighbours, ports};
 use crate::tools::Error;
 
 const POD: &[&str] = &["spec", "template", "spec"];
@@ -118,7 +118,10 @@ pub(super) fn prepare(stream: &mut Stream, service: Option<&str>) -> Result<Vec<
 
 fn restore_object(object: &mut Value, record: &Value) {
     match text(&object["kind"]) {
-        kind if WORKLOADS.contains(&kind) => restore_pod(slot(object, POD), record),
+        kind if WORKLOADS.contains(&kind) => {
+            mesh::undo(slot(object, &POD[..2]), &record["meshPorts"]);
+            restore_pod(slot(object, POD), record);
+        }
         "Service" => {
             for port in each_mut(object, "/spec/ports") {
                 let mut changed = std::iter::once(record).chain(list(&record["otherPorts"]));
@@ -148,8 +151,9 @@ fn restore_pod(pod: &mut Value, record: &Value) {
         remove_items(pod, key, |container| container["name"] == NAME);
     }
     remove_items(pod, "volumes", |volume| {
-        [CONFIG_VOLUME, TLS_VOLUME].contains(&text(&volume["name"]))
+        [CONFIG_VOLUME, TLS_VOLUME, CLIENT_VOLUME].contains(&text(&volume["name"]))
     });
+    remove_items(pod, "imagePullSecrets", |secret| list(&record["pullSecrets"]).contains(secret));
     if let Some(grace) = record.get("grace") {
         restore(pod, "terminationGracePeriodSeconds", grace);
     }

@@ -5,20 +5,24 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::discover::{Certificate, Target};
+use super::certificate::Certificate;
+use super::discover::Target;
 use super::stream::to_yaml;
-use super::tree::restore;
+use super::tree::{restore, slot};
 use super::{Args, probe, sidecar};
 use crate::config::Config;
 use crate::config::document::Source;
 use crate::tools::{Error, input};
 
+const OVERWRITTEN: &str = "# Edits here are LOST at the next helm upgrade or apply. Keep rules in a file, for inject --config.\n";
+
 /// The configuration and its text. It is checked against the pod. `own` is the user's, and its name.
+/// `trusted_by` are the webhook configurations that call the Service.
 pub(super) fn for_pod(
     pod: &Value,
     target: &Target,
     own: Option<&(String, Vec<u8>)>,
-    certificate: &Certificate,
+    (certificate, trusted_by): (&Certificate, &[String]),
     args: &Args,
 ) -> Result<(Config, String), Error> {
     let webhook_port = target.port;
@@ -32,13 +36,31 @@ pub(super) fn for_pod(
     let mut generated = json!({"version": 1, "listen": free.next(), "admin": free.next(), "upstream": {"url": format!("https://127.0.0.1:{webhook_port}")}});
     let readiness = probe::readiness(&pod["containers"][target.container], webhook_port);
     restore(&mut generated["upstream"], "readiness", &readiness.unwrap_or_default());
-    if args.watch_secret {
-        generated["tls"] = json!({"secret": {"name": certificate.secret, "certKey": certificate.cert_key, "keyKey": certificate.key_key}});
+    if args.watch_secret || certificate.is_read_through_api {
+        generated["tls"] = json!({"secret": {"name": certificate.secret}});
+        for (field, key) in ["certKey", "keyKey"].into_iter().zip(certificate.keys.iter().flatten())
+        {
+            generated["tls"]["secret"][field] = json!(key);
+        }
+    }
+    // A webhook that fills its own Secret may replace its CA too, and the caBundle follows later.
+    if certificate.is_read_through_api && !trusted_by.is_empty() {
+        generated["tls"]["trustedBy"] = json!(trusted_by);
+    }
+    for (path, file) in [
+        (["tls", "clientCAFile"], "ca.crt"),
+        (["upstream", "clientCertFile"], "tls.crt"),
+        (["upstream", "clientKeyFile"], "tls.key"),
+    ] {
+        if args.client_secret().is_some() {
+            *slot(&mut generated, &path) = json!(format!("{}/{file}", sidecar::CLIENT_FOLDER));
+        }
     }
     let (config, text) = match own {
         None => {
-            let text = to_yaml(&generated)?
-                + "# Without rules the proxy changes no answer. Edits here take effect live.\nrules: []\n";
+            let text =
+                to_yaml(&generated)? + "# Without rules the proxy changes no answer.\nrules: []\n";
+            let text = if args.kustomize.is_some() { text } else { format!("{OVERWRITTEN}{text}") };
             (Config::parse("the generated configuration", text.as_bytes())?.0, text)
         }
         Some((name, bytes)) => given(name, bytes, generated)?,
@@ -71,7 +93,7 @@ pub(super) fn for_pod(
         );
     }
     if let Some((field, _)) =
-        config.other_files().find(|(_, path)| !sidecar::has_file(&config, path))
+        config.other_files().find(|(_, path)| !sidecar::has_file(&config, args, path))
     {
         return fix(field, "the sidecar would not have this file; it can have tls.crt, tls.key and ca.crt of the Secret, in /etc/failopen/tls".into());
     }

@@ -4,90 +4,177 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::NAME;
-use super::discover::Certificate;
+use super::certificate::Certificate;
+use super::tree::{list, slot};
+use super::{Args, NAME};
 use crate::config::{Config, KEY};
 
 pub(super) const CONFIG_VOLUME: &str = "failopen-config";
 pub(super) const TLS_VOLUME: &str = "failopen-tls";
+pub(super) const CLIENT_VOLUME: &str = "failopen-client";
 const TLS_FOLDER: &str = "/etc/failopen/tls";
+pub(super) const CLIENT_FOLDER: &str = "/etc/failopen/client";
+const FILES: [&str; 3] = ["tls.crt", "tls.key", "ca.crt"];
+
+/// What a sidecar and its standby have in common.
+pub(super) struct Proxy<'a> {
+    pub(super) args: &'a Args,
+    pub(super) image: &'a str,
+    /// The Service's name.
+    pub(super) service: &'a str,
+    pub(super) config_map: &'a str,
+    pub(super) certificate: &'a Certificate,
+    /// Some quota may refuse a container without one.
+    pub(super) needs_cpu_limit: bool,
+}
+
+/// Checks one entry of `--resources`.
+pub(super) fn resource(entry: &str) -> Result<String, &'static str> {
+    let pattern =
+        r"^(requests|limits)\.(cpu|memory|ephemeral-storage)=[0-9]+(\.[0-9]+)?(m|k|Ki|[MGT]i?)?$";
+    let is_valid = regex::Regex::new(pattern).is_ok_and(|regex| regex.is_match(entry));
+    is_valid.then(|| entry.into()).ok_or("write it like requests.cpu=50m or limits.memory=512Mi")
+}
+
+/// Whether the pod's authors have had to give every container a CPU limit, or a quota asks for it.
+pub(super) fn needs_cpu_limit(pod: &Value, objects: &[Value]) -> bool {
+    list(&pod["containers"]).iter().all(|it| !it["resources"]["limits"]["cpu"].is_null())
+        || objects
+            .iter()
+            .any(|it| it["kind"] == "ResourceQuota" && !it["spec"]["hard"]["limits.cpu"].is_null())
+}
 
 /// The drain, and then 10 s for the webhook's own shutdown.
 pub(super) fn grace_period(config: &Config) -> u64 {
     config.shutdown.timeout.0.as_secs() + 10
 }
 
-/// It has no startup probe: one that waited for a certificate would hold up a webhook that makes its own.
-pub(super) fn container(config: &Config, image: &str, native: bool, pod: &Value) -> Value {
-    let admin = config.admin.port;
-    let mut mounts =
-        vec![json!({"name": CONFIG_VOLUME, "mountPath": "/etc/failopen/config", "readOnly": true})];
-    mounts.extend(
-        (!mounted_files(config).is_empty())
-            .then(|| json!({"name": TLS_VOLUME, "mountPath": TLS_FOLDER, "readOnly": true})),
-    );
-    let mut container = json!({
-        "name": NAME,
-        "image": image,
-        "args": ["serve", "--config", format!("/etc/failopen/config/{KEY}")],
-        "ports": [{"name": "failopen-admin", "containerPort": admin}],
-        "readinessProbe": {"httpGet": {"path": "/readyz", "port": admin}, "periodSeconds": 2, "timeoutSeconds": 2},
-        "livenessProbe": {"httpGet": {"path": "/healthz", "port": admin}, "timeoutSeconds": 5, "failureThreshold": 6},
-        "resources": {
-            "requests": {"cpu": "20m", "memory": "32Mi"},
-            "limits": {"memory": format!("{}Mi", config.limits.buffer_bytes.0.div_ceil(1 << 20) + 128)},
-        },
-        "securityContext": {
-            "allowPrivilegeEscalation": false,
-            "capabilities": {"drop": ["ALL"]},
-            "readOnlyRootFilesystem": true,
-            "runAsNonRoot": true,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-        "volumeMounts": mounts,
-    });
-    if pod["securityContext"]["runAsUser"].as_u64().is_none_or(|user| user == 0) {
-        container["securityContext"]["runAsUser"] = json!(65532);
+impl Proxy<'_> {
+    /// It has no startup probe: one that waited for a certificate would hold up a webhook that makes its own.
+    pub(super) fn container(&self, config: &Config, native: bool, pod: &Value) -> Value {
+        let admin = config.admin.port;
+        let mut mounts = vec![
+            json!({"name": CONFIG_VOLUME, "mountPath": "/etc/failopen/config", "readOnly": true}),
+        ];
+        mounts.extend(
+            (!mounted_files(config).is_empty())
+                .then(|| json!({"name": TLS_VOLUME, "mountPath": TLS_FOLDER, "readOnly": true})),
+        );
+        mounts.extend(
+            self.args.client_secret().map(
+                |_| json!({"name": CLIENT_VOLUME, "mountPath": CLIENT_FOLDER, "readOnly": true}),
+            ),
+        );
+        // An image that does not know a variable ignores it, which it would not do with a flag.
+        let field =
+            |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+        let server_name =
+            self.args.server_name.clone().unwrap_or(format!("{}.$(NAMESPACE).svc", self.service));
+        let mut container = json!({
+            "name": NAME,
+            "image": self.image,
+            "args": ["serve", "--config", format!("/etc/failopen/config/{KEY}")],
+            "env": [
+                field("FAILOPEN_POD_IP", "status.podIP"),
+                field("NAMESPACE", "metadata.namespace"),
+                {"name": "FAILOPEN_SERVER_NAME", "value": server_name},
+            ],
+            "ports": [{"name": "failopen-admin", "containerPort": admin}],
+            "readinessProbe": {"httpGet": {"path": "/readyz", "port": admin}, "periodSeconds": 2, "timeoutSeconds": 2},
+            "livenessProbe": {"httpGet": {"path": "/healthz", "port": admin}, "timeoutSeconds": 5, "failureThreshold": 6},
+            "resources": {
+                "requests": {"cpu": "20m", "memory": "32Mi"},
+                "limits": {"memory": format!("{}Mi", config.limits.buffer_bytes.0.div_ceil(1 << 20) + 128)},
+            },
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "capabilities": {"drop": ["ALL"]},
+                "readOnlyRootFilesystem": true,
+                "runAsNonRoot": true,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "volumeMounts": mounts,
+        });
+        let cpu_limit = self.needs_cpu_limit.then(|| "limits.cpu=1".to_owned());
+        for entry in cpu_limit.iter().chain(self.args.resources.iter().flatten()) {
+            if let Some((key, quantity)) = entry.split_once('=') {
+                *slot(&mut container["resources"], &key.split('.').collect::<Vec<_>>()) =
+                    json!(quantity);
+            }
+        }
+        // Otherwise the image's user stands. OpenShift refuses a pod that fixes one.
+        if pod["securityContext"]["runAsUser"] == 0 {
+            container["securityContext"]["runAsUser"] = json!(65532);
+        }
+        // An ordinary container gets its SIGTERM at once. A native sidecar's comes only after the webhook has gone.
+        if native {
+            container["restartPolicy"] = json!("Always");
+            let drain = json!([
+                "/usr/local/bin/failopen",
+                "drain",
+                "--admin",
+                format!("127.0.0.1:{admin}")
+            ]);
+            container["lifecycle"] = json!({"preStop": {"exec": {"command": drain}}});
+        }
+        container
     }
-    // An ordinary container gets its SIGTERM at once. A native sidecar's comes only after the webhook has gone.
-    if native {
-        container["restartPolicy"] = json!("Always");
-        let drain =
-            json!(["/usr/local/bin/failopen", "drain", "--admin", format!("127.0.0.1:{admin}")]);
-        container["lifecycle"] = json!({"preStop": {"exec": {"command": drain}}});
-    }
-    container
-}
 
-pub(super) fn volumes(config: &Config, config_map: &str, certificate: &Certificate) -> Vec<Value> {
-    let key = |file| match file {
-        "tls.crt" => certificate.cert_key.as_str(),
-        "tls.key" => certificate.key_key.as_str(),
-        other => other,
-    };
-    let items: Vec<Value> = mounted_files(config)
-        .into_iter()
-        .map(|file| json!({"key": key(file), "path": file}))
-        .collect();
-    // Optional, since the webhook may be the one that fills it.
-    let pair = json!({"name": TLS_VOLUME, "secret": {"secretName": certificate.secret, "optional": true, "items": items}});
-    let mut volumes = vec![json!({"name": CONFIG_VOLUME, "configMap": {"name": config_map}})];
-    volumes.extend((!items.is_empty()).then_some(pair));
-    volumes
+    pub(super) fn volumes(&self, config: &Config) -> Vec<Value> {
+        let Self { certificate, config_map, .. } = self;
+        let key = |file| match (file, &certificate.keys) {
+            ("tls.crt", Some([key, _])) | ("tls.key", Some([_, key])) => key.as_str(),
+            _ => file,
+        };
+        let items: Vec<Value> = mounted_files(config)
+            .into_iter()
+            .map(|file| json!({"key": key(file), "path": file}))
+            .collect();
+        // Optional, since the webhook may be the one that fills it.
+        let pair = json!({"name": TLS_VOLUME, "secret": {"secretName": certificate.secret, "optional": true, "items": items}});
+        let mut volumes = vec![json!({"name": CONFIG_VOLUME, "configMap": {"name": config_map}})];
+        volumes.extend((!items.is_empty()).then_some(pair));
+        volumes.extend(self.args.client_secret().map(|name| {
+            let items = FILES.map(|file| json!({"key": file, "path": file}));
+            json!({"name": CLIENT_VOLUME, "secret": {"secretName": name, "items": items}})
+        }));
+        volumes
+    }
+
+    /// `theirs` are the pod's own. A pod that lists any no longer gets those of its `account`.
+    pub(super) fn missing_pull_secrets(
+        &self,
+        theirs: &Value,
+        account: Option<&Value>,
+    ) -> Vec<Value> {
+        let Some(given) = &self.args.image_pull_secret else { return Vec::new() };
+        let inherited = account
+            .filter(|_| list(theirs).is_empty())
+            .map_or(&[][..], |it| list(&it["imagePullSecrets"]));
+        let mut missing = inherited.to_vec();
+        for secret in given.iter().map(|name| json!({"name": name})) {
+            if !list(theirs).contains(&secret) && !missing.contains(&secret) {
+                missing.push(secret);
+            }
+        }
+        missing
+    }
 }
 
 /// The leaf pair, and `ca.crt` if the configuration names it. Never all: the Secret may hold the CA's key.
 fn mounted_files(config: &Config) -> Vec<&'static str> {
     let is_named =
         |file: &str| config.other_files().any(|(_, path)| path == Path::new(TLS_FOLDER).join(file));
-    ["tls.crt", "tls.key", "ca.crt"]
+    FILES
         .into_iter()
         .filter(|file| is_named(file) || (*file != "ca.crt" && config.tls.secret.is_none()))
         .collect()
 }
 
 /// Whether the container has a file at `path`.
-pub(super) fn has_file(config: &Config, path: &Path) -> bool {
+pub(super) fn has_file(config: &Config, args: &Args, path: &Path) -> bool {
     path.starts_with("/var/run/secrets")
+        || (args.client_secret().is_some()
+            && FILES.iter().any(|file| path == Path::new(CLIENT_FOLDER).join(file)))
         || mounted_files(config).iter().any(|file| path == Path::new(TLS_FOLDER).join(file))
 }

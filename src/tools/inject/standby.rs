@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::discover::{self, Certificate};
+use super::discover;
 use super::rbac::{self, metadata};
 use super::stream::Stream;
 use super::tree::{self, list, pod, push, restore, slot};
@@ -21,11 +21,9 @@ pub(super) struct Standby<'a> {
     pub(super) workload: &'a Value,
     /// The name that the Service targets.
     pub(super) port_name: &'a str,
-    pub(super) image: &'a str,
+    pub(super) proxy: &'a sidecar::Proxy<'a>,
     /// As the standby reads it.
     pub(super) config: Config,
-    pub(super) config_map: &'a str,
-    pub(super) certificate: &'a Certificate,
 }
 
 impl Standby<'_> {
@@ -35,9 +33,15 @@ impl Standby<'_> {
         stream: &Stream,
         namespace: Option<&str>,
     ) -> Result<Vec<Value>, Error> {
-        let deployment = self.deployment();
+        let (mut deployment, theirs) =
+            (self.deployment(), discover::account(stream, self.workload));
+        for secret in
+            self.proxy.missing_pull_secrets(&pod(self.workload)["imagePullSecrets"], theirs)
+        {
+            push(slot(&mut deployment, &["spec", "template", "spec"]), "imagePullSecrets", secret);
+        }
         let mut account = self.object("v1", "ServiceAccount", "", Value::Null);
-        if let Some(theirs) = discover::account(stream, self.workload) {
+        if let Some(theirs) = theirs {
             restore(&mut account, "imagePullSecrets", &theirs["imagePullSecrets"]);
         }
         let mut objects = vec![account];
@@ -74,7 +78,10 @@ impl Standby<'_> {
         let mut metadata = json!({"labels": theirs["labels"]});
         *slot(&mut metadata, &["labels", STANDBY_LABEL]) = json!(service);
         for (key, value) in theirs["annotations"].as_object().into_iter().flatten() {
-            if ["istio.io/", "linkerd.io/"].iter().any(|mesh| key.contains(mesh)) {
+            if ["istio.io/", "linkerd.io/", "consul.hashicorp.com/", "kuma.io/"]
+                .iter()
+                .any(|mesh| key.contains(mesh))
+            {
                 *slot(&mut metadata, &["annotations", key]) = value.clone();
             }
         }
@@ -90,7 +97,7 @@ impl Standby<'_> {
     fn pod(&self) -> Value {
         let (config, theirs, service) =
             (&self.config, pod(self.workload), tree::name(self.service));
-        let mut container = sidecar::container(config, self.image, false, theirs);
+        let mut container = self.proxy.container(config, false, theirs);
         push(&mut container, "args", json!("--standby"));
         push(&mut container, "args", json!(service));
         push(
@@ -112,7 +119,7 @@ impl Standby<'_> {
             "terminationGracePeriodSeconds": sidecar::grace_period(config),
             "topologySpreadConstraints": spread,
             "containers": [container],
-            "volumes": sidecar::volumes(config, self.config_map, self.certificate),
+            "volumes": self.proxy.volumes(config),
         });
         for key in [
             "tolerations",

@@ -3,6 +3,7 @@
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
+use super::tree;
 use crate::config::document::{Problem, Source};
 use crate::tools::Error;
 
@@ -59,6 +60,7 @@ impl Stream {
             )
             .into());
         }
+        objects.iter_mut().for_each(tree::drop_server_fields);
         let newline = if source
             .text
             .lines()
@@ -70,6 +72,21 @@ impl Stream {
             "\n"
         };
         Ok(Self { documents, read: objects.len(), objects, newline })
+    }
+
+    /// A stream that leaves out the objects that nobody changes.
+    pub(super) fn of_changes(objects: Vec<Value>) -> Self {
+        let document = |(index, value): (usize, &Value)| Document {
+            text: String::new(),
+            value: value.clone(),
+            objects: index..index + 1,
+        };
+        Self {
+            documents: objects.iter().enumerate().map(document).collect(),
+            read: objects.len(),
+            objects,
+            newline: "\n",
+        }
     }
 
     /// The indexes of the objects of these kinds.
@@ -95,7 +112,8 @@ impl Stream {
             if value == document.value {
                 out += &document.text;
             } else if !value.is_null() {
-                self.append(&mut out, &document.text, &value)?;
+                let text = if document.text.is_empty() { "---" } else { &document.text };
+                self.append(&mut out, text, &value)?;
             }
         }
         for added in &self.objects[self.read..] {

@@ -8,6 +8,9 @@ use crate::policy::Labels;
 
 pub(super) const WORKLOADS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet"];
 
+pub(super) const CONFIGURATIONS: [&str; 2] =
+    ["ValidatingWebhookConfiguration", "MutatingWebhookConfiguration"];
+
 pub(super) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
@@ -105,6 +108,39 @@ pub(super) fn remove_items(parent: &mut Value, key: &str, unwanted: impl Fn(&Val
         items.retain(|item| !unwanted(item));
         prune(parent, key);
     }
+}
+
+/// Takes out what the apiserver has set. Applied again, `resourceVersion` fails every later apply.
+pub(super) fn drop_server_fields(object: &mut Value) {
+    if object["metadata"]["resourceVersion"].is_null() {
+        return;
+    }
+    restore(object, "status", &Value::Null);
+    let metadata = slot(object, &["metadata"]);
+    for key in
+        ["resourceVersion", "uid", "creationTimestamp", "generation", "managedFields", "selfLink"]
+    {
+        restore(metadata, key, &Value::Null);
+    }
+    if let Some(annotations) = metadata.get_mut("annotations") {
+        for key in [
+            "kubectl.kubernetes.io/last-applied-configuration",
+            "deployment.kubernetes.io/revision",
+        ] {
+            restore(annotations, key, &Value::Null);
+        }
+    }
+    prune(metadata, "annotations");
+    if object["kind"] == "Service" && object["spec"]["clusterIP"] != "None" {
+        for key in ["clusterIP", "clusterIPs"] {
+            restore(slot(object, &["spec"]), key, &Value::Null);
+        }
+    }
+}
+
+/// Whether the two are versions of one object.
+pub(super) fn is_same(a: &Value, b: &Value) -> bool {
+    (&a["kind"], name(a), namespace(a)) == (&b["kind"], name(b), namespace(b))
 }
 
 /// Notes on `object` what `--remove` must know. `service` ties the objects of one injection together.

@@ -40,13 +40,15 @@ struct Facts {
     disconnected: Option<Instant>,
     /// The webhook has restarted, or so it seems, since the probe last passed.
     is_held: bool,
+    /// Why the latest handshake shows that no call of this proxy can work.
+    mismatch: Option<String>,
 }
 
 impl Local {
     pub(in crate::upstream) fn new(config: &config::Upstream, presence: Arc<Presence>) -> Self {
         Self {
             presence,
-            probe: config.readiness.as_ref().map(|probe| Probe::new(probe, &config.url.host)),
+            probe: config.readiness.as_ref().map(|probe| Probe::new(probe, config)),
             facts: Mutex::default(),
             check_now: Notify::new(),
             checked: Notify::new(),
@@ -57,28 +59,41 @@ impl Local {
         loop {
             let (is_first, mut handshake) = (!self.presence.is_proven(), None);
             let started = Instant::now();
-            if !matches!(*self.facts.lock(), Facts { is_listening: true, disconnected: None, .. }) {
+            if !matches!(
+                *self.facts.lock(),
+                Facts { is_listening: true, disconnected: None, mismatch: None, .. }
+            ) {
                 match webhook.dial().await {
                     Ok(tcp) => {
                         handshake = Some(webhook.greet(tcp));
-                        self.update(|facts| facts.is_listening = true);
+                        // A new proxy is not ready until it has seen the handshake work.
+                        if !is_first {
+                            self.update(|facts| facts.is_listening = true);
+                        }
                     }
                     Err(failure) if failure.is_refusal() => self.note_refusal(),
                     Err(_) => {}
                 }
             }
             let greet = async {
-                if let Some(handshake) = handshake
-                    && let Err(failure) = handshake.await
-                    && is_first
-                {
-                    log::warn("webhook_unusable", json!({"error": failure.to_string()}));
-                }
+                let Some(handshake) = handshake else { return };
+                let failure = handshake.await.err();
+                let mismatch = failure.as_ref().filter(|it| it.is_mismatch());
+                let mismatch = mismatch.map(|it| format!("{it}; {}", it.remedy()));
+                self.update(|facts| {
+                    if let Some(failure) = failure.filter(|_| is_first && !facts.is_listening) {
+                        log::warn("webhook_unusable", json!({"error": failure.to_string()}));
+                    }
+                    facts.is_listening |= is_first;
+                    facts.mismatch = mismatch;
+                });
             };
             tokio::join!(greet, self.run_probe(started));
             let wait = match (self.presence.state(), &self.probe) {
                 (State::Up, Some(probe)) => probe.config.period(),
                 (State::Up, None) => Duration::MAX,
+                // The webhook logs each failed handshake.
+                (State::Unreached, _) => 10 * CHECK_EVERY,
                 _ => CHECK_EVERY,
             };
             let _ = timeout(wait, self.check_now.notified()).await;
@@ -110,7 +125,10 @@ impl Local {
 
     pub(in crate::upstream) fn note_refusal(&self) {
         if self.facts.lock().is_listening {
-            self.update(|facts| (facts.is_listening, facts.is_held) = (false, facts.has_passed));
+            self.update(|facts| {
+                (facts.is_listening, facts.is_held, facts.mismatch) =
+                    (false, facts.has_passed, None)
+            });
             self.check_now.notify_one();
         }
     }
@@ -137,6 +155,9 @@ impl Local {
         let (state, reason) = match &facts.probed {
             _ if !facts.is_listening && has_been_up => (State::Gone, "its port is closed".into()),
             _ if !facts.is_listening => return,
+            _ if facts.mismatch.is_some() => {
+                (State::Unreached, facts.mismatch.clone().unwrap_or_default())
+            }
             None if self.probe.is_some() => return,
             Some((_, Err(error))) => (
                 if facts.has_passed && has_been_up { State::Unready } else { State::Starting },

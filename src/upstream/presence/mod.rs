@@ -25,7 +25,7 @@ words!(State {
     Gone = "gone",
     /// Kubernetes lists no ready pod of a webhook in other pods.
     Absent = "absent",
-    /// A webhook in other pods may be healthy, and this proxy cannot reach it.
+    /// The webhook may be healthy, and this proxy cannot reach it or agree with it on TLS.
     Unreached = "unreached",
 });
 

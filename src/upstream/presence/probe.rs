@@ -8,7 +8,7 @@ use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 
-use crate::config::address::HostName;
+use crate::config::Upstream;
 use crate::config::probe::{self, Scheme};
 use crate::net::tls;
 use crate::upstream::Failure;
@@ -30,13 +30,15 @@ pub(super) enum Error {
 }
 
 impl Probe {
-    pub(super) fn new(config: &probe::Probe, host: &HostName) -> Self {
+    pub(super) fn new(config: &probe::Probe, upstream: &Upstream) -> Self {
+        let host = &upstream.url.host;
         let security = match config.http_get.as_ref().and_then(|get| get.scheme) {
             Some(Scheme::Https) => Security::Tls(tls::client_config(None, None), host.0.clone()),
             _ => Security::Plain,
         };
         let endpoint =
-            Endpoint::new(&host.0.to_str(), config.port(), security, 2 * config.timeout());
+            Endpoint::new(&host.0.to_str(), config.port(), security, 2 * config.timeout())
+                .or_at(upstream.pod_ip);
         Self { config: config.clone(), endpoint }
     }
 

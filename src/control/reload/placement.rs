@@ -1,0 +1,25 @@
+//! What the proxy is told of its pod. It is not in the configuration, which its users own and a
+//! standby shares.
+
+use std::net::IpAddr;
+
+use crate::config::address::{HostName, is_object_name};
+
+#[derive(clap::Args, Clone, Default)]
+#[command(about = None, long_about = None)]
+pub(crate) struct Placement {
+    /// Run as a standby: a pod of this Service that has no webhook, and calls those that have
+    #[arg(long, value_name = "SERVICE", value_parser = service_name)]
+    pub(super) standby: Option<String>,
+    /// Refuse a certificate that is not for this name, such as webhook.policy.svc
+    #[arg(long, env = "FAILOPEN_SERVER_NAME", value_name = "NAME")]
+    pub(super) server_name: Option<HostName>,
+    /// The pod's address, which is tried if the webhook does not listen on loopback
+    #[arg(long, env = "FAILOPEN_POD_IP", value_name = "IP")]
+    pub(super) pod_ip: Option<IpAddr>,
+}
+
+fn service_name(text: &str) -> Result<String, &'static str> {
+    let name = is_object_name(text).then(|| text.into());
+    name.ok_or("give the Service's name alone; it must be in this pod's namespace")
+}

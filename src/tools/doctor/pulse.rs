@@ -1,0 +1,88 @@
+//! Looks through the proxy at the webhook. A proxy stays ready through an outage, so its Service
+//! says nothing of that.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::admissionregistration::v1::ServiceReference;
+use serde_json::Value;
+
+use super::Examination;
+use super::backend::Backend;
+use crate::cluster::{Inventory, Reached};
+use crate::text::counted;
+
+/// How far back the proxies' logs are read.
+const RECENT_SECONDS: u32 = 30;
+const MOST_PODS: usize = 10;
+
+/// Reviews that a proxy has recently had no verdict on, by cause.
+pub(super) type Failures = Result<BTreeMap<String, usize>, String>;
+
+/// `proxies` are pods' and containers' names. Their logs come through the kubelet.
+pub(super) async fn recent_failures(
+    cluster: &Inventory,
+    base: &str,
+    proxies: &[(String, String)],
+) -> Failures {
+    let mut failures = BTreeMap::new();
+    for (pod, container) in proxies.iter().take(MOST_PODS) {
+        let path = format!(
+            "{base}/pods/{pod}/log?container={container}&sinceSeconds={RECENT_SECONDS}&tailLines=2000"
+        );
+        let log = cluster.text(&path).await?.unwrap_or_default();
+        for record in log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
+            // A tenant can bring about the other causes at will.
+            let cause = record["cause"]
+                .as_str()
+                .filter(|it| ["timeout", "unavailable", "badResponse"].contains(it));
+            if let Some(cause) = cause.filter(|_| record["event"] == "fallback") {
+                *failures.entry(cause.into()).or_default() += 1;
+            }
+        }
+    }
+    Ok(failures)
+}
+
+/// A GET, which is no review, so the proxy only forwards it. Any answer of the webhook's will do.
+pub(super) async fn ask(cluster: &Inventory, service: &ServiceReference) -> Reached {
+    let ServiceReference { namespace, name, path, port } = service;
+    let (path, port) = (path.as_deref().unwrap_or("/"), port.unwrap_or(443));
+    cluster
+        .reach(&format!("/api/v1/namespaces/{namespace}/services/https:{name}:{port}/proxy{path}"))
+        .await
+}
+
+impl Examination {
+    pub(super) fn check_pulse(&mut self, backend: &Backend) {
+        const FIX: &str = "look at the webhook's own pods and logs; meanwhile the rules decide";
+        match &backend.failures {
+            Ok(failures) if failures.is_empty() => {}
+            Ok(failures) => {
+                let causes: Vec<&str> = failures.keys().map(String::as_str).collect();
+                let reviews = counted(failures.values().sum::<usize>(), "review");
+                let problem = format!(
+                    "in the last {RECENT_SECONDS} s the webhook gave no verdict on {reviews} ({})",
+                    causes.join(", ")
+                );
+                self.find("falling-back", problem, FIX);
+            }
+            Err(why) => self.unchecked.push(format!("the proxies' recent fallbacks: {why}")),
+        }
+        match &backend.pulse {
+            Some(Reached::Silence(seconds)) => {
+                self.find(
+                    "webhook-down",
+                    format!("a request through the proxy got no answer in {seconds} s"),
+                    FIX,
+                );
+            }
+            Some(Reached::Status(message)) if message.starts_with("failopen: ") => {
+                self.find("webhook-down", message.trim_start_matches("failopen: "), FIX);
+            }
+            Some(Reached::Status(why)) => {
+                self.unchecked.push(format!("whether the webhook answers: {why}"))
+            }
+            Some(Reached::Answer) | None => {}
+        }
+    }
+}

@@ -1,0 +1,334 @@
+//! Finds the Secret that holds the webhook's serving pair, and the pair's keys there, from the
+//! evidence in the stream. Each choice comes with its reason, for the summary.
+
+use serde_json::Value;
+
+use super::Args;
+use super::clues::{self, Clue, Mount};
+use super::discover::Target;
+use super::stream::Stream;
+use super::tree::{self, list, pod, text};
+use crate::config::address::is_object_name;
+use crate::net::tls::usual_keys;
+
+/// Where controller-runtime reads `tls.crt` and `tls.key`, unless it is told otherwise.
+const CONTROLLER_RUNTIME: &str = "/tmp/k8s-webhook-server/serving-certs";
+
+const CA: &[&str] = &["ca", "cacert", "cacerts", "root", "issuer"];
+/// A setting or a Secret with one of these words is for some other connection.
+const OTHER: &[&str] =
+    &["client", "metrics", "metric", "peer", "etcd", "kubeconfig", "kubelet", "proxy", "default"];
+const CERT: &[&str] = &["cert", "certs", "certificate", "certificates", "crt"];
+const WEBHOOK: &[&str] = &["webhook", "webhooks", "admission"];
+
+pub(super) struct Certificate {
+    pub(super) secret: String,
+    /// The certificate's and the private key's. `None` leaves it to the proxy, which sees the Secret.
+    pub(super) keys: Option<[String; 2]>,
+    /// The webhook does not mount it, so a mount would lag behind the webhook.
+    pub(super) is_read_through_api: bool,
+    /// Lines for the summary.
+    pub(super) reasons: Vec<String>,
+}
+
+struct Evidence<'a> {
+    stream: &'a Stream,
+    service: &'a Value,
+    workload: &'a Value,
+    clues: Vec<Clue>,
+    mounts: Vec<Mount<'a>>,
+}
+
+/// A choice, and why it was made.
+type Found<T> = Option<(T, String)>;
+
+pub(super) fn find(
+    stream: &Stream,
+    target: &Target,
+    service: &Value,
+    args: &Args,
+) -> Result<Certificate, String> {
+    let workload = &stream.objects[target.workload];
+    let container = &pod(workload)["containers"][target.container];
+    let (clues, mounts) =
+        (clues::settings(stream, workload, container), clues::mounts(workload, container));
+    let evidence = Evidence { stream, service, workload, clues, mounts };
+    let (secret, why) = match &args.secret {
+        Some(given) => (given.clone(), "--secret names it".into()),
+        None => evidence.secret()?,
+    };
+    // Keys that are spelt out overrule a guess from the Secret's name.
+    if let Some(sign) =
+        evidence.sign_of_a_ca(&secret, args.cert_key.is_none() || args.key_key.is_none())
+    {
+        let leaf = evidence.secret().map_or_else(
+            |why| why,
+            |(name, why)| format!("the webhook's own is in Secret/{name}, because {why}"),
+        );
+        return Err(format!(
+            "Secret/{secret} holds a CA, whose key must not be mounted and whose certificate the apiserver would refuse ({sign}); {leaf}"
+        ));
+    }
+    let is_mounted = evidence.mounts.iter().any(|mount| mount.secret == secret);
+    let is_read_through_api = !is_mounted && pod(workload)["automountServiceAccountToken"] != false;
+    let mut reasons = vec![format!("certificate: Secret/{secret}, because {why}")];
+
+    let found = evidence.keys(&secret);
+    let keys = match (found, [&args.cert_key, &args.key_key]) {
+        (_, [Some(cert), Some(key)]) => Some([cert.clone(), key.clone()]),
+        (None, [None, None]) if is_read_through_api || args.watch_secret => {
+            reasons.push("certificate: its keys are not in the stream, so the proxy takes the pair by the usual names".into());
+            None
+        }
+        (found, [cert, key]) => {
+            let (found, why) = found.unzip();
+            let [found_cert, found_key] = found.unwrap_or(["tls.crt", "tls.key"].map(Into::into));
+            let keys = [cert.clone().unwrap_or(found_cert), key.clone().unwrap_or(found_key)];
+            reasons.push(match why {
+                Some(why) => format!("certificate: the keys {}, because {why}", keys.join(" and ")),
+                None => format!("warning: nothing in the stream names the Secret's keys, so {} are assumed. If it has others, the new pods stay unready; name them with --cert-key and --key-key", keys.join(" and ")),
+            });
+            Some(keys)
+        }
+    };
+    if let Some(key) = keys.iter().flatten().find(|key| has_word(key, CA)) {
+        return Err(format!(
+            "the key {key} of Secret/{secret} is a CA's; name the webhook's own pair with --cert-key and --key-key"
+        ));
+    }
+    if evidence.in_memory().is_some() && evidence.secret().is_err() {
+        reasons.push(format!("warning: the webhook seems to make its own certificate, so the caBundle must trust the one in Secret/{secret} too; if it does not, every call fails"));
+    }
+    Ok(Certificate { secret, keys, is_read_through_api, reasons })
+}
+
+fn has_word(name: &str, any: &[&str]) -> bool {
+    clues::words(name).iter().any(|word| any.contains(&word.as_str()))
+}
+
+/// The first, if all are the same.
+fn sole<T: PartialEq>(mut all: impl Iterator<Item = (T, String)>) -> Found<T> {
+    let first = all.next()?;
+    all.all(|other| other.0 == first.0).then_some(first)
+}
+
+impl Evidence<'_> {
+    /// The strongest evidence comes first.
+    fn secret(&self) -> Result<(String, String), String> {
+        let mounted =
+            || self.mounts.iter().filter(|it| self.sign_of_a_ca(it.secret, true).is_none());
+        let by_setting = |narrow: bool| {
+            let clues =
+                self.serving_clues().filter(|it| it.says(CERT) && (!narrow || it.says(WEBHOOK)));
+            sole(clues.filter_map(|clue| {
+                let holds = |it: &&Mount| {
+                    clue.value.trim_end_matches('/') == it.path || it.key_at(&clue.value).is_some()
+                };
+                let mount = self.mounts.iter().filter(holds).max_by_key(|it| it.path.len())?;
+                Some((mount.secret, format!("{} points into it", clue.name)))
+            }))
+        };
+        let issued = || {
+            sole(mounted().filter(|it| self.is_issued_for_service(it.secret)).map(|it| {
+                (it.secret, "a cert-manager Certificate for the Service fills it".into())
+            }))
+        };
+        let by_default = || {
+            sole(
+                mounted()
+                    .filter(|it| it.path == CONTROLLER_RUNTIME)
+                    .map(|it| (it.secret, "it is mounted where controller-runtime looks".into())),
+            )
+        };
+        let by_name = || {
+            let names_it = |it: &&Clue| {
+                it.says(&["secret"])
+                    && !it.says(&["namespace"])
+                    && (it.says(CERT) || it.says(WEBHOOK) || it.says(&["tls"]))
+            };
+            let clues = self
+                .serving_clues()
+                .filter(names_it)
+                .filter(|it| is_object_name(&it.value) && it.value.parse::<bool>().is_err());
+            sole(clues.map(|clue| (clue.value.as_str(), format!("{} names it", clue.name))))
+        };
+        let likely = self.likely();
+        let found = by_setting(true)
+            .or_else(|| by_setting(false))
+            .or_else(issued)
+            .or_else(by_default)
+            .or_else(by_name);
+        if let Some(why) = self.in_memory().filter(|_| found.is_none()) {
+            return Err(why);
+        }
+        let only = || {
+            sole(likely.iter().map(|it| {
+                (it.secret, "the webhook mounts no other that looks like a certificate".into())
+            }))
+        };
+        found.or_else(only).map(|(secret, why)| (secret.into(), why)).ok_or_else(|| {
+            let names: Vec<&str> = likely.iter().map(|mount| mount.secret).collect();
+            if !names.is_empty() {
+                return format!("the certificate's Secret could be any of {}; choose with --secret", names.join(", "));
+            }
+            let is_empty = |it: &&Value| it["kind"] == "Secret" && self.is_near(it) && entries(it).is_empty();
+            let empty: Vec<&str> = self.stream.objects.iter().filter(is_empty).map(tree::name).collect();
+            let hint = if empty.is_empty() { String::new() } else { format!(" (empty in the stream, perhaps for it to fill: {})", empty.join(", ")) };
+            format!("the webhook mounts no Secret with a certificate. If it reads one through the API, name that with --secret{hint}. If it keeps its certificate in memory, give it one from a Secret first (docs/install.md)")
+        })
+    }
+
+    /// The mounted Secrets whose names suggest a serving certificate.
+    fn likely(&self) -> Vec<&Mount<'_>> {
+        let suggests = |name: &&str| has_word(name, CERT) || has_word(name, &["tls", "ssl"]);
+        let mounts = self.mounts.iter().filter(|it| self.sign_of_a_ca(it.secret, true).is_none());
+        mounts.filter(|it| [it.secret, it.volume, it.path].iter().any(suggests)).collect()
+    }
+
+    fn keys(&self, secret: &str) -> Found<[String; 2]> {
+        let mounts = || self.mounts.iter().filter(|mount| mount.secret == secret);
+        let owned = |(cert, key): (&str, &str)| [cert.to_owned(), key.to_owned()];
+        let by_setting = || {
+            let key = |words: &[&str], not: &[&str]| {
+                sole(self.serving_clues().filter(|it| it.says(words) && !it.says(not)).filter_map(
+                    |clue| {
+                        // controller-runtime's flags give a folder and two names.
+                        let is_name = clue.says(&["name"])
+                            && !clue.says(&["secret"])
+                            && clue.value.contains('.');
+                        let path = |mount: &Mount| {
+                            if is_name {
+                                format!("{}/{}", mount.path, clue.value)
+                            } else {
+                                clue.value.clone()
+                            }
+                        };
+                        Some((
+                            mounts().find_map(|mount| mount.key_at(&path(mount)))?,
+                            clue.name.clone(),
+                        ))
+                    },
+                ))
+            };
+            let (cert, key) = (key(CERT, &["key"])?, key(&["key"], &[])?);
+            Some(([cert.0, key.0], format!("{} and {} point at them", cert.1, key.1)))
+        };
+        let by_items = || {
+            let files =
+                usual_keys(|file| mounts().flat_map(|it| it.items).any(|it| it["path"] == file))?;
+            let key = |file| {
+                Some(
+                    text(&mounts().flat_map(|it| it.items).find(|it| it["path"] == file)?["key"])
+                        .to_owned(),
+                )
+            };
+            Some(([key(files.0)?, key(files.1)?], "the webhook's volume lists them".into()))
+        };
+        let by_content = || {
+            let has = entries(self.object("Secret", secret)?);
+            Some((owned(usual_keys(|key| has.contains(&key))?), "the Secret has them".into()))
+        };
+        let standard =
+            |holds: bool, why: &str| holds.then(|| (owned(("tls.crt", "tls.key")), why.into()));
+        by_setting()
+            .or_else(by_items)
+            .or_else(by_content)
+            .or_else(|| standard(self.issuing(secret).is_some(), "cert-manager writes those"))
+            .or_else(|| self.generated_keys(secret))
+            .or_else(|| {
+                standard(
+                    mounts().any(|it| it.path == CONTROLLER_RUNTIME),
+                    "controller-runtime reads those",
+                )
+            })
+    }
+
+    /// Many charts have a kube-webhook-certgen Job fill the Secret.
+    fn generated_keys(&self, secret: &str) -> Found<[String; 2]> {
+        let jobs = self.stream.objects.iter().filter(|it| it["kind"] == "Job" && self.is_near(it));
+        let mut containers =
+            jobs.flat_map(|job| list(&pod(job)["containers"]).iter().map(move |it| (job, it)));
+        containers.find_map(|(job, container)| {
+            let clues = clues::settings(self.stream, job, container);
+            let flag =
+                |name: &str| clues.iter().find(|it| it.name == name).map(|it| it.value.as_str());
+            (flag("--secret-name") == Some(secret) && flag("--host").is_some()).then(|| {
+                let keys =
+                    [flag("--cert-name").unwrap_or("cert"), flag("--key-name").unwrap_or("key")];
+                (keys.map(Into::into), format!("{} writes those", tree::title(job)))
+            })
+        })
+    }
+
+    /// Says so, and what to do, if the webhook signs its own certificate and stores it nowhere.
+    fn in_memory(&self) -> Option<String> {
+        let makes_it = |clue: &&Clue| {
+            (clue.says(CA)
+                && clue.says(&["secret"])
+                && !clue.says(&["namespace"])
+                && self.likely().is_empty())
+                || (clue.says(&["tls"]) && clue.says(&["auto"]))
+                || (clue.says(CERT) && clue.says(&["provider"]))
+        };
+        let clue = self
+            .clues
+            .iter()
+            .filter(|it| !["", "false"].contains(&it.value.as_str()))
+            .find(makes_it)?;
+        Some(format!(
+            "by its {}, the webhook signs its own certificate and keeps it only in memory, where the proxy cannot get it. Give the webhook a certificate from a Secret first (docs/install.md has the values for cert-manager, istiod and Vault), or put the chart in front of it (docs/survival.md)",
+            clue.name
+        ))
+    }
+
+    fn sign_of_a_ca(&self, secret: &str, by_its_name: bool) -> Option<String> {
+        let names_it = |clue: &&Clue| clue.value == secret && clue.says(CA);
+        let has_leaf_too = self.serving_clues().any(|clue| clue.value == secret);
+        if let Some(clue) = self.clues.iter().find(names_it).filter(|_| !has_leaf_too) {
+            Some(format!("{} names it", clue.name))
+        } else if self.issuing(secret).is_some_and(|it| it["isCA"] == true)
+            && !self.is_issued_for_service(secret)
+        {
+            Some("its Certificate has isCA".into())
+        } else {
+            let last = clues::words(secret).into_iter().rfind(|word| word != "secret");
+            (by_its_name && last.is_some_and(|word| CA.contains(&word.as_str())))
+                .then(|| "by its name; if that is wrong, give --cert-key and --key-key".into())
+        }
+    }
+
+    fn serving_clues(&self) -> impl Iterator<Item = &Clue> {
+        self.clues.iter().filter(|clue| !clue.says(CA) && !clue.says(OTHER))
+    }
+
+    /// The spec of the cert-manager Certificate that fills `secret`.
+    fn issuing(&self, secret: &str) -> Option<&Value> {
+        let certificates =
+            self.stream.objects.iter().filter(|it| it["kind"] == "Certificate" && self.is_near(it));
+        certificates.map(|it| &it["spec"]).find(|spec| spec["secretName"] == secret)
+    }
+
+    fn is_issued_for_service(&self, secret: &str) -> bool {
+        let prefix = format!("{}.", tree::name(self.service));
+        self.issuing(secret).is_some_and(|spec| {
+            list(&spec["dnsNames"]).iter().any(|it| text(it).starts_with(&prefix))
+        })
+    }
+
+    fn object(&self, kind: &str, name: &str) -> Option<&Value> {
+        self.stream
+            .objects
+            .iter()
+            .find(|it| it["kind"] == kind && tree::name(it) == name && self.is_near(it))
+    }
+
+    fn is_near(&self, object: &Value) -> bool {
+        tree::same_namespace(tree::namespace(object), tree::namespace(self.workload))
+    }
+}
+
+/// A Secret's keys.
+pub(super) fn entries(secret: &Value) -> Vec<&str> {
+    let maps = ["data", "stringData"].into_iter().filter_map(|key| secret[key].as_object());
+    maps.flatten().map(|(key, _)| key.as_str()).collect()
+}

@@ -1,0 +1,97 @@
+//! Writes an injection as a Kustomize component, for tools that run no post-renderer.
+
+use std::fs;
+use std::path::Path;
+
+use json_patch::PatchOperation;
+use json_patch::jsonptr::Pointer;
+use serde_json::{Value, json};
+
+use super::stream::to_yaml;
+use super::tree::{self, text};
+use crate::config::KEY;
+use crate::tools::Error;
+
+const HEAD: &str = "# Written by `failopen inject --kustomize`.";
+
+/// `before` and `after` are the stream's objects. Returns a line for the summary.
+pub(super) fn write(folder: &Path, before: &[Value], after: &[Value]) -> Result<String, Error> {
+    let index = folder.join("kustomization.yaml");
+    if fs::read_to_string(&index).is_ok_and(|text| !text.starts_with(HEAD)) {
+        return Err(format!(
+            "--kustomize: {} is not from inject; name a new folder",
+            index.display()
+        )
+        .into());
+    }
+    let mut component =
+        json!({"apiVersion": "kustomize.config.k8s.io/v1alpha1", "kind": "Component"});
+    let (mut files, mut resources) = (Vec::new(), String::new());
+    for added in &after[before.len()..] {
+        if added["kind"] == "ConfigMap" {
+            // A hashed name would roll the pods on every edit, and the proxy reloads live.
+            let options = json!({"disableNameSuffixHash": true, "annotations": added["metadata"]["annotations"]});
+            let mut generator =
+                json!({"name": tree::name(added), "files": [KEY], "options": options});
+            tree::restore(&mut generator, "namespace", &added["metadata"]["namespace"]);
+            component["configMapGenerator"] = json!([generator]);
+            files.push((KEY, text(&added["data"][KEY]).to_owned()));
+        } else {
+            resources += &format!("---\n{}", to_yaml(added)?);
+        }
+    }
+    if !resources.is_empty() {
+        component["resources"] = json!(["resources.yaml"]);
+        files.push(("resources.yaml", resources));
+    }
+    for (old, new) in before.iter().zip(after).filter(|(old, new)| old != new) {
+        let mut target = json!({"kind": old["kind"], "name": regex::escape(tree::name(old))});
+        tree::restore(&mut target, "namespace", &old["metadata"]["namespace"]);
+        let lines: String = operations(old, new).iter().map(|it| format!("- {it}\n")).collect();
+        tree::push(&mut component, "patches", json!({"target": target, "patch": lines}));
+    }
+    let advice = "Your rules are in config.yaml, which it keeps.\n# Run it again when the webhook's manifests change. If a `test` below fails, they have.";
+    files.push(("kustomization.yaml", format!("{HEAD} {advice}\n{}", to_yaml(&component)?)));
+    let written = fs::create_dir_all(folder).and_then(|()| {
+        files.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))
+    });
+    written.map_err(|error| {
+        format!("--kustomize: {}: {error}; name a folder that can be written", folder.display())
+    })?;
+    Ok(format!(
+        "wrote {}; list it under `components` in your kustomization, and keep your rules in its {KEY}",
+        folder.display()
+    ))
+}
+
+/// A JSON Patch that first tests what it relies on, so that it fails on manifests that have changed
+/// and does not edit the wrong container.
+fn operations(old: &Value, new: &Value) -> Vec<Value> {
+    // Kustomize keeps annotations of its own on each object, so that map is there and must stay.
+    let mut old = old.clone();
+    if old["metadata"]["annotations"].is_null() && new["metadata"]["annotations"].is_object() {
+        *tree::slot(&mut old, &["metadata", "annotations"]) = json!({});
+    }
+    let (changes, mut tests) = (json_patch::diff(&old, new).0, Vec::new());
+    let mut test = |path: String, value: &Value| {
+        let test = json!({"op": "test", "path": path, "value": value});
+        if !tests.contains(&test) {
+            tests.push(test);
+        }
+    };
+    for change in &changes {
+        let is_in = |path: &Pointer| old.pointer(path.as_str());
+        for element in std::iter::successors(change.path().parent(), |it| it.parent()) {
+            let is_listed = element.parent().and_then(is_in).is_some_and(Value::is_array);
+            let keys = ["name", "containerPort", "port"].into_iter().filter(|_| is_listed);
+            for (key, value) in keys.filter_map(|key| Some((key, is_in(element)?.get(key)?))) {
+                test(format!("{element}/{key}"), value);
+            }
+        }
+        let is_appended = change.path().parent().and_then(is_in).is_some_and(Value::is_array);
+        if !(is_appended && matches!(change, PatchOperation::Add(_))) {
+            test(change.path().to_string(), is_in(change.path()).unwrap_or(&Value::Null));
+        }
+    }
+    tests.into_iter().chain(changes.iter().map(|change| json!(change))).collect()
+}

@@ -1,0 +1,154 @@
+//! Reads an injection's input from a cluster.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::stream::Stream;
+use super::tree::{self, WORKLOADS, list, text, title};
+use super::{Args, certificate, discover, remove};
+use crate::cluster::Inventory;
+use crate::config::address::is_object_name;
+
+const CONFIGURATIONS: &str = "apis/admissionregistration.k8s.io/v1";
+const RBAC: &str = "apis/rbac.authorization.k8s.io/v1";
+
+/// All that an injection looks at or changes in the webhook's namespace, but for its Secret.
+const NEARBY: [(&str, &str, &str); 12] = [
+    ("api/v1", "Service", "services"),
+    ("api/v1", "ServiceAccount", "serviceaccounts"),
+    ("api/v1", "ConfigMap", "configmaps"),
+    ("apis/apps/v1", "Deployment", "deployments"),
+    ("apis/apps/v1", "StatefulSet", "statefulsets"),
+    ("apis/apps/v1", "DaemonSet", "daemonsets"),
+    ("apis/autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers"),
+    ("apis/networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
+    ("apis/policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
+    ("apis/monitoring.coreos.com/v1", "PodMonitor", "podmonitors"),
+    ("apis/cert-manager.io/v1", "Certificate", "certificates"),
+    ("api/v1", "ResourceQuota", "resourcequotas"),
+];
+
+/// The stream, and the reference of the Service that `webhook` stands for.
+pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String), String> {
+    let cluster = &Inventory::connect(&args.access).await?;
+    let mut objects = Vec::new();
+    for kind in tree::CONFIGURATIONS {
+        objects.extend(
+            all(cluster, (CONFIGURATIONS, kind, &format!("{}s", kind.to_lowercase())), "").await?,
+        );
+    }
+    let reference = service(&objects, webhook, args)?;
+    let namespace = reference.split('/').next().unwrap_or_default();
+    for kind in NEARBY {
+        objects.extend(all(cluster, kind, namespace).await?);
+    }
+    // Of these, only what an earlier injection added.
+    if objects.iter().any(|it| remove::is_marked(it, &reference)) {
+        for (kind, namespace) in [
+            ("Role", namespace),
+            ("RoleBinding", namespace),
+            ("ClusterRole", ""),
+            ("ClusterRoleBinding", ""),
+        ] {
+            let found =
+                all(cluster, (RBAC, kind, &format!("{}s", kind.to_lowercase())), namespace).await?;
+            objects.extend(found.into_iter().filter(|it| remove::is_marked(it, &reference)));
+        }
+    }
+    let args = Args { service: Some(reference.clone()), ..args.clone() };
+    if let Some(name) = secret_name(&objects, &args, &reference).filter(|_| !args.remove) {
+        let secret: Option<Value> =
+            cluster.get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}")).await?;
+        objects.extend(secret);
+    }
+    objects.iter_mut().for_each(tree::drop_server_fields);
+    Ok((Stream::of_changes(objects), reference))
+}
+
+/// A warning for each changed workload that something else keeps in shape.
+pub(super) fn owners(before: &[Value], after: &[Value]) -> Vec<String> {
+    let warning = |object: &Value| {
+        let (labels, annotations) =
+            (&object["metadata"]["labels"], &object["metadata"]["annotations"]);
+        let owner = &object["metadata"]["ownerReferences"][0];
+        let why = if let Some(release) = annotations["meta.helm.sh/release-name"].as_str() {
+            format!(
+                "belongs to the Helm release {release}, whose next `helm upgrade` will fail or undo this; use inject as Helm's post-renderer"
+            )
+        } else if !annotations["argocd.argoproj.io/tracking-id"].is_null()
+            || !labels["kustomize.toolkit.fluxcd.io/name"].is_null()
+        {
+            "is synced from Git, which will undo this; commit the output of --kustomize".into()
+        } else {
+            format!(
+                "is owned by {}/{}, which may undo this; put the chart in front of it",
+                owner["kind"].as_str()?,
+                text(&owner["name"])
+            )
+        };
+        Some(format!("warning: {} {why}", title(object)))
+    };
+    let changed = before.iter().zip(after).filter(|(old, new)| old != new).map(|(old, _)| old);
+    changed.filter(|it| WORKLOADS.contains(&text(&it["kind"]))).filter_map(warning).collect()
+}
+
+/// A list's items lack their kind.
+async fn all(
+    cluster: &Inventory,
+    (group, kind, resource): (&str, &str, &str),
+    namespace: &str,
+) -> Result<Vec<Value>, String> {
+    let scope =
+        if namespace.is_empty() { String::new() } else { format!("/namespaces/{namespace}") };
+    let items: Vec<Value> = cluster.list(&format!("/{group}{scope}/{resource}")).await?;
+    let typed = |item: Value| {
+        let mut object = json!({"apiVersion": group.split_once('/').map(|it| it.1), "kind": kind});
+        object.as_object_mut()?.extend(item.as_object()?.clone());
+        Some(object)
+    };
+    Ok(items.into_iter().filter_map(typed).collect())
+}
+
+fn service(configurations: &[Value], webhook: &str, args: &Args) -> Result<String, String> {
+    let is_it = |it: &&Value| tree::name(it) == webhook || title(it).eq_ignore_ascii_case(webhook);
+    if !configurations.iter().any(|it| is_it(&it)) {
+        return match webhook.split_once('/') {
+            Some((namespace, name)) if is_object_name(namespace) && is_object_name(name) => {
+                Ok(webhook.into())
+            }
+            _ => Err(format!(
+                "there is no webhook configuration named {webhook}; name one, or a Service as NAMESPACE/NAME"
+            )),
+        };
+    }
+    let webhooks = configurations.iter().filter(is_it).flat_map(|it| list(&it["webhooks"]));
+    let services: BTreeSet<String> = webhooks
+        .map(|it| &it["clientConfig"]["service"])
+        .filter_map(|it| Some(format!("{}/{}", it["namespace"].as_str()?, it["name"].as_str()?)))
+        .filter(|it| args.service.as_ref().is_none_or(|wanted| discover::is_named(it, wanted)))
+        .collect();
+    match &Vec::from_iter(services)[..] {
+        [only] => Ok(only.clone()),
+        [] => Err(format!(
+            "{webhook} calls no such Service; if it calls a URL, put the chart in front of that"
+        )),
+        several => {
+            Err(format!("{webhook} calls {}; give one of those in its place", several.join(", ")))
+        }
+    }
+}
+
+/// Only the one Secret is read. If it cannot be told which, the injection itself will say why.
+fn secret_name(objects: &[Value], args: &Args, reference: &str) -> Option<String> {
+    let mut stream = Stream::of_changes(objects.to_vec());
+    let earlier =
+        objects.iter().filter(|it| remove::is_marked(it, reference)).filter_map(tree::record);
+    let args = earlier
+        .filter(|it| it["flags"].is_object())
+        .fold(args.clone(), |args, it| args.over(&it["flags"]));
+    remove::all(&mut stream, Some(reference)).ok()?;
+    let service = &stream.objects[discover::service(&stream, &args).ok()?];
+    let target = discover::target(&stream, service, &args).ok()?;
+    Some(certificate::find(&stream, &target, service, &args).ok()?.secret)
+}

@@ -1,0 +1,128 @@
+//! Refuses an injection that the stream shows cannot work.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::Value;
+
+use super::certificate::{Certificate, entries};
+use super::discover::{self, Target};
+use super::stream::Stream;
+use super::tree::{self, pod, text};
+use super::{Args, clues};
+use crate::config::Config;
+use crate::net::tls::{Pair, Trust};
+use crate::tools::fit::{self, Entry, MUTATE_ON_VALIDATING};
+
+/// Checks the pair as the apiserver will, if the Secret is in the stream and has been filled.
+pub(super) fn pair(
+    stream: &Stream,
+    service: &Value,
+    certificate: &Certificate,
+    args: &Args,
+) -> Result<(), String> {
+    let name = &certificate.secret;
+    let is_it = |it: &&Value| {
+        it["kind"] == "Secret"
+            && tree::name(it) == name
+            && tree::same_namespace(tree::namespace(it), tree::namespace(service))
+    };
+    let secret = stream.objects.iter().find(is_it).unwrap_or(&Value::Null);
+    let content = |key: &str| match secret["stringData"][key].as_str() {
+        Some(text) => text.as_bytes().to_vec(),
+        None => STANDARD.decode(text(&secret["data"][key])).unwrap_or_default(),
+    };
+    let has = entries(secret);
+    if has.iter().all(|key| content(key).is_empty()) {
+        return match args.from_cluster {
+            Some(_) => Err(format!(
+                "Secret/{name} does not exist or is empty; name the one with the webhook's certificate with --secret"
+            )),
+            None => Ok(()),
+        };
+    }
+    let keys = certificate.keys.clone().unwrap_or(["tls.crt", "tls.key"].map(Into::into));
+    if let Some(missing) = keys.iter().find(|key| !has.contains(&key.as_str())) {
+        return Err(format!(
+            "Secret/{name} has no key {missing} (it has {}); name the pair with --cert-key and --key-key",
+            has.join(", ")
+        ));
+    }
+    let [cert, key] = keys.each_ref().map(|key| content(key));
+    // A chart may ship a placeholder for its webhook to replace.
+    if args.from_cluster.is_none() && !String::from_utf8_lossy(&cert).contains("-----BEGIN") {
+        return Ok(());
+    }
+    let it = format!("Secret/{name} ({})", keys.join(", "));
+    let chain = Pair::from_pem(&cert, &key).map_err(|error| format!("{it}: {error}"))?.chain;
+    for webhook in discover::webhooks(stream, service) {
+        let (client, called) = (&webhook["clientConfig"], &webhook["clientConfig"]["service"]);
+        let host = format!("{}.{}.svc", text(&called["name"]), text(&called["namespace"]));
+        chain
+            .check_name(host.try_into().ok().as_ref())
+            .map_err(|error| format!("{it}: {error}, with --secret"))?;
+        let trust = STANDARD
+            .decode(text(&client["caBundle"]))
+            .ok()
+            .and_then(|pem| Trust::from_pem(&pem).ok());
+        if trust.is_some_and(|trust| !trust.accepts(&chain)) {
+            return Err(format!(
+                "the caBundle of {} does not trust the certificate in {it}, or that has expired; name the right Secret with --secret, or renew it",
+                text(&webhook["name"])
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The proxy ends the apiserver's connection, so it needs a certificate of its own to go on.
+pub(super) fn client_certificate(
+    stream: &Stream,
+    target: &Target,
+    config: &Config,
+    args: &Args,
+) -> Result<(), String> {
+    let workload = &stream.objects[target.workload];
+    let clues = clues::settings(stream, workload, &pod(workload)["containers"][target.container]);
+    let asks = |it: &&clues::Clue| {
+        it.says(&["client"])
+            && it.says(&["ca"])
+            && !it.says(&["requestheader", "metrics", "etcd", "kubelet"])
+            && !it.value.is_empty()
+    };
+    match clues.iter().find(asks) {
+        Some(clue)
+            if config.upstream.client_cert_file.is_none() && args.client_secret.is_none() =>
+        {
+            Err(format!(
+                "by its {}, the webhook wants a client certificate, which the proxy lacks. Name a Secret that has one (tls.crt, tls.key) and the callers' CA (ca.crt) with --client-secret, or give --client-secret=none if it works without",
+                clue.name
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Returns warnings.
+pub(super) fn rules(
+    stream: &Stream,
+    service: &Value,
+    config: &Config,
+) -> Result<Vec<String>, String> {
+    let mut warnings = Vec::new();
+    for (configuration, webhook) in discover::callers(stream, service) {
+        let entry = Entry {
+            path: webhook["clientConfig"]["service"]["path"].as_str(),
+            timeout_seconds: webhook["timeoutSeconds"].as_u64(),
+            is_mutating: configuration["kind"] == "MutatingWebhookConfiguration",
+        };
+        for misfit in fit::misfits(config, &entry) {
+            let line =
+                format!("webhook {}: {}; {}", text(&webhook["name"]), misfit.problem, misfit.fix);
+            if misfit.check == MUTATE_ON_VALIDATING {
+                return Err(format!("--config: {line}"));
+            }
+            warnings.push(format!("warning: {line}"));
+        }
+    }
+    Ok(warnings)
+}
