@@ -91,6 +91,12 @@ impl Endpoint {
                 None => Box::pin(self.connect(outgoing.stop)).await?,
             };
             let called = connection.exchange(outgoing, &self.authority).await;
+            if let Some((local, failed)) = self.local.as_ref().zip(called.as_ref().err())
+                && failed.failure.is_mismatch()
+            {
+                // So that it is checked, and the proxy leaves its Service.
+                local.note_disconnected();
+            }
             match called.as_ref().map_err(|failed| &failed.failure) {
                 Err(Failure::Stopped(_)) if connection.was_silent() => return called,
                 Err(Failure::Http(_))

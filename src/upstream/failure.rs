@@ -158,12 +158,16 @@ impl Failure {
 
     /// Whether the webhook is there, and it and the proxy cannot agree on TLS or on a protocol.
     pub(super) fn is_mismatch(&self) -> bool {
-        matches!(self, Self::Http2Only) || (self.tls_error().is_some() && self.may_be_ours())
+        // Go says that it does not know the name when it has lost its certificate, which is an outage.
+        let no_certificate = rustls::Error::AlertReceived(AlertDescription::UnrecognisedName);
+        matches!(self, Self::Http2Only)
+            || (self.tls_error().is_some_and(|it| *it != no_certificate) && self.may_be_ours())
     }
 
-    /// What to do about a mismatch.
+    /// What to do about a failed handshake.
     pub(super) fn remedy(&self) -> &'static str {
         match self.tls_error() {
+            _ if !self.is_mismatch() => "check that the webhook serves TLS on that port",
             None | Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
                 "let the webhook serve HTTP/1.1"
             }

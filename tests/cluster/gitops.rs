@@ -52,6 +52,8 @@ fn a_component_builds_the_same_objects_as_the_pipe_and_fails_on_other_manifests(
                 "      containers:\n        - {name: new, ports: [{name: a}]}\n",
             );
             build(folder.path(), &changed).fails_with("test");
+            build(folder.path(), &manifests.replace("serving-cert,", "renamed,"))
+                .fails_with("secretName");
         }
     }
 }
@@ -94,7 +96,10 @@ async fn rules_in_a_file_survive_upgrades_and_an_edit_in_the_cluster_is_warned_o
     let four = format!("helm4 upgrade hook chart -n helm --post-renderer failopen {rules}");
     let apply = "failopen inject --config rules.yaml chart/templates/all.yaml | kubectl apply -f -";
     shell(&format!("helm4 plugin install '{}'", project("deploy/helm-plugin")));
-    for command in [&three, &three, &four, &four, apply, apply] {
+    shell(&three);
+    failopen(&["inject", "--remove", "--from-cluster", "helm"], "")
+        .fails_with("was not injected by a plain");
+    for command in [&three, &four, &four, apply, apply] {
         shell(command);
         assert!(
             site.kubectl("get configmap webhook-failopen -o jsonpath={.data}")

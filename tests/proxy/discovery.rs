@@ -125,6 +125,14 @@ fn a_secret_that_the_webhook_does_not_mount_is_watched_with_the_bundle_that_trus
         assert_eq!(config(&injected)["tls"], tls);
         assert_eq!(find(&injected, "Role")["rules"][0]["resourceNames"], json!(["webhook-certs"]));
         assert!(!injected.contains("failopen-tls"));
+        inject("--standby --secret other", &injected)
+            .fails_with("tls.secret.name: it overrules the flag");
+    }
+    let account = "---\n{kind: ServiceAccount, metadata: {name: default}, automountServiceAccountToken: false}";
+    for (flags, more) in [("--mount-secret", ""), ("", account)] {
+        let injected =
+            inject(&format!("--secret webhook-certs {flags}"), &(manifests.clone() + more)).ok();
+        assert_eq!(mounted(&injected), "webhook-certs tls.crt tls.key");
     }
 }
 
@@ -157,6 +165,12 @@ fn what_cannot_work_is_refused_with_the_way_out() {
             "--ca-secret-name names it",
         ),
         ("--secret mesh-ca-secret", with_args(&[], &[]), "holds a CA"),
+        ("--client-secret webhook-ca", with_args(&[], &[]), "holds a CA"),
+        (
+            "--service webhook",
+            holding(&ca.issue("other")).replace("ValidatingWebhook", "Other"),
+            "is not for webhook.policy.svc",
+        ),
         ("--cert-key ca.crt --key-key ca.key", with_args(&[], &[]), "is a CA's"),
         ("", unrelated, "mounts no Secret with a certificate"),
         (
@@ -209,6 +223,8 @@ fn the_pod_fits_openshift_quotas_registries_and_meshes() {
         sidecar("--resources requests.cpu=50m,limits.cpu=0.5", &limited)["resources"],
         resources
     );
+    let raised = sidecar("--resources requests.cpu=1500m,requests.memory=1Gi", &limited);
+    assert_eq!(raised["resources"]["limits"], json!({"memory": "1Gi", "cpu": "1500m"}));
     assert_eq!(inject("--resources cpu=1", &limited).code, Some(2));
 
     let account = json!({"kind": "ServiceAccount", "metadata": {"name": "default"}, "imagePullSecrets": [{"name": "theirs"}]});

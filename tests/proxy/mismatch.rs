@@ -79,6 +79,15 @@ async fn nor_is_one_that_speaks_only_http_2() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_port_that_has_never_completed_a_handshake_is_not_the_webhook() {
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let proxy = Plan::new(NAME).spawn(&format!("https://{}", silent.local_addr().unwrap()), RULES);
+    until_unready_for(&proxy, "serves TLS on that port").await;
+    let plain = format!("https://{}", proxy.admin);
+    assert_unusable(&Plan::new(NAME).spawn(&plain, RULES), "serves TLS on that port").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_webhook_that_binds_only_the_pods_address_is_reached() {
     // To the proxy, the webhook's 127.0.0.1 is the pod's address and 127.0.0.2 is loopback.
     let (webhook, mut plan) = (Webhook::start(None), Plan::new(NAME));

@@ -93,7 +93,10 @@ fn inject(
         (&certificate, &Vec::from_iter(trusted_by)),
         args,
     )?;
-    verify::client_certificate(stream, &target, &config, args)?;
+    // A proxy that is running already has shown whether it needs one.
+    if tree::mark(&before[target.workload]).is_none() {
+        verify::client_certificate(stream, &target, &config, args)?;
+    }
     let misfits = verify::rules(stream, &service, &config)?;
     // The webhook reads that Secret itself, so this grants the pod little that it lacks.
     let args = &Args { rbac: args.rbac || certificate.is_read_through_api, ..args.clone() };
@@ -126,11 +129,8 @@ fn inject(
     let mut added = vec![
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {KEY: text}}),
     ];
-    let called_in = discover::webhooks(stream, &service).find_map(|webhook| {
-        webhook["clientConfig"]["service"]["namespace"].as_str().map(String::from)
-    });
-    let namespace = Some(tree::namespace(&workload)).filter(|name| !name.is_empty());
-    let namespace = namespace.or(args.namespace.as_deref()).or(called_in.as_deref());
+    let namespace = discover::namespace_of(stream, &service, &workload, args);
+    let namespace = namespace.as_deref();
     if args.rbac {
         added.extend(rbac::objects(
             &rbac::grants(&config),

@@ -59,6 +59,6 @@ fn can_empty(workload: &Value) -> bool {
                 || unavailable.as_u64() >= Some(replicas.max(1))
         }
         "StatefulSet" => replicas == 1,
-        _ => false,
+        _ => spec["updateStrategy"]["rollingUpdate"]["maxSurge"].as_u64().is_none_or(|it| it == 0),
     }
 }

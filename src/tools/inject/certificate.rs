@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::Args;
 use super::clues::{self, Clue, Mount};
-use super::discover::Target;
+use super::discover::{self, Target};
 use super::stream::Stream;
 use super::tree::{self, list, pod, text};
 use crate::config::address::is_object_name;
@@ -70,8 +70,33 @@ pub(super) fn find(
         ));
     }
     let is_mounted = evidence.mounts.iter().any(|mount| mount.secret == secret);
-    let is_read_through_api = !is_mounted && pod(workload)["automountServiceAccountToken"] != false;
+    let has_token = match &pod(workload)["automountServiceAccountToken"] {
+        Value::Null => discover::account(stream, workload)
+            .is_none_or(|it| it["automountServiceAccountToken"] != false),
+        own => *own != false,
+    };
+    let can_watch = has_token && discover::namespace_of(stream, service, workload, args).is_some();
+    let is_read_through_api = !is_mounted && can_watch && !args.mount_secret;
     let mut reasons = vec![format!("certificate: Secret/{secret}, because {why}")];
+    if is_read_through_api {
+        let account = discover::account_name(pod(workload));
+        let (level, who) = match account {
+            "default" => ("warning", ", and so every pod that names no account,"),
+            _ => ("certificate", ""),
+        };
+        reasons.push(format!("{level}: the webhook does not mount it, so the proxy watches it. ServiceAccount/{account}{who} may read all of that Secret, as may a standby's; --mount-secret mounts the pair instead"));
+    } else if !(is_mounted || args.mount_secret || args.watch_secret) {
+        reasons.push("warning: the webhook does not mount it, so the proxy's mount may lag a new CA by 90 s. To watch it instead, the pod needs a token, and inject a --namespace".into());
+    }
+    if let Some(name) = args.client_secret()
+        && let Some(sign) = evidence
+            .sign_of_a_ca(name, false)
+            .or(is_named_as_a_ca(name).then(|| "by its name".into()))
+    {
+        return Err(format!(
+            "--client-secret: Secret/{name} holds a CA, whose key must not be mounted ({sign}); name one with a client certificate from that CA"
+        ));
+    }
 
     let found = evidence.keys(&secret);
     let keys = match (found, [&args.cert_key, &args.key_key]) {
@@ -100,6 +125,11 @@ pub(super) fn find(
         reasons.push(format!("warning: the webhook seems to make its own certificate, so the caBundle must trust the one in Secret/{secret} too; if it does not, every call fails"));
     }
     Ok(Certificate { secret, keys, is_read_through_api, reasons })
+}
+
+fn is_named_as_a_ca(secret: &str) -> bool {
+    let last = clues::words(secret).into_iter().rfind(|word| word != "secret");
+    last.is_some_and(|word| CA.contains(&word.as_str()))
 }
 
 fn has_word(name: &str, any: &[&str]) -> bool {
@@ -291,8 +321,7 @@ impl Evidence<'_> {
         {
             Some("its Certificate has isCA".into())
         } else {
-            let last = clues::words(secret).into_iter().rfind(|word| word != "secret");
-            (by_its_name && last.is_some_and(|word| CA.contains(&word.as_str())))
+            (by_its_name && is_named_as_a_ca(secret))
                 .then(|| "by its name; if that is wrong, give --cert-key and --key-key".into())
         }
     }

@@ -7,8 +7,9 @@ use json_patch::PatchOperation;
 use json_patch::jsonptr::Pointer;
 use serde_json::{Value, json};
 
+use super::sidecar::TLS_VOLUME;
 use super::stream::to_yaml;
-use super::tree::{self, text};
+use super::tree::{self, list, pod, text};
 use crate::config::KEY;
 use crate::tools::Error;
 
@@ -79,6 +80,14 @@ fn operations(old: &Value, new: &Value) -> Vec<Value> {
             tests.push(test);
         }
     };
+    // The proxy names the webhook's Secret too, so it must hear of a new name.
+    let ours = list(&pod(new)["volumes"]).iter().find(|it| it["name"] == TLS_VOLUME);
+    for (index, volume) in list(&pod(&old)["volumes"]).iter().enumerate() {
+        let name = &volume["secret"]["secretName"];
+        if ours.is_some_and(|ours| ours["secret"]["secretName"] == *name) {
+            test(format!("/spec/template/spec/volumes/{index}/secret/secretName"), name);
+        }
+    }
     for change in &changes {
         let is_in = |path: &Pointer| old.pointer(path.as_str());
         for element in std::iter::successors(change.path().parent(), |it| it.parent()) {

@@ -180,6 +180,20 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
     })
 }
 
+/// The namespace that `workload` will be in, if anything says.
+pub(super) fn namespace_of(
+    stream: &Stream,
+    service: &Value,
+    workload: &Value,
+    args: &Args,
+) -> Option<String> {
+    let called_in = || {
+        webhooks(stream, service).find_map(|it| it["clientConfig"]["service"]["namespace"].as_str())
+    };
+    let own = Some(namespace(workload)).filter(|name| !name.is_empty());
+    own.or(args.namespace.as_deref()).or_else(called_in).map(Into::into)
+}
+
 /// The ServiceAccount of a workload's pods, if it is in the stream.
 pub(super) fn account<'a>(stream: &'a Stream, workload: &Value) -> Option<&'a Value> {
     let mut accounts =

@@ -62,7 +62,30 @@ pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String),
             cluster.get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}")).await?;
         objects.extend(secret);
     }
-    objects.iter_mut().for_each(tree::drop_server_fields);
+    let has_sidecar =
+        |it: &&Value| remove::is_marked(it, &reference) && WORKLOADS.contains(&text(&it["kind"]));
+    if let Some(workload) = objects
+        .iter()
+        .filter(has_sidecar)
+        .find(|it| args.remove && tree::mark(&last_applied(it)).is_none())
+    {
+        return Err(format!(
+            "{} was not injected by a plain `kubectl apply`, so one cannot take the proxy out; remove it where it was added, such as from Helm's post-renderer",
+            title(workload)
+        ));
+    }
+    let scalers = objects.iter().filter(|it| it["kind"] == "HorizontalPodAutoscaler");
+    let scaled: Vec<Value> = scalers.map(|it| it["spec"]["scaleTargetRef"].clone()).collect();
+    for object in &mut objects {
+        // Once applied, a count that its manifest leaves out would be reset by that manifest's next apply.
+        let is_scaled = scaled
+            .iter()
+            .any(|it| it["kind"] == object["kind"] && it["name"] == tree::name(object));
+        if is_scaled && last_applied(object)["spec"]["replicas"].is_null() {
+            tree::restore(tree::slot(object, &["spec"]), "replicas", &Value::Null);
+        }
+        tree::drop_server_fields(object);
+    }
     Ok((Stream::of_changes(objects), reference))
 }
 
@@ -91,6 +114,12 @@ pub(super) fn owners(before: &[Value], after: &[Value]) -> Vec<String> {
     };
     let changed = before.iter().zip(after).filter(|(old, new)| old != new).map(|(old, _)| old);
     changed.filter(|it| WORKLOADS.contains(&text(&it["kind"]))).filter_map(warning).collect()
+}
+
+/// `kubectl apply` removes only the fields that it finds here.
+fn last_applied(object: &Value) -> Value {
+    serde_json::from_str(text(&object["metadata"]["annotations"][tree::LAST_APPLIED]))
+        .unwrap_or_default()
 }
 
 /// A list's items lack their kind.

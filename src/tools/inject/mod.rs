@@ -30,6 +30,7 @@ use self::stream::Stream;
 use super::Error;
 use crate::cluster::Access;
 use crate::config::KEY;
+use crate::config::address::HostName;
 
 /// On each object that `inject` changed or added. It holds what `--remove` needs.
 const MARK: &str = "failopen/injected";
@@ -81,8 +82,11 @@ pub(crate) struct Args {
     /// Read the Secret through the API instead of mounting it [default: if the webhook does]
     #[arg(long)]
     watch_secret: bool,
+    /// Mount the Secret's pair, even if the webhook does not
+    #[arg(long, conflicts_with = "watch_secret")]
+    mount_secret: bool,
     /// The name that the certificate must be for [default: SERVICE.NAMESPACE.svc]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = |text: &str| text.parse::<HostName>().map(|_| text.to_owned()))]
     server_name: Option<String>,
     /// For a webhook that requires a client certificate: a Secret with one (tls.crt, tls.key) and
     /// the callers' CA (ca.crt), or `none`

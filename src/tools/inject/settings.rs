@@ -66,7 +66,23 @@ pub(super) fn for_pod(
         Some((name, bytes)) => given(name, bytes, generated)?,
     };
     let (url, defaults) = (&config.upstream.url, crate::config::Tls::default());
-    let fix = |field: &str, remedy: String| Err(format!("--config: {field}: {remedy}").into());
+    let file = own.map_or("--config", |(name, _)| name);
+    let fix = |field: &str, remedy: String| Err(format!("{file}: {field}: {remedy}").into());
+    if let Some(watched) = &config.tls.secret {
+        let name = Some(watched.name.clone());
+        for (field, written, given) in [
+            ("name", &name, &args.secret),
+            ("certKey", &watched.cert_key, &args.cert_key),
+            ("keyKey", &watched.key_key, &args.key_key),
+        ] {
+            if let Some(given) = given.as_ref().filter(|given| written.as_ref() != Some(given)) {
+                return fix(
+                    &format!("tls.secret.{field}"),
+                    format!("it overrules the flag, which says {given}; change it or remove it"),
+                );
+            }
+        }
+    }
     for (field, address) in [("listen", config.listen), ("admin", config.admin)] {
         if address.port == 0 || !is_free(&address.port) {
             return fix(field, format!("the pod cannot use port {}; choose another", address.port));

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::certificate::Certificate;
 use super::tree::{list, slot};
 use super::{Args, NAME};
+use crate::config::value::Size;
 use crate::config::{Config, KEY};
 
 pub(super) const CONFIG_VOLUME: &str = "failopen-config";
@@ -34,6 +35,14 @@ pub(super) fn resource(entry: &str) -> Result<String, &'static str> {
         r"^(requests|limits)\.(cpu|memory|ephemeral-storage)=[0-9]+(\.[0-9]+)?(m|k|Ki|[MGT]i?)?$";
     let is_valid = regex::Regex::new(pattern).is_ok_and(|regex| regex.is_match(entry));
     is_valid.then(|| entry.into()).ok_or("write it like requests.cpu=50m or limits.memory=512Mi")
+}
+
+/// A quantity in thousandths.
+fn amount(quantity: &Value) -> Option<f64> {
+    let text = quantity.as_str()?;
+    let whole = || text.parse().ok().or(text.parse().ok().map(|Size(bytes)| bytes as f64));
+    text.strip_suffix('m')
+        .map_or_else(|| Some(1000.0 * whole()?), |thousandths| thousandths.parse().ok())
 }
 
 /// Whether the pod's authors have had to give every container a CPU limit, or a quota asks for it.
@@ -100,6 +109,14 @@ impl Proxy<'_> {
             if let Some((key, quantity)) = entry.split_once('=') {
                 *slot(&mut container["resources"], &key.split('.').collect::<Vec<_>>()) =
                     json!(quantity);
+            }
+        }
+        // The apiserver refuses a request above its limit.
+        for key in ["cpu", "memory"] {
+            let [request, limit] =
+                ["requests", "limits"].map(|kind| container["resources"][kind][key].clone());
+            if amount(&limit).is_some_and(|limit| amount(&request) > Some(limit)) {
+                container["resources"]["limits"][key] = request;
             }
         }
         // Otherwise the image's user stands. OpenShift refuses a pod that fixes one.

@@ -11,6 +11,8 @@ pub(super) const WORKLOADS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet
 pub(super) const CONFIGURATIONS: [&str; 2] =
     ["ValidatingWebhookConfiguration", "MutatingWebhookConfiguration"];
 
+pub(super) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
 pub(super) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
@@ -123,10 +125,7 @@ pub(super) fn drop_server_fields(object: &mut Value) {
         restore(metadata, key, &Value::Null);
     }
     if let Some(annotations) = metadata.get_mut("annotations") {
-        for key in [
-            "kubectl.kubernetes.io/last-applied-configuration",
-            "deployment.kubernetes.io/revision",
-        ] {
+        for key in [LAST_APPLIED, "deployment.kubernetes.io/revision"] {
             restore(annotations, key, &Value::Null);
         }
     }

@@ -54,12 +54,21 @@ pub(super) fn pair(
     }
     let it = format!("Secret/{name} ({})", keys.join(", "));
     let chain = Pair::from_pem(&cert, &key).map_err(|error| format!("{it}: {error}"))?.chain;
+    let own =
+        Some(tree::namespace(service)).filter(|it| !it.is_empty()).or(args.namespace.as_deref());
+    let host = args
+        .server_name
+        .clone()
+        .or(own.map(|namespace| format!("{}.{namespace}.svc", tree::name(service))));
+    let check_name = |host: Option<String>| {
+        let name = host.and_then(|host| host.try_into().ok());
+        chain.check_name(name.as_ref()).map_err(|error| format!("{it}: {error}, with --secret"))
+    };
+    check_name(host)?;
     for webhook in discover::webhooks(stream, service) {
         let (client, called) = (&webhook["clientConfig"], &webhook["clientConfig"]["service"]);
         let host = format!("{}.{}.svc", text(&called["name"]), text(&called["namespace"]));
-        chain
-            .check_name(host.try_into().ok().as_ref())
-            .map_err(|error| format!("{it}: {error}, with --secret"))?;
+        check_name(Some(host))?;
         let trust = STANDARD
             .decode(text(&client["caBundle"]))
             .ok()

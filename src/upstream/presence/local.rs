@@ -40,7 +40,8 @@ struct Facts {
     disconnected: Option<Instant>,
     /// The webhook has restarted, or so it seems, since the probe last passed.
     is_held: bool,
-    /// Why the latest handshake shows that no call of this proxy can work.
+    /// Why the latest handshake shows that no call of this proxy can work. Until one has worked, any
+    /// failure does.
     mismatch: Option<String>,
 }
 
@@ -78,7 +79,7 @@ impl Local {
             let greet = async {
                 let Some(handshake) = handshake else { return };
                 let failure = handshake.await.err();
-                let mismatch = failure.as_ref().filter(|it| it.is_mismatch());
+                let mismatch = failure.as_ref().filter(|it| is_first || it.is_mismatch());
                 let mismatch = mismatch.map(|it| format!("{it}; {}", it.remedy()));
                 self.update(|facts| {
                     if let Some(failure) = failure.filter(|_| is_first && !facts.is_listening) {
@@ -93,7 +94,7 @@ impl Local {
                 (State::Up, Some(probe)) => probe.config.period(),
                 (State::Up, None) => Duration::MAX,
                 // The webhook logs each failed handshake.
-                (State::Unreached, _) => 10 * CHECK_EVERY,
+                (State::Unreached, _) => 4 * CHECK_EVERY,
                 _ => CHECK_EVERY,
             };
             let _ = timeout(wait, self.check_now.notified()).await;
