@@ -60,6 +60,8 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
             "ADMIN": f"http://127.0.0.1:{first_admin}",
             "SSL_CERT_FILE": str(stage.folder / "ca.crt"),
             "GODEBUG": "http2client=0",
+            # With thousands of callers, k6's own garbage collection would make answers seem late.
+            "GOGC": "400",
         }
         command = "k6 run --quiet --no-usage-report --address= --summary-export=summary.json"
         # Writing every sample would take the CPU that an overload needs.
