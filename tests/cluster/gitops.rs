@@ -118,7 +118,7 @@ async fn rules_in_a_file_survive_upgrades_and_an_edit_in_the_cluster_is_warned_o
 
 #[tokio::test(flavor = "multi_thread")]
 async fn from_the_cluster_it_checks_the_pair_prints_only_changes_and_can_be_undone() {
-    let mut site = Installation::new("live", 1).await;
+    let mut site = Installation::new("fetched", 1).await;
     site.add_probes();
     site.install(&site.manifests).await;
     let inject = |flags: &str| {
@@ -130,12 +130,12 @@ async fn from_the_cluster_it_checks_the_pair_prints_only_changes_and_can_be_undo
         )
     };
     inject("--from-cluster absent").fails_with("no webhook configuration named absent");
-    inject("--from-cluster live --secret absent").fails_with("Secret/absent does not exist");
+    inject("--from-cluster fetched --secret absent").fails_with("Secret/absent does not exist");
     let other = Ca::new();
-    site.store("other", &other, &other.issue("webhook.live.svc")).await;
-    inject("--from-cluster live --secret other").fails_with("does not trust");
+    site.store("other", &other, &other.issue("webhook.fetched.svc")).await;
+    inject("--from-cluster fetched --secret other").fails_with("does not trust");
 
-    let changes = inject("--from-cluster live/webhook").ok();
+    let changes = inject("--from-cluster fetched/webhook").ok();
     let kinds: Vec<Value> = sorted(&changes).iter().map(|it| it["kind"].clone()).collect();
     assert_eq!(kinds, ["ConfigMap", "Deployment"]);
     assert!(
@@ -146,23 +146,23 @@ async fn from_the_cluster_it_checks_the_pair_prints_only_changes_and_can_be_undo
     );
     site.install(&changes).await;
     apply(&changes);
-    site.install(&inject("--from-cluster live --standby=1").ok()).await;
+    site.install(&inject("--from-cluster fetched --standby=1").ok()).await;
     site.settle("webhook-standby").await;
-    assert!(failopen(&["doctor", "live"], "").ok().contains("behind failopen"));
+    assert!(failopen(&["doctor", "fetched"], "").ok().contains("behind failopen"));
 
     // The proxy stays ready through a hang, and doctor must see past it.
     set_fault(&site.pods("webhook").await[0], "error").await;
-    create("live", "fine-1").await;
-    let report = failopen(&["doctor", "live"], "");
+    create("fetched", "fine-1").await;
+    let report = failopen(&["doctor", "fetched"], "");
     assert!(report.code == Some(1) && report.out.contains("falling-back"), "{}", report.out);
     signal(&site.pods("webhook").await, "STOP");
-    let report = failopen(&["doctor", "live"], "");
+    let report = failopen(&["doctor", "fetched"], "");
     signal(&site.pods("webhook").await, "CONT");
     assert!(report.out.contains("webhook-down"), "{}", report.out);
 
-    apply(&inject("--from-cluster live --remove --prepare").ok());
+    apply(&inject("--from-cluster fetched --remove --prepare").ok());
     site.settle("webhook").await;
-    let removal = inject("--from-cluster live --remove");
-    assert!(removal.err.contains("ClusterRole/live-webhook-standby"), "{}", removal.err);
+    let removal = inject("--from-cluster fetched --remove");
+    assert!(removal.err.contains("ClusterRole/fetched-webhook-standby"), "{}", removal.err);
     assert!(!site.pods("webhook").await[0].to_string().contains("failopen-config"));
 }
