@@ -11,6 +11,11 @@ use crate::config::Limits;
 /// little more than it has sent, and few bytes are copied twice.
 const GROWTH: usize = 8;
 
+/// From this size the allocator gives pages that cost nothing until they are written
+/// (`oversize_threshold` in `.cargo/config.toml`), so such a body gets all of its room at once. The
+/// smaller steps on the way there would stay resident for a moment, beside the body.
+const FRESH_PAGES: usize = 2 << 20;
+
 #[derive(Default)]
 pub(crate) struct Buffers {
     used: AtomicUsize,
@@ -93,7 +98,8 @@ impl Collector {
         match &mut self.store {
             _ if size == chunk.len() && size == self.expected => self.store = Store::Whole(chunk),
             Store::Growing(bytes) => {
-                bytes.reserve_exact(self.charge.bytes - bytes.len());
+                let at_once = if self.expected >= FRESH_PAGES { self.expected } else { 0 };
+                bytes.reserve_exact(self.charge.bytes.max(at_once) - bytes.len());
                 bytes.extend_from_slice(&chunk);
             }
             Store::Whole(start) => self.store = Store::Growing([&start[..], &chunk].concat()),
