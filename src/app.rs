@@ -13,9 +13,11 @@ use tokio_util::sync::CancellationToken;
 use crate::config::address::Listen;
 use crate::config::document::Problem;
 use crate::control::admin::Admin;
+use crate::control::operator;
 pub(crate) use crate::control::reload::Placement;
 use crate::control::reload::Reloader;
 use crate::control::supervisor::Supervisor;
+use crate::net::channel::Channel;
 use crate::net::drain::{self, Drain};
 use crate::net::{Connections, Listener, server};
 use crate::proxy::Proxy;
@@ -110,6 +112,9 @@ fn start(
     };
     let (callers, probes) =
         (bind("listen", snapshot.config.listen)?, bind("admin", snapshot.config.admin)?);
+    // Reviews must be served even if something else has taken the channel's name.
+    let channel = Channel::open(probes.address.port())
+        .inspect_err(|error| log::warn("channel_failed", json!({"error": error.to_string()})));
     log::info(
         "listening",
         json!({"listen": callers.address, "admin": probes.address, "version": env!("CARGO_PKG_VERSION")}),
@@ -128,6 +133,9 @@ fn start(
     supervisor.job("server", serve(proxy.clone(), drain.clone(), callers, descriptors));
     supervisor.task("admin", admin.clone().run(probes, descriptors));
     supervisor.task("presence", follow_webhook(proxy.clone(), admin.callers.clone()));
+    if let (Ok(channel), proxy) = (channel, proxy.clone()) {
+        supervisor.task("channel", channel.run(move |request| operator::answer(&proxy, request)));
+    }
     supervisor.task("tidy", tidy(proxy.clone()));
     supervisor.job("recheck", async move {
         drain.finished.run_until_cancelled(proxy.run_rechecks()).await

@@ -62,3 +62,13 @@ pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
+
+/// Rows as lines, with their cells in columns.
+pub(crate) fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = tabwriter::TabWriter::new(Vec::new());
+    for row in rows {
+        let cells: Vec<_> = row.iter().map(|cell| inert(cell)).collect();
+        let _ = std::io::Write::write_all(&mut table, (cells.join("\t") + "\n").as_bytes());
+    }
+    decode(&table.into_inner().unwrap_or_default()).0.into()
+}

@@ -8,8 +8,12 @@ data:
     upstream:
       url: https://127.0.0.1:9443
     rules:
+      - name: control-plane
+        match: {preset: control-plane}
+        timeout: 1s
+        fallback: allow
       - name: shop
-        match: {namespaces: [shop]}
+        match: {namespaces: [shop], scope: Namespaced}
         timeout: 2s
         fallback:
           action: allow

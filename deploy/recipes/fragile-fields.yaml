@@ -4,6 +4,10 @@ version: 1
 upstream:
   url: https://127.0.0.1:9443
 rules:
+  - name: control-plane
+    match: {preset: control-plane}
+    timeout: 1s
+    fallback: allow
   - name: fragile-fields
     match:
       resources: [databases]

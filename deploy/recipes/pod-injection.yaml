@@ -18,3 +18,7 @@ rules:
       mutate: {labels: {example.com/unchecked: "true"}}
       budget: {allows: 500, per: 1m, outage: 30m}
       recheck: true
+  - name: control-plane
+    match: {preset: control-plane}
+    timeout: 1s
+    fallback: allow

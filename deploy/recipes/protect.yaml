@@ -6,3 +6,7 @@ rules:
   - name: hands-off
     match: {apiGroups: [apps], resources: [deployments]}
     protect: [/spec/paused, /spec/strategy]
+  - name: control-plane
+    match: {preset: control-plane}
+    timeout: 1s
+    fallback: allow

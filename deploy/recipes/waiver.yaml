@@ -4,7 +4,11 @@ upstream:
   url: https://127.0.0.1:9443
 rules:
   - name: batch-restart-policy
-    match: {namespaces: [batch]}
+    match: {namespaces: [batch], scope: Namespaced}
     waive:
       - message: 'spec\.template\.spec\.restartPolicy: Unsupported value: "OnFailure"'
         until: 2099-12-31
+  - name: control-plane
+    match: {preset: control-plane}
+    timeout: 1s
+    fallback: allow

@@ -41,6 +41,8 @@ pub(crate) enum Doubt {
     NotReady,
     #[error("the proxy cannot reach the webhook, which may be healthy")]
     Unreached,
+    #[error("fallback.confirm found no outage, so the failure is this review's own")]
+    Unconfirmed,
     #[error("the proxy failed")]
     ProxyFault,
 }

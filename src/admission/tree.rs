@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 use super::json::{self, Key};
 
 /// Trees are walked recursively, so none is opened deeper than this.
-pub(super) const DEEPEST: usize = 128;
+pub(crate) const DEEPEST: usize = 128;
 
 const MOST_MEMORY: usize = 16 << 20;
 /// In bytes scanned. It takes about a tenth of a second.

@@ -1,18 +1,19 @@
 //! Events as metrics.
 
-use prometheus::{IntCounter, IntCounterVec};
+use prometheus::{Histogram, IntCounter, IntCounterVec};
 
 use super::{Context, Ending, Event, Own, Rechecked};
 use crate::policy::{Action, Cause, Decision, Reason, Rule, Taken};
 use crate::telemetry::metrics::METRICS;
 
-/// One rule's series of `failopen_reviews_total`, looked up once at load.
+/// The series that each of one rule's reviews touches, looked up once at load.
 pub(crate) struct Series {
     allowed: IntCounter,
     denied: IntCounter,
     passed: IntCounter,
     fallback: IntCounter,
     abandoned: IntCounter,
+    duration: Histogram,
 }
 
 impl Series {
@@ -42,7 +43,8 @@ impl Series {
         let [allowed, denied, passed, fallback, abandoned] =
             ["allowed", "denied", "passed", "fallback", "abandoned"]
                 .map(|outcome| zero(&METRICS.reviews, &[outcome]));
-        Self { allowed, denied, passed, fallback, abandoned }
+        let duration = METRICS.review_duration.with_label_values(&[name]);
+        Self { allowed, denied, passed, fallback, abandoned, duration }
     }
 }
 
@@ -58,9 +60,12 @@ pub(super) fn add(event: &Event) {
     }
 }
 
-fn add_review(Context { rule, series, .. }: &Context, ending: &Ending) {
+fn add_review(Context { rule, series, elapsed, .. }: &Context, ending: &Ending) {
     let rule = rule.map_or("", |rule| &rule.name);
     let labels = |decision: &Decision| [rule, decision.action.as_str(), decision.trigger.as_str()];
+    if !matches!(ending, Ending::Shadow(_)) {
+        series.duration.observe(elapsed.as_secs_f64());
+    }
     match ending {
         Ending::Own(Own::Allowed) => series.allowed.inc(),
         Ending::Own(Own::Denied) => series.denied.inc(),

@@ -2,11 +2,14 @@
 //! so they cannot disagree. Neither holds any part of an object.
 
 mod counts;
+pub(crate) mod profile;
 mod records;
+pub(crate) mod wire;
 
 use std::time::Duration;
 
 pub(crate) use self::counts::Series;
+pub(crate) use self::profile::Profile;
 pub(crate) use self::records::Record;
 use crate::admission::Review;
 use crate::policy::{Cause, Decision, Rule};

@@ -1,5 +1,6 @@
 //! The command line: arguments in, output and an exit code out.
 
+mod channel;
 mod check;
 mod demo;
 mod doctor;
@@ -9,6 +10,7 @@ mod inject;
 mod output;
 mod report;
 mod serve;
+mod suggest;
 mod test;
 
 use std::process::ExitCode;
@@ -36,6 +38,8 @@ enum Command {
     Serve(serve::Args),
     /// Try the real proxy before a built-in webhook, with no cluster and no set-up
     Demo(demo::Args),
+    /// Print a configuration that fits the traffic which a webhook's proxies have seen
+    Suggest(suggest::Args),
     /// Validate a configuration, bare or inside a ConfigMap manifest
     Check(check::Args),
     /// Show which rule a review meets, and the answer it would get
@@ -50,6 +54,9 @@ enum Command {
     Doctor(doctor::Args),
     /// From log lines, list what got in unchecked and what the webhook said of it later
     Report(report::Args),
+    /// Pass a request to the proxy in this container (what suggest runs there)
+    #[command(hide = true)]
+    Channel(channel::Args),
     /// Print the configuration's JSON Schema
     Schema,
     /// Print a shell's completion script
@@ -67,6 +74,8 @@ pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(args) => serve::run(&args),
         Command::Demo(args) => demo::run(args),
+        Command::Suggest(args) => suggest::run(&args),
+        Command::Channel(args) => channel::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Test(args) => test::run(&args),

@@ -4,10 +4,14 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use http_body_util::{BodyExt, Limited};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::AttachParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
+use kube::{Api, Client, Config};
 use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::text;
 
@@ -83,6 +87,50 @@ impl Inventory {
                 _ => Reached::Answer,
             },
         }
+    }
+
+    /// What `command` prints in a container, up to `most` bytes. This writes no object.
+    pub(crate) async fn exec(
+        &self,
+        [namespace, pod, container]: [&str; 3],
+        command: &[&str],
+        most: u64,
+    ) -> Result<Vec<u8>, String> {
+        let pods = Api::<Pod>::namespaced(self.0.clone(), namespace);
+        let read = async |stream: Option<Box<dyn AsyncRead + Unpin>>| {
+            let mut bytes = Vec::new();
+            stream?.take(most).read_to_end(&mut bytes).await.ok().map(|_| bytes)
+        };
+        let run = async {
+            let options = AttachParams::default().container(container);
+            let mut process = pods.exec(pod, command.to_vec(), &options).await.map_err(|error| match error {
+                kube::Error::UpgradeConnection(error) => {
+                    format!("{error}; this needs the right to create pods/exec, and every webhook must admit it")
+                }
+                other => text::chain(&other),
+            })?;
+            let (out, err) = (
+                process.stdout().map(|it| Box::new(it) as _),
+                process.stderr().map(|it| Box::new(it) as _),
+            );
+            let (out, err) = tokio::join!(read(out), read(err));
+            match out.filter(|out| !out.is_empty()) {
+                Some(out) => Ok(out),
+                None => {
+                    let err = String::from_utf8_lossy(&err.unwrap_or_default())
+                        .lines()
+                        .next()
+                        .map(String::from);
+                    let status = OptionFuture::from(process.take_status()).await.flatten();
+                    Err(err
+                        .or(status.and_then(|status| status.message))
+                        .unwrap_or("it printed nothing".into()))
+                }
+            }
+        };
+        tokio::time::timeout(TIMEOUT, run)
+            .await
+            .map_err(|_| format!("no answer in {} s", TIMEOUT.as_secs()))?
     }
 
     /// The object at an API path; `None` if there is none.

@@ -1,5 +1,6 @@
 //! A rule's `fallback`, as the file spells it.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use serde_json::Value;
 use super::invalid::{Checked, Invalid, each, positive, require, within};
 use super::matcher::check_label;
 use super::value::{Count, Flag, List, Span, scalar};
-use crate::policy::{self, Action, Cause, Labels, Mode, Open, OpenAction, Refusal};
+use crate::policy::{self, Action, Cause, Labels, Mode, Open, OpenAction, Refusal, Require};
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(default, deny_unknown_fields)]
@@ -33,6 +34,29 @@ pub(super) struct Fallback {
     remember: Option<Span>,
     /// Put admitted reviews to the webhook again, as dry runs, once it is back.
     recheck: Flag,
+    /// Allow only if the webhook gives no verdict on other reviews either.
+    confirm: Flag,
+    /// CEL conditions that a review must meet to be admitted.
+    require: List<Condition>,
+    /// Values for `require` to read as variables.NAME.
+    variables: List<Variable>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields)]
+struct Condition {
+    /// Over object, oldObject and request, as in a ValidatingAdmissionPolicy.
+    expression: String,
+    /// What the caller is told if it is false.
+    message: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
+#[serde(deny_unknown_fields)]
+struct Variable {
+    name: String,
+    /// It can read the variables above it.
+    expression: String,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq)]
@@ -68,12 +92,24 @@ scalar!(Action);
 scalar!(Cause);
 
 impl Fallback {
-    /// `timeout` and `matcher` are the rule's, and so are the paths in errors.
+    /// `timeout` and `matcher` are the rule's, and so are the paths in errors. `room` is the memory
+    /// that is left for expressions.
     pub(super) fn compile(
         self,
         timeout: Option<Duration>,
         matcher: &policy::Matcher,
+        room: &mut usize,
     ) -> Checked<policy::Fallback> {
+        require(
+            self.variables.is_empty() || !self.require.is_empty(),
+            "fallback.variables",
+            "only `require` reads these; add it or remove them",
+        )?;
+        require(
+            !(self.confirm.0 && self.causes.contains(&Cause::BadPatch)),
+            "fallback.confirm",
+            "a webhook that sends a patch is answering, so `badPatch` is never confirmed; remove one of the two",
+        )?;
         require(
             self.mutate.is_none() || self.action == Action::Allow,
             "fallback.mutate",
@@ -84,6 +120,8 @@ impl Fallback {
                 let remedy = "this fallback never allows; set `action: allow` or remove the key";
                 require(self.budget.is_none(), "fallback.budget", remedy)?;
                 require(!self.recheck.0, "fallback.recheck", remedy)?;
+                require(!self.confirm.0, "fallback.confirm", remedy)?;
+                require(self.require.is_empty(), "fallback.require", remedy)?;
                 Mode::Closed { timeout, refusal }
             }
             (refusal, remember) => {
@@ -104,11 +142,33 @@ impl Fallback {
                         self.budget.map(Budget::compile).transpose(),
                     )?,
                     recheck: self.recheck.0,
+                    confirm: self.confirm.0,
+                    require: within("fallback", conditions(&self.variables, self.require.0, room))?,
                 })
             }
         };
         Ok(policy::Fallback { causes: self.causes.0, message: self.message, mode })
     }
+}
+
+fn conditions(
+    variables: &[Variable],
+    conditions: Vec<Condition>,
+    room: &mut usize,
+) -> Checked<Require> {
+    let (mut compiled, mut names) = (Require::default(), HashSet::new());
+    let invalid = |why: String| Invalid::new("expression", &why);
+    each("variables", variables, |Variable { name, expression }| {
+        let is_word = name.starts_with(|c: char| !c.is_ascii_digit())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        require(is_word, "name", "write letters, digits and `_`, with no digit first")?;
+        require(names.insert(name), "name", "an earlier variable has this name; rename one")?;
+        compiled.define(name, expression, room).map_err(invalid)
+    })?;
+    each("require", conditions, |Condition { expression, message }| {
+        compiled.add(&expression, message, room).map_err(invalid)
+    })?;
+    Ok(compiled)
 }
 
 fn refusal(action: Action) -> Option<Refusal> {
@@ -167,7 +227,7 @@ impl Mutate {
 #[expect(dead_code, reason = "only describes the two spellings to the schema")]
 pub(super) enum ActionOrFallback {
     Action(Action),
-    Fallback(Fallback),
+    Fallback(Box<Fallback>),
 }
 
 /// An untagged enum would do, but it hides the field at fault from error messages.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Config;
-use crate::policy::{Action, Cause, Coverage, Rule, deadline};
+use crate::policy::{Action, Cause, Coverage, HEARTBEATS, Matcher, Rule, Taken, deadline};
 
 /// Each warning's field and text.
 pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
@@ -27,9 +27,64 @@ pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
             risks(rule, &mut warn);
         }
     }
+    found.extend(refused_heartbeats(&config.rules));
+    let wide = wide_matchers(&config.rules).into_iter();
+    found.extend(wide.map(|(field, text)| (field, format!("{text}; {NARROW}"))));
     if config.limits.buffer_bytes < config.limits.body_bytes {
         let text = "is less than `bodyBytes`, so the largest reviews never fit; raise it";
         found.push(("limits.bufferBytes".into(), text.into()));
+    }
+    found
+}
+
+/// The file does not say what its webhook is called for. So only a rule that meets these on every
+/// path is warned of, and `doctor` does the rest.
+fn refused_heartbeats(rules: &[Rule]) -> Option<(String, String)> {
+    let refused = HEARTBEATS.iter().filter_map(|heartbeat| {
+        let (action, index) = heartbeat.under(rules, "/");
+        index.filter(|_| action != Taken::Allow).zip(Some(heartbeat.what))
+    });
+    let refused: Vec<(usize, &str)> = refused.collect();
+    let index = refused.first()?.0;
+    let what: Vec<&str> = refused.iter().filter(|it| it.0 == index).map(|it| it.1).collect();
+    let text = format!(
+        "rule `{}` would not admit {} in an outage, which takes the cluster down if the webhook sees them; {KEEP_HEARTBEATS}",
+        rules[index].name,
+        what.join(" or "),
+    );
+    Some((format!("rules[{index}].name"), text))
+}
+
+pub(crate) const KEEP_HEARTBEATS: &str = "start the rules with {name: control-plane, match: {preset: control-plane}, timeout: 1s, fallback: allow}";
+pub(crate) const NARROW: &str =
+    "add `scope: Namespaced` to the rule's match, or name its `resources`";
+
+/// The matchers that open more than they seem to: each one's field, and what else it opens.
+pub(crate) fn wide_matchers(rules: &[Rule]) -> Vec<(String, String)> {
+    const CLUSTER: &str = "cluster-scoped objects such as ClusterRoleBindings, for which a `namespaceSelector` always holds";
+    const THEMSELVES: &str =
+        "changes to its Namespaces themselves, such as to a label that exempts one from a policy";
+    let (mut found, mut earlier) = (Vec::new(), Coverage::default());
+    for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| !rule.shadow) {
+        let opens = rule.fallback.can_allow() || !rule.waive.is_empty();
+        let is_reached = |part: &Matcher| {
+            earlier.covering(part).is_none()
+                && !rule.except.iter().any(|except| except.covers(part))
+        };
+        for (key, part, what) in [
+            ("namespaceSelector", rule.matcher.past_its_selector(), CLUSTER),
+            ("namespaces", rule.matcher.namespaces_themselves(), THEMSELVES),
+        ] {
+            if opens && part.as_ref().is_some_and(is_reached) {
+                found.push((
+                    format!("rules[{index}].match.{key}"),
+                    format!("rule `{}` also opens {what}", rule.name),
+                ));
+            }
+        }
+        if rule.except.is_empty() {
+            earlier.add(&rule.matcher, ());
+        }
     }
     found
 }
@@ -44,7 +99,7 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
         } else if rule.matcher.rests_on_tenant_input() {
             unbudgeted("allows without a budget and rests only on what a tenant controls");
         }
-        if rule.breaker.is_some() {
+        if rule.breaker.is_some() && rule.matcher.preset.is_none() && !fallback.confirms() {
             unbudgeted("has a breaker and no budget, so a few slow reviews let any number in");
         }
     }

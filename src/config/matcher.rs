@@ -7,13 +7,15 @@ use super::address::is_object_name;
 use super::invalid::{Checked, Invalid, each, require, within};
 use super::value::{Flag, List, scalar};
 use crate::policy::pattern::{ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope};
-use crate::policy::{self, LabelTest, Labels, Pointer};
+use crate::policy::{self, LabelTest, Labels, Pointer, Preset};
 use crate::words::words;
 
 /// Every key given must hold. A list holds if any entry does.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct Matcher {
+    /// A built-in set of writes: control-plane, those that Kubernetes needs to stay up.
+    preset: Option<Preset>,
     /// The URL path that the apiserver calls.
     paths: List<Glob>,
     operations: List<Operation>,
@@ -55,6 +57,7 @@ words!(Operator { In = "In", NotIn = "NotIn", Exists = "Exists", DoesNotExist = 
 scalar!(Operator);
 scalar!(Operation);
 scalar!(Scope);
+scalar!(Preset);
 scalar!(Glob, text, {"type": "string", "minLength": 1});
 scalar!(ApiGroup, text, {"type": "string"});
 scalar!(ApiVersion, text, {"type": "string"});
@@ -77,6 +80,7 @@ impl Matcher {
         let selector =
             |key, given: Option<Selector>| within(key, given.map(Selector::compile).transpose());
         Ok(policy::Matcher {
+            preset: self.preset,
             paths: self.paths.0,
             operations: self.operations.0,
             api_groups: self.api_groups.0,

@@ -4,7 +4,7 @@ pub(crate) mod address;
 pub(crate) mod document;
 mod fallback;
 mod invalid;
-mod lint;
+pub(crate) mod lint;
 mod load;
 mod matcher;
 pub(crate) mod probe;

@@ -81,7 +81,7 @@ scalar!(Pattern, text, {"type": "string", "minLength": 1});
 scalar!(Until, any, {"type": "string", "pattern": "^[0-9]{4}-[0-9]{2}-[0-9]{2}"});
 
 impl Rule {
-    /// `pattern_room` is the memory that is left for waivers.
+    /// `pattern_room` is the memory that is left for waivers and expressions.
     pub(super) fn compile(self, pattern_room: &mut usize) -> Checked<policy::Rule> {
         require(
             (1..=63).contains(&self.name.chars().count()) && !self.name.contains(char::is_control),
@@ -95,7 +95,7 @@ impl Rule {
             matcher.compile()
         })?;
         let timeout = self.timeout.map(|timeout| positive(timeout, "timeout")).transpose()?;
-        let fallback = self.fallback.compile(timeout, &matcher)?;
+        let fallback = self.fallback.compile(timeout, &matcher, pattern_room)?;
         let breaker = within("breaker", self.breaker.map(Breaker::compile).transpose())?;
         each("protect", &*self.protect, |pointer| {
             let remedy = "`*` only works in `changed`; name the field or its parent";

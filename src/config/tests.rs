@@ -159,8 +159,8 @@ fn risky_and_unreachable_rules_are_warned_of() {
             "{name: a, match: {namespaces: 'team-*'}}, {name: b, match: {namespaces: team-x, resources: pods}}",
             "`b` is unreachable",
         ),
-        ("{name: a, breaker: {}, fallback: deny}", "a breaker and no `timeout`"),
-        ("{name: a, waive: {message: 'a.*'}}", "second violation"),
+        ("{name: a, match: {users: u}, breaker: {}, fallback: deny}", "a breaker and no `timeout`"),
+        ("{name: a, match: {users: u}, waive: {message: 'a.*'}}", "second violation"),
         ("{name: a, match: {namespaces: team-x}}, {name: b, match: {namespaces: 'team-*'}}", ""),
         (
             "{name: a, shadow: true}, {name: b, timeout: 1s, fallback: {action: allow, budget: {allows: 1}}}",

@@ -2,6 +2,7 @@
 
 mod activity;
 pub(crate) mod buffer;
+pub(crate) mod channel;
 mod connection;
 pub(crate) mod drain;
 mod listener;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::pattern::{Glob, Operation, Scope};
+use super::pattern::{Glob, Operation, ResourcePattern, Scope};
 use super::{Matcher, Selector};
 
 /// Matchers, filed so that one that covers another is found without trying them all.
@@ -94,6 +94,7 @@ impl Matcher {
             && list(&self.users, &other.users, glob)
             && list(&self.groups, &other.groups, glob)
             && list(&self.changed, &other.changed, PartialEq::eq)
+            && (self.preset.is_none() || self.preset == other.preset)
             && (self.scope == Scope::Any || self.scope == other.scope)
             && (self.dry_run.is_none() || self.dry_run == other.dry_run)
             && (self.object_selector.is_none() || self.object_selector == other.object_selector)
@@ -114,10 +115,42 @@ impl Matcher {
         let me = self.without_stars();
         let chosen = !me.names.is_empty() || !me.changed.is_empty() || me.object_selector.is_some();
         let anchored = me.namespaces.iter().any(|glob| glob.as_str() != "*")
+            || me.preset.is_some()
             || !me.users.is_empty()
             || !me.groups.is_empty()
             || me.namespace_selector.is_some();
         chosen && !anchored
+    }
+
+    /// Its part that holds for cluster-scoped objects only because a `namespaceSelector` always does.
+    pub(crate) fn past_its_selector(&self) -> Option<Self> {
+        let me = self.without_stars();
+        let is_open = me.namespace_selector.is_some()
+            && me.namespaces.is_empty()
+            && me.may_be_cluster_scoped();
+        is_open.then_some(Self { scope: Scope::Cluster, ..me })
+    }
+
+    /// Its part that holds for the Namespaces that it names, and not for what is in them.
+    pub(crate) fn namespaces_themselves(&self) -> Option<Self> {
+        let me = self.without_stars();
+        let is_open = !me.namespaces.is_empty()
+            && me.may_be_cluster_scoped()
+            && (me.api_groups.is_empty() || me.api_groups.iter().any(|group| group.0.is_empty()))
+            && (me.operations.is_empty() || me.operations.contains(&Operation::Update));
+        let resources =
+            vec![ResourcePattern { resource: "namespaces".into(), sub_resource: String::new() }];
+        is_open.then_some(Self { scope: Scope::Cluster, resources, ..me })
+    }
+
+    /// A resource that is named is taken to be meant.
+    fn may_be_cluster_scoped(&self) -> bool {
+        let is_any = |it: &ResourcePattern| {
+            it.resource == "*" && matches!(it.sub_resource.as_str(), "" | "*")
+        };
+        self.scope == Scope::Any
+            && self.preset.is_none()
+            && (self.resources.is_empty() || self.resources.iter().any(is_any))
     }
 
     /// The same matcher without the keys that always hold.

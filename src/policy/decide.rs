@@ -117,7 +117,7 @@ impl Case<'_> {
             return Decision::defer(trigger, matters.then_some(Reason::CauseNotCovered)).into();
         }
         let decision = match cleared {
-            Ok(cleared) => self.within_budget(self.fall_back(cause, cleared)),
+            Ok(cleared) => self.if_required(self.within_budget(self.fall_back(cause, cleared))),
             Err(doubt) => self.refuse(trigger, Some(doubt)),
         };
         let counts = !self.subject.review.is_dry_run();
@@ -168,6 +168,21 @@ impl Case<'_> {
         };
         let then = if fallback.refusal() == Refusal::Deny { Refusal::Deny } else { budget.then };
         Decision::refuse(self.rule, self.subject, then, decision.trigger, Some(reason))
+    }
+
+    fn if_required(&self, decision: Decision) -> Decision {
+        let require = self.rule.fallback.require().filter(|_| decision.admits());
+        match require.and_then(|require| require.check(self.subject).err()) {
+            None => decision,
+            Some(unmet @ Reason::Unmet(_)) => Decision::refuse(
+                self.rule,
+                self.subject,
+                Refusal::Deny,
+                decision.trigger,
+                Some(unmet),
+            ),
+            doubt => self.refuse(decision.trigger, doubt),
+        }
     }
 
     /// What the review is remembered by, if the rule remembers.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::subject::Parsed;
 use super::{Cause, Reason, Refusal, Rule, Subject};
-use crate::admission::Verdict;
+use crate::admission::{Doubt, Verdict};
 use crate::text;
 use crate::words::words;
 
@@ -58,11 +58,15 @@ impl Decision {
             None => format!("refused this request ({trigger})"),
         };
         let because = reason.map(|reason| format!("; {reason}")).unwrap_or_default();
-        let message = format!(
-            "failopen: rule \"{}\" {what}{}. The webhook is not answering: this is an outage, not a policy verdict{because}",
-            rule.name,
-            own_message(rule),
-        );
+        let said = match (reason, rule.fallback.require()) {
+            (Some(Reason::Unmet(index)), Some(require)) => after_a_colon(&require.message(index)),
+            _ => own_message(rule),
+        };
+        let state = match reason {
+            Some(Reason::Call(Doubt::Unconfirmed)) => "The webhook gave no verdict on it",
+            _ => "The webhook is not answering: this is an outage, not a policy verdict",
+        };
+        let message = format!("failopen: rule \"{}\" {what}{said}. {state}{because}", rule.name);
         let verdict = Verdict {
             code: 503,
             reason: "ServiceUnavailable".into(),
@@ -93,11 +97,13 @@ impl Decision {
     }
 }
 
-/// The rule's `fallback.message` on one line after a colon, or nothing.
+/// The rule's `fallback.message`, or nothing.
 pub(super) fn own_message(rule: &Rule) -> String {
-    let message = rule.fallback.message.as_deref();
-    let words = message.map(|message| message.split_whitespace().collect::<Vec<_>>().join(" "));
-    words.map(|words| format!(": {}", words.trim_end_matches('.'))).unwrap_or_default()
+    rule.fallback.message.as_deref().map(after_a_colon).unwrap_or_default()
+}
+
+fn after_a_colon(message: &str) -> String {
+    format!(": {}", message.split_whitespace().collect::<Vec<_>>().join(" ").trim_end_matches('.'))
 }
 
 impl Trigger {

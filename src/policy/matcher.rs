@@ -6,12 +6,13 @@ use super::pattern::{
     ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star,
 };
 use super::subject::Parsed;
-use super::{Pointer, Reason, Rule, Selector, Subject};
+use super::{Pointer, Preset, Reason, Rule, Selector, Subject};
 use crate::admission::{Request, Resource};
 
 /// Every key given must hold. A list holds if any entry does, or if it is empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Matcher {
+    pub(crate) preset: Option<Preset>,
     pub(crate) paths: Vec<Glob>,
     pub(crate) operations: Vec<Operation>,
     pub(crate) api_groups: Vec<ApiGroup>,
@@ -129,6 +130,9 @@ impl Matcher {
         if self.scope != Scope::Any && (self.scope == Scope::Cluster) != is_cluster_scoped(request)
         {
             return Some("scope");
+        }
+        if self.preset.is_some_and(|preset| !preset.holds(request)) {
+            return Some("preset");
         }
         if !globs(&self.users, &user.username) {
             return Some("users");

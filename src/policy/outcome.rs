@@ -64,6 +64,12 @@ pub(crate) enum Reason {
     AnswerTooLarge,
     #[error("the webhook's patch cannot be tried against the object, so `protect` cannot hold")]
     PatchUntriable,
+    #[error("fallback.require[{0}] is false")]
+    Unmet(u8),
+    #[error("fallback.require[{0}] cannot be evaluated on this review")]
+    Unevaluable(u8),
+    #[error("fallback.require[{0}] takes too many steps on this review")]
+    TooCostly(u8),
     #[error("budget.allows is spent")]
     AllowsSpent,
     #[error("the outage has outlasted budget.outage")]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Cause, Matcher, Mutate, Pointer, Waiver};
+use super::{Cause, Matcher, Mutate, Pointer, Require, Waiver};
 use crate::words::words;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -50,6 +50,8 @@ pub(crate) struct Open {
     pub(crate) remember: Option<Duration>,
     pub(crate) budget: Option<Budget>,
     pub(crate) recheck: bool,
+    pub(crate) confirm: bool,
+    pub(crate) require: Require,
 }
 
 /// What happens when there is no remembered verdict.
@@ -120,6 +122,14 @@ impl Fallback {
 
     pub(crate) fn rechecks(&self) -> bool {
         self.open().is_some_and(|open| open.recheck)
+    }
+
+    pub(crate) fn confirms(&self) -> bool {
+        self.open().is_some_and(|open| open.confirm)
+    }
+
+    pub(crate) fn require(&self) -> Option<&Require> {
+        self.open().map(|open| &open.require).filter(|require| !require.is_empty())
     }
 
     pub(crate) fn mutate(&self) -> Option<&Mutate> {

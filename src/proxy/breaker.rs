@@ -24,6 +24,11 @@ pub(super) async fn breaker(
     let called = next.call(call.clone()).await;
     match (&called, guarded) {
         (Ok(Answered { answer: Some(Answer::Verdict(_)), .. }), _) => breakers.close(path),
+        (Err(failed), _)
+            if failed.evidence.doubt() == Some(Doubt::Unconfirmed) && counts(&call) =>
+        {
+            breakers.close(path)
+        }
         // The webhook may be denying, so the reviews that it is not asked about cannot be cleared.
         (Err(failed), _)
             if position == Position::HalfOpen

@@ -13,15 +13,16 @@ use super::recheck::Rechecks;
 use super::state::Budgets;
 use super::{Call, Next, respond};
 use crate::admission::{Answer, Doubt};
-use crate::audit::{self, Context, Ending, Event, Own};
+use crate::audit::{self, Context, Ending, Event, Own, Profile};
 use crate::net::server::Response;
-use crate::policy::{Outcome, Plan, Reason, Selected, StateView, Subject, decide};
+use crate::policy::{Cause, Outcome, Plan, Reason, Rule, Selected, StateView, Subject, decide};
 use crate::upstream::{Answered, Called, Failed, Failure};
 
 /// All that a decision changes.
 pub(super) struct Ledger {
     pub(super) budgets: Arc<Budgets>,
     pub(super) rechecks: Arc<Rechecks>,
+    pub(super) profile: Arc<Profile>,
 }
 
 pub(super) async fn fallback(
@@ -47,22 +48,32 @@ pub(super) async fn fallback(
 fn is_heavy(call: &Call, called: &Called) -> bool {
     let answer_bytes = called.as_ref().map_or(0, |answered| answered.reply.body().len());
     let is_large = call.body.len() + answer_bytes >= HEAVY_BYTES;
-    let Outcome::Verdict(verdict) = outcome(called) else { return is_large };
-    let mut rules = call
-        .selection
-        .deciding(outcome(called))
-        .into_iter()
-        .chain(call.selection.shadows.iter().copied());
-    rules.any(|selected| {
-        let rule = &call.snapshot.config.rules[selected.rule];
-        // A waiver is compiled anew for such a message.
+    let outcome = outcome(called);
+    let selected =
+        call.selection.deciding(outcome).into_iter().chain(call.selection.shadows.iter().copied());
+    let mut rules = selected.map(|selected| &call.snapshot.config.rules[selected.rule]);
+    // The size of a review says little of how long its `require` takes.
+    let Outcome::Verdict(verdict) = outcome else {
+        return is_large || rules.any(|rule| rule.fallback.require().is_some());
+    };
+    let may_fall_back = |rule: &Rule| {
+        verdict.is_internal_error()
+            || rule.fallback.covers(Cause::BadPatch)
+            || (rule.shadow
+                && rule
+                    .deadline(call.caller_timeout)
+                    .is_some_and(|(after, _)| call.arrived.elapsed() >= after))
+    };
+    rules.any(|rule| {
+        // A waiver is compiled anew for a message that is not ASCII.
         (is_large && rule.looks_into_verdicts())
             || !(rule.waive.is_empty() || verdict.message.is_ascii())
+            || (rule.fallback.require().is_some() && may_fall_back(rule))
     })
 }
 
 fn conclude(
-    Ledger { budgets, rechecks }: &Ledger,
+    Ledger { budgets, rechecks, profile }: &Ledger,
     call: &Call,
     called: Called,
     too_heavy: Option<Reason>,
@@ -85,6 +96,7 @@ fn conclude(
     }
 
     let context = case.context(selected);
+    profile.add(&context, own(&called));
     let Some(decision) = &plan.decision else {
         audit::record(Event::Review(context, Ending::Own(own(&called))));
         return respond::undecided(called);
@@ -244,13 +256,19 @@ impl Waiting {
 impl Drop for Waiting {
     fn drop(&mut self) {
         let call = &self.call;
-        let too_heavy = (call.body.len() >= HEAVY_BYTES).then_some(Reason::NoTimeToParse);
+        let is_heavy = || {
+            let mut shadows =
+                call.selection.shadows.iter().map(|it| it.among(&call.snapshot.config.rules));
+            call.body.len() >= HEAVY_BYTES || shadows.any(|it| it.rule.fallback.require().is_some())
+        };
         if !self.has_ended
-            && let Some(subject) = call.subject(too_heavy)
+            && let Some(subject) = call.subject(is_heavy().then_some(Reason::NoTimeToParse))
         {
             let case = Case { budgets: &self.ledger.budgets, call, subject };
             case.shadow(None);
-            audit::record(Event::Review(case.context(call.selection.first), Ending::Abandoned));
+            let context = case.context(call.selection.first);
+            self.ledger.profile.add(&context, Own::Passed);
+            audit::record(Event::Review(context, Ending::Abandoned));
         }
     }
 }
@@ -263,13 +281,15 @@ mod tests {
 
     use super::*;
     use crate::admission::Verdict;
-    use crate::policy::Cause;
     use crate::upstream::Stage;
 
     /// The status and `allowed` of each response in turn, from one proxy.
     async fn responses<const N: usize>(keys: &str, webhook: [fn() -> Called; N]) -> Vec<String> {
         let rechecks = Arc::new(Rechecks::new(Arc::default()));
-        let state = (Arc::new(Ledger { budgets: Arc::default(), rechecks }), Heavy::default());
+        let state = (
+            Arc::new(Ledger { budgets: Arc::default(), rechecks, profile: Arc::default() }),
+            Heavy::default(),
+        );
         let (call, mut responses) = (Call::for_test(keys), Vec::new());
         for called in webhook {
             let next = service_fn(move |_| async move { called() });

@@ -3,6 +3,7 @@
 mod blame;
 mod breaker;
 mod call;
+mod confirm;
 mod deadline;
 mod fallback;
 mod heavy;
@@ -23,6 +24,7 @@ use arc_swap::{ArcSwap, Guard};
 use tower::{ServiceBuilder, service_fn};
 
 use self::call::Call;
+use self::confirm::Confirmer;
 use self::deadline::Stoppable;
 use self::fallback::Ledger;
 use self::heavy::Heavy;
@@ -30,7 +32,8 @@ use self::layer::{Next, layer};
 use self::recheck::{Rechecks, Worker};
 use self::shed::Queue;
 pub(crate) use self::snapshot::Snapshot;
-use self::state::{Breakers, Budgets, Gate, Silences};
+use self::state::{Breakers, Budgets, Gate, Pulses, Silences};
+use crate::audit::Profile;
 use crate::net::buffer::Buffers;
 use crate::net::drain::Drain;
 use crate::net::server::Handler;
@@ -45,6 +48,7 @@ pub(crate) struct Proxy {
     breakers: Arc<Breakers>,
     budgets: Arc<Budgets>,
     rechecks: Arc<Rechecks>,
+    pub(crate) profile: Arc<Profile>,
 }
 
 impl Proxy {
@@ -57,6 +61,7 @@ impl Proxy {
             gate: Arc::default(),
             breakers: Arc::default(),
             budgets: Arc::default(),
+            profile: Arc::default(),
         }
     }
 
@@ -64,8 +69,16 @@ impl Proxy {
     pub(crate) fn stack(&self, drain: &Arc<Drain>, descriptors: usize) -> impl Handler + use<> {
         let (buffers, heavy, silences) =
             (self.buffers.clone(), Heavy::default(), Arc::<Silences>::default());
-        let ledger =
-            Arc::new(Ledger { budgets: self.budgets.clone(), rechecks: self.rechecks.clone() });
+        let ledger = Arc::new(Ledger {
+            budgets: self.budgets.clone(),
+            rechecks: self.rechecks.clone(),
+            profile: self.profile.clone(),
+        });
+        let confirmer = Arc::new(Confirmer {
+            pulses: Pulses::default(),
+            buffers: buffers.clone(),
+            shutdown: drain.cut.clone(),
+        });
         let queue = Arc::new(Queue {
             gate: self.gate.clone(),
             silences: silences.clone(),
@@ -86,6 +99,8 @@ impl Proxy {
             .layer(layer!(reach::reach, ()))
             // Outside the deadline, so that it counts timeouts and spares callers the wait.
             .layer(layer!(breaker::breaker, self.breakers.clone()))
+            // Inside the breaker, which must not count a failure that is no outage.
+            .layer(layer!(confirm::confirm, confirmer.clone()))
             // Outside the deadline and the queue, so that a wait holds no slot.
             .layer(layer!(retry::retry, drain.cut.clone()))
             // Outside the deadline, which tells a timeout of the webhook's from one of the caller's.
@@ -106,6 +121,9 @@ impl Proxy {
         let previous = self.snapshot.swap(next.clone());
         if !Arc::ptr_eq(&previous.upstream, &next.upstream) {
             previous.upstream.retired.cancel();
+        }
+        if previous.config.rules != next.config.rules {
+            self.profile.forget_rules();
         }
         let unchanged = |name: &str| previous.rule(name) == next.rule(name);
         self.breakers.retain_rules(unchanged);

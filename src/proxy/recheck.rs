@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http::header::CONTENT_LENGTH;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
@@ -19,7 +18,7 @@ use crate::audit::{self, Context, Event, Rechecked, Record};
 use crate::config::Limits;
 use crate::net::buffer::Buffers;
 use crate::policy::{Cause, Health, Rule};
-use crate::upstream::Outgoing;
+use crate::upstream::{Outgoing, headers};
 
 const MOST_REVIEWS: usize = 4096;
 /// One at a time, with at least this gap, and at least as long a gap as the last one took.
@@ -64,19 +63,11 @@ struct Pending {
 impl Pending {
     fn new(context: Context, rule: &Rule, given: &Verdict) -> Self {
         let Context { review, head, caller_timeout, .. } = context;
-        // Parsed headers point into the connection's read buffer, which a clone would keep alive.
-        let mut copy = http::Request::new(()).into_parts().0;
-        copy.method = head.method.clone();
-        copy.uri = head.uri.to_string().parse().unwrap_or_default();
-        let headers = head.headers.iter().filter(|(name, _)| *name != CONTENT_LENGTH);
-        copy.headers = headers
-            .filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)))
-            .collect();
         let timeout = rule.timeout().unwrap_or(caller_timeout);
         Self {
             record: Record::of(review, head),
             rule: rule.name.clone(),
-            head: copy,
+            head: headers::for_replay(head),
             timeout,
             caller_timeout: caller_timeout.max(timeout),
             patch: given.patch.clone(),

@@ -13,6 +13,8 @@ use crate::upstream::Upstream;
 
 pub(crate) struct Snapshot {
     pub(crate) config: Config,
+    /// The file that it was read from.
+    pub(crate) config_text: Arc<str>,
     /// One for each of the configuration's rules.
     states: Vec<RuleState>,
     unmatched: RuleState,
@@ -20,6 +22,8 @@ pub(crate) struct Snapshot {
     indexes: HashMap<String, usize>,
     /// Some rule may have to look past a review's envelope to match it.
     pub(super) matches_on_objects: bool,
+    /// Some rule has `fallback.confirm`.
+    pub(super) confirms: bool,
     /// What each rule that remembers may keep.
     pub(super) remembered_bytes: usize,
     /// `None` until the certificate files are usable.
@@ -55,6 +59,7 @@ impl Snapshot {
         Self {
             indexes: rules().map(|rule| rule.name.clone()).zip(0..).collect(),
             matches_on_objects: rules().any(|rule| rule.matchers().any(Matcher::reads_objects)),
+            confirms: rules().any(|rule| !rule.shadow && rule.fallback.confirms()),
             remembered_bytes: Memory::share(
                 rules().filter_map(|it| it.fallback.remember()).count(),
             ),
@@ -65,6 +70,7 @@ impl Snapshot {
                 series: Series::declare(None),
             },
             config,
+            config_text: "".into(),
             server_tls: None,
             upstream,
             namespaces: None,

@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use prometheus::core::Collector;
 use prometheus::{
-    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    TextEncoder,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, TextEncoder,
 };
 
 pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
@@ -21,6 +21,8 @@ pub(crate) struct Metrics {
     pub(crate) rechecks: IntCounterVec,
     pub(crate) rechecks_pending: IntGauge,
     pub(crate) upstream_duration: Histogram,
+    pub(crate) review_duration: HistogramVec,
+    pub(crate) replays: IntCounterVec,
     pub(crate) upstream_in_flight: IntGauge,
     pub(crate) upstream_queued: IntGauge,
     pub(crate) extra_attempts: IntCounterVec,
@@ -59,13 +61,15 @@ impl Metrics {
         let gauges = |name, labels: &[&str], help| {
             add(&registry, IntGaugeVec::new(opts(name, help), labels))
         };
-        let duration = HistogramOpts::from(opts(
-            "upstream_duration_seconds",
-            "Time until the webhook answered.",
-        ))
-        .buckets(vec![
-            0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
-        ]);
+        let [duration, review_duration] = [
+            opts("upstream_duration_seconds", "Time until the webhook answered."),
+            opts("review_duration_seconds", "Time from a review's arrival to its answer."),
+        ]
+        .map(|opts| {
+            HistogramOpts::from(opts).buckets(vec![
+                0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
+            ])
+        });
         let build = gauges("build_info", &["version"], "The running version.");
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         Self {
@@ -102,6 +106,12 @@ impl Metrics {
             ),
             rechecks_pending: gauge("rechecks_pending", "Reviews waiting for a recheck."),
             upstream_duration: add(&registry, Histogram::with_opts(duration)),
+            review_duration: add(&registry, HistogramVec::new(review_duration, &["rule"])),
+            replays: counters(
+                "confirm_replays_total",
+                &["result"],
+                "Dry runs sent for fallback.confirm.",
+            ),
             upstream_in_flight: gauge("upstream_in_flight", "Calls at the webhook."),
             upstream_queued: gauge("upstream_queued", "Calls waiting for a turn at the webhook."),
             extra_attempts: counters(

@@ -39,6 +39,8 @@ pub(crate) struct Explanation<'a> {
     pub(crate) rule: Option<&'a Rule>,
     /// `None` if the webhook's own answer stands.
     pub(crate) decision: Option<Decision>,
+    /// The expression of `require` that did not hold, and why.
+    pub(crate) unmet: Option<String>,
 }
 
 /// A denial with this message, or an allow with this patch.
@@ -99,11 +101,9 @@ impl Scenario {
             };
             (rule.name.as_str(), why)
         });
-        Explanation {
-            earlier: earlier.collect(),
-            rule: selected.map(|selected| &config.rules[selected.rule]),
-            decision: decide(selected),
-        }
+        let (rule, decision) = (selected.map(|it| &config.rules[it.rule]), decide(selected));
+        let unmet = || rule?.fallback.require()?.describe(decision.as_ref()?.reason?, &subject);
+        Explanation { earlier: earlier.collect(), rule, unmet: unmet(), decision }
     }
 
     fn outcome(&self, rule: Option<&Rule>) -> Outcome<'_> {
@@ -171,6 +171,7 @@ impl Explanation<'_> {
             "action": action(self.decision.as_ref()),
             "cause": self.decision.as_ref().map(|decision| decision.trigger.as_str()),
             "reason": self.decision.as_ref().and_then(|decision| Some(decision.reason?.to_string())),
+            "require": self.unmet,
             "deadlineMs": self.deadline(scenario).map(|after| after.as_millis() as u64),
             "earlier": self.earlier.iter().map(|(rule, why)| json!({"rule": rule, "why": why})).collect::<Value>(),
             "patch": self.verdict().and_then(|verdict| parse(&verdict.patch)),
@@ -223,6 +224,7 @@ impl Explanation<'_> {
                 .and_then(|decision| decision.reason)
                 .map(|reason| ("reason", reason.to_string())),
         );
+        rows.extend(self.unmet.clone().map(|expression| ("require", expression)));
         if let Some(verdict) = self.verdict() {
             rows.extend((!verdict.allowed).then(|| ("message", verdict.message.clone())));
             rows.extend(verdict.warnings.iter().map(|warning| ("warning", warning.clone())));
@@ -249,6 +251,13 @@ impl Explanation<'_> {
         if let (Some(Rule { fallback, .. }), Some(Trigger::Failure(_))) = (self.rule, trigger) {
             let remember = fallback.remember().map(Span).filter(|_| scenario.earlier.is_none());
             rows.extend(remember.map(|within| ("note", format!("an answer to an equivalent review within {within} would come first (try --remembered)"))));
+            rows.extend(fallback.confirms().then(|| {
+                (
+                    "note",
+                    "only if the webhook gives no verdict on other reviews either (`confirm`)"
+                        .into(),
+                )
+            }));
             rows.extend(
                 fallback
                     .budget()

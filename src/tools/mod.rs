@@ -5,10 +5,14 @@ pub(crate) mod demo;
 pub(crate) mod doctor;
 pub(crate) mod explain;
 mod fit;
+mod fleet;
 pub(crate) mod inject;
 pub(crate) mod input;
+mod pod;
 pub(crate) mod report;
+pub(crate) mod suggest;
 pub(crate) mod suite;
+mod webhook;
 
 /// What ends a command. It is only ever printed, so nothing tells one kind from another.
 pub(crate) type Error = Box<dyn std::error::Error>;

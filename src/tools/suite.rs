@@ -230,7 +230,12 @@ impl Expect {
                 .and_then(|decision| decision.reason)
                 .map(|reason| format!(" ({reason})"))
                 .unwrap_or_default();
-            Some(format!("expected {}, got {}{reason}", self.action, explain::action(decision)))
+            let unmet = explanation.unmet.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
+            Some(format!(
+                "expected {}, got {}{reason}{unmet}",
+                self.action,
+                explain::action(decision)
+            ))
         } else {
             let missing =
                 self.says.as_ref().filter(|part| !said.iter().any(|text| text.contains(*part)));

@@ -71,6 +71,8 @@ pub(crate) enum Failure {
     NoRoomForAnswer,
     #[error("the webhook's answer (HTTP {}) is unusable: {defect}", status.as_u16())]
     BadAnswer { status: StatusCode, defect: Defect },
+    #[error("the webhook denied it with a server error's code")]
+    InternalError,
 
     /// The attempt was told to stop. Whoever told it knows why, and puts that in its place.
     #[error("no answer{0}")]
@@ -116,6 +118,7 @@ impl Failure {
             | Self::WebhookUnready
             | Self::NoReadyPod => Cause::Unavailable,
             Self::BadAnswer { .. } => Cause::BadResponse,
+            Self::InternalError => Cause::InternalError,
             Self::BreakerOpen(cause) | Self::Deadline { cause, .. } => *cause,
             Self::Stopped(_) | Self::Silence(_) => Cause::Timeout,
             Self::Shutdown => Cause::Shutdown,

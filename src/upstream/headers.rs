@@ -34,3 +34,16 @@ pub(crate) fn keep_end_to_end(headers: &mut HeaderMap) {
         headers.remove(name);
     }
 }
+
+/// A request's head, for sending another body later. Parsed headers point into the connection's
+/// read buffer, which a clone would keep alive.
+pub(crate) fn for_replay(head: &http::request::Parts) -> http::request::Parts {
+    let mut copy = http::Request::new(()).into_parts().0;
+    copy.method = head.method.clone();
+    copy.uri = head.uri.to_string().parse().unwrap_or_default();
+    let headers = head.headers.iter().filter(|(name, _)| *name != CONTENT_LENGTH);
+    copy.headers = headers
+        .filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)))
+        .collect();
+    copy
+}

@@ -4,9 +4,11 @@
 mod api;
 mod apiserver;
 mod certificates;
+mod confirm;
 mod crashes;
 mod differential;
 mod doctor;
+mod expressions;
 mod gitops;
 mod incidents;
 mod installation;
@@ -15,9 +17,11 @@ mod migration;
 mod monitoring;
 mod patches;
 mod platforms;
+mod require;
 mod rollout;
 mod standby;
 #[path = "../support/mod.rs"]
 mod support;
 mod survival;
 mod unreached;
+mod wildcard;

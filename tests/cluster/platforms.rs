@@ -2,7 +2,6 @@
 
 use serde_json::json;
 
-use crate::api::*;
 use crate::installation::*;
 use crate::support::*;
 

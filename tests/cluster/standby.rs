@@ -30,16 +30,17 @@ async fn outages(site: &Installation) -> Vec<Harm> {
         harms.push(load.finish().await.harm(&format!("{}, {fault}", site.name)));
     };
 
+    let hang = setting("HANG_SECONDS", 120);
     // Each process that the liveness probe starts is stopped too.
     let (load, pods, start) = (writers(&site.name), site.pods("webhook").await, Instant::now());
-    while start.elapsed() < Duration::from_secs(120) {
+    while start.elapsed() < Duration::from_secs(hang) {
         signal(&pods, "STOP");
         sleep(ms(500)).await;
     }
     let hung = site.pods("webhook").await;
     assert!(hung.iter().all(|pod| !is_ready(pod) && pod["status"]["containerStatuses"][0]["restartCount"] != 0));
     signal(&pods, "CONT");
-    recover(load, "a two-minute hang").await;
+    recover(load, &format!("a hang of {hang} s")).await;
 
     let load = writers(&site.name);
     let flag = |op| json!({"op": op, "path": "/spec/template/spec/containers/0/args/2", "value": "--no-such-flag"});

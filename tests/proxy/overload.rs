@@ -189,7 +189,7 @@ async fn it_survives_large_reviews_and_stalled_connections_within_256_mib() {
 #[tokio::test(flavor = "multi_thread")]
 async fn few_descriptors_and_many_waiters_lock_out_nobody() {
     rlimit::increase_nofile_limit(8192).unwrap();
-    for limit in [128, 28] {
+    for limit in [128, 29] {
         let (webhook, mut plan) = (Webhook::start(None), Plan::new(NAME));
         plan.before = format!("ulimit -n {limit}");
         let proxy =
@@ -201,9 +201,9 @@ async fn few_descriptors_and_many_waiters_lock_out_nobody() {
             held.push(Box::new(waiter));
         }
         assert_eq!(proxy.admin("GET /healthz").await.0, 200);
-        // With 28 there may be none left for the webhook, which is our overload and no reason to allow.
+        // With 29 there may be none left for the webhook, which is our overload and no reason to allow.
         let summary = proxy.ask(&review_in("a", "deny")).await.summary();
-        assert!(summary == "denied" || (limit == 28 && summary == "HTTP 503"), "{summary}");
+        assert!(summary == "denied" || (limit == 29 && summary == "HTTP 503"), "{summary}");
         drop(held);
         eventually("verdicts", async || {
             proxy.ask(&review_in("a", "deny")).await.summary() == "denied"

@@ -22,11 +22,13 @@ use crate::config::document::Problem;
 use crate::net::tls::{self, Keyring, Pair, Standing, Trust};
 use crate::proxy::{Proxy, Snapshot};
 use crate::telemetry::log;
+use crate::text;
 use crate::upstream::Upstream;
 
 pub(crate) struct Reloader {
     file: Files,
     config: Config,
+    config_text: Arc<str>,
     placement: Placement,
     /// What a standby verifies the webhook with.
     standby_trust: Option<Arc<Trust>>,
@@ -55,6 +57,7 @@ impl Reloader {
         let mut reloader = Self {
             file,
             config,
+            config_text: "".into(),
             standby_trust: None,
             candidate: None,
             sources,
@@ -161,10 +164,9 @@ impl Reloader {
         {
             outcome::reloaded(Kind::Certificate, Err(error));
         }
-        outcome::config_in_force(
-            &self.file.contents().unwrap_or_default().concat(),
-            self.config.rules.len(),
-        );
+        let file = self.file.contents().unwrap_or_default().concat();
+        outcome::config_in_force(&file, self.config.rules.len());
+        self.config_text = text::decode(&file).0.into();
     }
 
     fn refresh_files(&mut self) -> bool {
@@ -255,6 +257,7 @@ impl Reloader {
         };
         let mut snapshot = Snapshot::new(self.config.clone(), self.upstream.clone(), previous);
         snapshot.server_tls = pair.zip(client_ca).map(|(pair, ca)| tls::server_config(pair, ca));
+        snapshot.config_text = self.config_text.clone();
         snapshot.namespaces = self.watches.namespaces();
         let missing = self.sources.missing().map(ToString::to_string).or_else(no_pair);
         snapshot.unready = missing.map(|why| format!("waiting for a certificate: {why}"));

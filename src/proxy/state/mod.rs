@@ -4,6 +4,7 @@ mod breakers;
 mod budgets;
 mod gate;
 mod memory;
+mod pulses;
 mod silences;
 
 use std::collections::HashMap;
@@ -12,6 +13,7 @@ pub(super) use self::breakers::{Breakers, Position};
 pub(super) use self::budgets::Budgets;
 pub(super) use self::gate::{Capacity, Claim, Gate, WAITING_BYTES};
 pub(super) use self::memory::Memory;
+pub(super) use self::pulses::{Pulse, Pulses};
 pub(super) use self::silences::Silences;
 
 /// By path, and then by rule.

@@ -5,13 +5,13 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
 use super::certificates::Certificates;
-use super::pod::{Container, Pod, PodSpec};
 use super::pulse::{self, Failures};
 use super::standby::{Neighbours, Waiting};
 use crate::cluster::{Inventory, Reached, pods};
 use crate::config::Config;
 use crate::policy::Labels;
 use crate::tools::inject;
+use crate::tools::pod::{self, Container, Pod, PodSpec, find_proxy, flag};
 
 pub(super) struct Backend {
     /// `namespace/name`.
@@ -59,18 +59,9 @@ impl Backend {
             "/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?labelSelector=kubernetes.io/service-name={name}"
         );
         let slices: Vec<EndpointSlice> = cluster.list(&slices).await?;
-        let selector =
-            service.as_ref().and_then(|service| service.spec.as_ref()?.selector.as_ref());
-        let selector: Vec<String> =
-            selector.into_iter().flatten().map(|(key, value)| format!("{key}={value}")).collect();
-        let mut pods: Vec<Pod> = Vec::new();
-        if !selector.is_empty() {
-            pods =
-                cluster.list(&format!("{base}/pods?labelSelector={}", selector.join(","))).await?;
-        }
+        let mut pods = pod::behind(cluster, service.as_ref()).await?;
         // Pods of one revision are alike.
         let revision = |pod: &Pod| pod.metadata.labels.clone();
-        pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
         let (mut waiting, mut ready_proxies) = (Vec::new(), Vec::new());
         for pod in &pods {
             if let Some((proxy, _)) = find_proxy(&pod.spec) {
@@ -132,29 +123,6 @@ impl Member {
     pub(super) fn is_standby(&self) -> bool {
         self.proxy.as_ref().is_some_and(|proxy| flag(&proxy.container, "--standby").is_some())
     }
-}
-
-pub(super) fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
-    spec.containers.iter().chain(spec.init_containers.iter().flatten())
-}
-
-/// The proxy's container, and the path of its configuration.
-fn find_proxy(spec: &PodSpec) -> Option<(&Container, &str)> {
-    containers(spec).find_map(|container| Some((container, flag(container, "--config")?)))
-}
-
-/// The value of a flag, in a container that runs `failopen serve`.
-fn flag<'a>(container: &'a Container, name: &str) -> Option<&'a str> {
-    let is_ours = container.name.contains("failopen")
-        || container.image.as_ref().is_some_and(|image| image.contains("failopen"));
-    let mut words = container
-        .command
-        .iter()
-        .chain(&container.args)
-        .flatten()
-        .skip_while(|word| *word != "serve");
-    let rest = words.find_map(|word| word.strip_prefix(name)).filter(|_| is_ours)?;
-    rest.strip_prefix('=').or_else(|| words.next().map(String::as_str))
 }
 
 /// Also whether the ConfigMap has been edited.

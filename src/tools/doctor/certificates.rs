@@ -9,9 +9,9 @@ use k8s_openapi::api::core::v1::Secret;
 
 use super::Examination;
 use super::backend::{Backend, Member};
-use super::pod::Volume;
 use crate::cluster::{Inventory, SecretPair, caller};
 use crate::net::tls::{Chain, Pair};
+use crate::tools::pod::Volume;
 
 const EXPIRES_SOON: Duration = Duration::from_secs(7 * 24 * 3600);
 

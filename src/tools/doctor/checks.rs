@@ -2,16 +2,14 @@
 
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 use k8s_openapi::api::core::v1::LifecycleHandler;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use serde_json::json;
 
-use super::backend::{Backend, Member, Proxy, containers};
-use super::pod::Container;
+use super::backend::{Backend, Member, Proxy};
 use super::{Examination, Finding};
-use crate::config::{self, Config};
-use crate::policy::Labels;
-use crate::tools::fit;
+use crate::admission::Review;
+use crate::config::Config;
+use crate::tools::pod::{Container, containers};
+use crate::tools::webhook::{has_conditions, is_called_for};
 
 impl Examination {
     /// There is no `backend` for a webhook that is called by URL.
@@ -47,7 +45,10 @@ impl Examination {
             if !ignores {
                 self.check_own_pods(webhook, backend, member);
             }
-            let Some(proxy) = &member.proxy else { continue };
+            let Some(proxy) = &member.proxy else {
+                self.check_heartbeats(webhook, None);
+                continue;
+            };
             self.proxied = true;
             if proxy.is_edited {
                 self.warn(
@@ -130,23 +131,11 @@ impl Examination {
     }
 
     fn check_own_pods(&mut self, webhook: &Webhook, backend: &Backend, member: &Member) {
-        let has = |list: &Option<Vec<String>>, wanted: &[&str]| {
-            list.iter().flatten().any(|entry| entry == "*" || wanted.contains(&entry.as_str()))
-        };
-        let takes_pods = webhook.rules.iter().flatten().any(|rule| {
-            has(&rule.operations, &["CREATE"])
-                && has(&rule.api_groups, &[""])
-                && has(&rule.api_versions, &["v1"])
-                && has(&rule.resources, &["pods", "pods/*", "*/*"])
-                && rule.scope.as_deref() != Some("Cluster")
-        });
-        if !(takes_pods
-            && selects(&webhook.namespace_selector, &backend.namespace_labels)
-            && selects(&webhook.object_selector, &member.labels))
-        {
+        let creation = Review::of_write("", "CREATE", "/pods", &backend.name);
+        if !is_called_for(webhook, &creation.request, &backend.namespace_labels, &member.labels) {
             return;
         }
-        if webhook.match_conditions.iter().flatten().next().is_some() {
+        if has_conditions(webhook) {
             return self
                 .unchecked
                 .push("whether it gates its own pods, which is up to its matchConditions".into());
@@ -237,16 +226,4 @@ impl Examination {
             );
         }
     }
-
-    fn check_rules(&mut self, webhook: &Webhook, is_mutating: bool, config: &Config) {
-        let path = webhook.client_config.service.as_ref().and_then(|it| it.path.as_deref());
-        let timeout_seconds = webhook.timeout_seconds.map(|it| it.unsigned_abs().into());
-        for misfit in fit::misfits(config, &fit::Entry { path, timeout_seconds, is_mutating }) {
-            self.find(misfit.check, misfit.problem, misfit.fix);
-        }
-    }
-}
-
-fn selects(selector: &Option<LabelSelector>, labels: &Labels) -> bool {
-    config::selector(&json!(selector)).is_none_or(|selector| selector.matches(Some(labels)))
 }

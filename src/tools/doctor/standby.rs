@@ -6,11 +6,12 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::Value;
 
 use super::Examination;
-use super::backend::{Backend, Member, containers};
-use super::pod::Pod;
+use super::backend::{Backend, Member};
 use crate::cluster::Inventory;
 use crate::config;
 use crate::tools::inject::STANDBY_LABEL;
+use crate::tools::pod::Pod;
+use crate::tools::pod::containers;
 
 /// A proxy that runs but is not ready.
 pub(super) struct Waiting {

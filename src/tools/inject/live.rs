@@ -1,14 +1,12 @@
 //! Reads an injection's input from a cluster.
 
-use std::collections::BTreeSet;
-
 use serde_json::{Value, json};
 
 use super::stream::Stream;
-use super::tree::{self, WORKLOADS, list, text, title};
+use super::tree::{self, WORKLOADS, text, title};
 use super::{Args, certificate, discover, remove};
 use crate::cluster::Inventory;
-use crate::config::address::is_object_name;
+use crate::tools::webhook::{Configuration, resolve};
 
 const CONFIGURATIONS: &str = "apis/admissionregistration.k8s.io/v1";
 const RBAC: &str = "apis/rbac.authorization.k8s.io/v1";
@@ -38,7 +36,9 @@ pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String),
             all(cluster, (CONFIGURATIONS, kind, &format!("{}s", kind.to_lowercase())), "").await?,
         );
     }
-    let reference = service(&objects, webhook, args)?;
+    let is_wanted =
+        |it: &str| args.service.as_ref().is_none_or(|wanted| discover::is_named(it, wanted));
+    let reference = resolve(&Configuration::all(cluster).await?, webhook, is_wanted)?;
     let namespace = reference.split('/').next().unwrap_or_default();
     for kind in NEARBY {
         objects.extend(all(cluster, kind, namespace).await?);
@@ -137,35 +137,6 @@ async fn all(
         Some(object)
     };
     Ok(items.into_iter().filter_map(typed).collect())
-}
-
-fn service(configurations: &[Value], webhook: &str, args: &Args) -> Result<String, String> {
-    let is_it = |it: &&Value| tree::name(it) == webhook || title(it).eq_ignore_ascii_case(webhook);
-    if !configurations.iter().any(|it| is_it(&it)) {
-        return match webhook.split_once('/') {
-            Some((namespace, name)) if is_object_name(namespace) && is_object_name(name) => {
-                Ok(webhook.into())
-            }
-            _ => Err(format!(
-                "there is no webhook configuration named {webhook}; name one, or a Service as NAMESPACE/NAME"
-            )),
-        };
-    }
-    let webhooks = configurations.iter().filter(is_it).flat_map(|it| list(&it["webhooks"]));
-    let services: BTreeSet<String> = webhooks
-        .map(|it| &it["clientConfig"]["service"])
-        .filter_map(|it| Some(format!("{}/{}", it["namespace"].as_str()?, it["name"].as_str()?)))
-        .filter(|it| args.service.as_ref().is_none_or(|wanted| discover::is_named(it, wanted)))
-        .collect();
-    match &Vec::from_iter(services)[..] {
-        [only] => Ok(only.clone()),
-        [] => Err(format!(
-            "{webhook} calls no such Service; if it calls a URL, put the chart in front of that"
-        )),
-        several => {
-            Err(format!("{webhook} calls {}; give one of those in its place", several.join(", ")))
-        }
-    }
 }
 
 /// Only the one Secret is read. If it cannot be told which, the injection itself will say why.

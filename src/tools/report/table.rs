@@ -1,9 +1,5 @@
 //! A report, laid out for people.
 
-use std::io::Write;
-
-use tabwriter::TabWriter;
-
 use super::tally::{Counts, Object, Report};
 use crate::text;
 use crate::text::counted;
@@ -119,12 +115,7 @@ fn largest(counts: &Counts) -> String {
 }
 
 fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
-    let mut table = TabWriter::new(Vec::new());
     let header = header.iter().map(|title| title.to_string()).collect();
-    for row in std::iter::once(header).chain(rows) {
-        let cells: Vec<_> = row.iter().map(|cell| text::inert(cell)).collect();
-        let _ = writeln!(table, "  {}", cells.join("\t"));
-    }
-    let table = table.into_inner().unwrap_or_default();
-    text::decode(&table).0.lines().map(str::trim_end).collect::<Vec<_>>().join("\n")
+    let table = text::table(std::iter::once(header).chain(rows));
+    table.lines().map(|line| format!("  {}", line.trim_end())).collect::<Vec<_>>().join("\n")
 }

@@ -1,0 +1,98 @@
+//! Reviews that the proxy makes up itself.
+
+use serde_json::{Value, json};
+
+use super::Review;
+use super::tree::Allowance;
+
+/// The name of the object, the container and the user in [`Review::blank_like`].
+const NAME: &str = "failopen-confirm";
+
+impl Review {
+    /// A write of an object with no content. `resource` is `GROUP/RESOURCE[/SUBRESOURCE]`.
+    pub(crate) fn of_write(user: &str, operation: &str, resource: &str, namespace: &str) -> Self {
+        let mut parts = resource.split('/');
+        let [group, resource, sub_resource] = [(); 3].map(|()| parts.next().unwrap_or_default());
+        let own_group = user.starts_with("system:node:").then_some("system:nodes");
+        let groups: Vec<&str> = own_group.into_iter().chain(["system:authenticated"]).collect();
+        let object = json!({"metadata": {"name": "sample"}});
+        let request = json!({
+            "uid": "sample", "resource": {"group": group, "version": "v1", "resource": resource}, "subResource": sub_resource,
+            "name": "sample", "namespace": namespace, "operation": operation,
+            "userInfo": {"username": user, "groups": groups}, "object": object, "oldObject": object,
+        });
+        around("admission.k8s.io/v1", &request).expect("a whole review")
+    }
+
+    /// A dry run of the same operation on the same kind, with nothing in it that this review's
+    /// author chose: not the object, the namespace or the user. For a Secret it is a ConfigMap.
+    pub(crate) fn blank_like(&self) -> Option<Self> {
+        let (like, is_secret) = (&self.request, self.request.is_for_core("secrets"));
+        let (group, version) = (&like.resource.group, &like.resource.version);
+        let resource = if is_secret { "configmaps" } else { &like.resource.resource };
+        let resource = json!({"group": group, "version": version, "resource": resource});
+        let text = &self.objects()?.request;
+        let request = Allowance::new(text.len()).node(text);
+        let part = |key| request.at(&["kind", key]).and_then(|it| it.as_str()).unwrap_or_default();
+        let name = if is_secret { "ConfigMap".into() } else { part("kind") };
+        let kind = json!({"group": part("group"), "version": part("version"), "kind": name});
+
+        let is_namespace = like.is_for_core("namespaces");
+        let namespace =
+            (!like.namespace.is_empty()).then_some(if is_namespace { NAME } else { "default" });
+        let mut object = json!({
+            "apiVersion": format!("{}/{}", part("group"), part("version")).trim_start_matches('/'),
+            "kind": name,
+            "metadata": {"name": NAME, "namespace": namespace.filter(|_| !is_namespace)},
+            "spec": spec_of(&name),
+        });
+        let operation = like.operation.as_str();
+        let old = matches!(operation, "UPDATE" | "DELETE").then(|| object.clone());
+        if operation == "DELETE" {
+            object = Value::Null;
+        }
+        let request = json!({
+            "uid": NAME, "kind": kind, "resource": resource, "subResource": like.sub_resource,
+            "requestKind": kind, "requestResource": resource, "name": NAME, "namespace": namespace, "operation": operation,
+            "userInfo": {"username": NAME, "groups": ["system:authenticated"]},
+            "object": object, "oldObject": old, "dryRun": true,
+        });
+        around(self.version.as_str(), &request)
+    }
+}
+
+/// Many handlers take it for granted that a pod has a container.
+fn spec_of(kind: &str) -> Value {
+    let pod =
+        json!({"containers": [{"name": NAME, "image": "registry.invalid/failopen-confirm:1"}]});
+    let labels = json!({"app": NAME});
+    let workload = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
+    match kind {
+        "Pod" => pod,
+        "Deployment" | "ReplicaSet" | "StatefulSet" | "DaemonSet" | "Job" => workload,
+        "CronJob" => json!({"schedule": "@daily", "jobTemplate": {"spec": workload}}),
+        _ => json!({}),
+    }
+}
+
+fn around(version: &str, request: &Value) -> Option<Review> {
+    let review = json!({"kind": "AdmissionReview", "apiVersion": version, "request": request});
+    Review::read(&review.to_string().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::fixtures;
+
+    #[test]
+    fn a_blank_review_is_a_dry_run_with_nothing_of_its_model_and_no_secret() {
+        for (name, _) in fixtures::bodies().filter(|(name, _)| name != "conversion-review") {
+            let model = fixtures::review(&name);
+            let blank = model.blank_like().unwrap();
+            let text = str::from_utf8(blank.body()).unwrap();
+            assert!(blank.is_dry_run() && blank.request.operation == model.request.operation);
+            assert!(!["shop", "alice", "ecret"].iter().any(|word| text.contains(word)), "{text}");
+            assert_eq!(blank.request.resource == model.request.resource, name != "secret-create");
+        }
+    }
+}

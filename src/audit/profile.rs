@@ -1,0 +1,234 @@
+//! A bounded summary of the traffic, for `suggest`. It holds no name of an object or a user.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::fast::RandomState;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::{Context, Own};
+use crate::policy::{Actor, Preset};
+use crate::text;
+
+/// Past this, new flows lose their namespace, and past twice as many they are only counted.
+const MOST_FLOWS: usize = 1024;
+const LONGEST_TEXT: usize = 128;
+
+pub(crate) struct Profile {
+    started: Instant,
+    /// By the hash of the flow's kind, so that a review need not build one.
+    flows: Mutex<(HashMap<u64, Flow, RandomState>, u64)>,
+    hasher: RandomState,
+}
+
+/// A profile, as one proxy sends it.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Traffic {
+    pub(crate) seconds: u64,
+    pub(crate) flows: Vec<Flow>,
+    /// Reviews for which there was no room.
+    pub(crate) omitted: u64,
+}
+
+/// The reviews of one kind.
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct Flow {
+    pub(crate) kind: Kind<String>,
+    pub(crate) tally: Tally,
+    /// The latest minute with a review, counted from the start, and how many it has had.
+    #[serde(skip)]
+    minute: (u64, u64),
+}
+
+#[derive(Clone, Copy, Deserialize, Hash, Serialize)]
+pub(crate) struct Kind<Text> {
+    pub(crate) path: Text,
+    pub(crate) group: Text,
+    pub(crate) resource: Text,
+    pub(crate) sub_resource: Text,
+    pub(crate) operation: Text,
+    /// `*` for those that found no room of their own.
+    pub(crate) namespace: Text,
+    pub(crate) actor: Text,
+    pub(crate) meets_preset: bool,
+    /// The rule that they met, or "". `None` if the rules have changed since.
+    pub(crate) rule: Option<Text>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub(crate) struct Tally {
+    pub(crate) reviews: u64,
+    pub(crate) denied: u64,
+    /// The most in one minute. Of several flows, the sum of theirs.
+    pub(crate) peak: u64,
+    /// Verdicts by the time that they took: see [`Tally::bound`].
+    times: [u64; 32],
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self { started: Instant::now(), flows: Mutex::default(), hasher: RandomState::default() }
+    }
+}
+
+impl Profile {
+    pub(crate) fn add(&self, Context { review, head, rule, elapsed, .. }: &Context, own: Own) {
+        let (request, minute) = (&review.request, self.started.elapsed().as_secs() / 60);
+        let actor = Actor::of(&request.user_info);
+        let mut kind = Kind::<&str> {
+            path: head.uri.path(),
+            group: &request.resource.group,
+            resource: &request.resource.resource,
+            sub_resource: &request.sub_resource,
+            operation: &request.operation,
+            namespace: &request.namespace,
+            actor: actor.as_str(),
+            meets_preset: actor.is_control_plane() && Preset::ControlPlane.holds(request),
+            rule: Some(rule.map_or("", |rule| &rule.name)),
+        };
+        let mut key = self.hasher.hash_one(kind);
+        let (flows, omitted) = &mut *self.flows.lock();
+        if flows.len() >= MOST_FLOWS && !flows.contains_key(&key) {
+            kind.namespace = if kind.namespace.is_empty() { "" } else { "*" };
+            key = self.hasher.hash_one(kind);
+            if flows.len() >= 2 * MOST_FLOWS && !flows.contains_key(&key) {
+                return *omitted += 1;
+            }
+        }
+        let flow = flows.entry(key).or_insert_with(|| Flow::new(&kind));
+        flow.minute = (minute, if flow.minute.0 == minute { flow.minute.1 + 1 } else { 1 });
+        let tally = &mut flow.tally;
+        tally.reviews += 1;
+        tally.denied += u64::from(own == Own::Denied);
+        tally.peak = tally.peak.max(flow.minute.1);
+        if own != Own::Passed {
+            // Twice the logarithm, rounded up.
+            let squared = (elapsed.as_millis() as u64 + 1).saturating_pow(2);
+            tally.times[(u64::BITS - (squared - 1).leading_zeros()).min(31) as usize] += 1;
+        }
+    }
+
+    /// Keeps the traffic, but not which rules it met.
+    pub(crate) fn forget_rules(&self) {
+        let flows = &mut self.flows.lock().0;
+        for mut flow in std::mem::take(flows).into_values() {
+            flow.kind.rule = None;
+            let key = self.hasher.hash_one(&flow.kind);
+            if let Some(Flow { tally, .. }) = flows.get(&key) {
+                let peak = flow.tally.peak.max(tally.peak);
+                flow.tally.add(tally);
+                flow.tally.peak = peak;
+            }
+            flows.insert(key, flow);
+        }
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        let (flows, omitted) = &*self.flows.lock();
+        let seconds = self.started.elapsed().as_secs();
+        Traffic { seconds, flows: flows.values().cloned().collect(), omitted: *omitted }
+    }
+}
+
+impl Flow {
+    fn new(kind: &Kind<&str>) -> Self {
+        let own = |text: &str| text::clip(text, LONGEST_TEXT).into_owned();
+        let kind = Kind {
+            path: own(kind.path),
+            group: own(kind.group),
+            resource: own(kind.resource),
+            sub_resource: own(kind.sub_resource),
+            operation: own(kind.operation),
+            namespace: own(kind.namespace),
+            actor: own(kind.actor),
+            meets_preset: kind.meets_preset,
+            rule: kind.rule.map(own),
+        };
+        Self { kind, tally: Tally::default(), minute: (0, 0) }
+    }
+}
+
+impl Tally {
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.reviews += other.reviews;
+        self.denied += other.denied;
+        self.peak += other.peak;
+        self.times.iter_mut().zip(other.times).for_each(|(mine, theirs)| *mine += theirs);
+    }
+
+    pub(crate) fn verdicts(&self) -> u64 {
+        self.times.iter().sum()
+    }
+
+    /// The milliseconds within which this share of the verdicts came, up to 1.4 times too high.
+    pub(crate) fn quantile(&self, share: f64) -> u64 {
+        let (wanted, mut seen) = ((self.verdicts() as f64 * share).ceil() as u64, 0);
+        let index = self.times.iter().position(|count| {
+            seen += count;
+            seen >= wanted
+        });
+        Self::bound(index.unwrap_or(0))
+    }
+
+    /// The verdicts at `index` took less than this many milliseconds.
+    fn bound(index: usize) -> u64 {
+        2f64.powf(index as f64 / 2.0) as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::admission::Review;
+    use crate::audit::Series;
+
+    fn add(profile: &Profile, resource: &str, namespace: &str, millis: u64, own: Own) {
+        let context = Context {
+            review: &Review::of_write("alice", "CREATE", resource, namespace),
+            head: &http::Request::new(()).into_parts().0,
+            rule: None,
+            series: &Series::declare(None),
+            elapsed: Duration::from_millis(millis),
+            caller_timeout: Duration::ZERO,
+        };
+        profile.add(&context, own);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn it_keeps_the_busiest_minute_and_the_tail_through_a_change_of_rules() {
+        let profile = Profile::default();
+        for (count, millis, own) in [
+            (30, 10, Own::Denied),
+            (69, 10, Own::Allowed),
+            (1, 700, Own::Allowed),
+            (5, 9000, Own::Passed),
+        ] {
+            (0..count).for_each(|_| add(&profile, "/pods", "team", millis, own));
+            tokio::time::advance(Duration::from_secs(60)).await;
+            profile.forget_rules();
+        }
+        let [Flow { kind, tally, .. }] = &profile.traffic().flows[..] else { panic!() };
+        assert_eq!((kind.actor.as_str(), &kind.rule), ("user", &None));
+        assert_eq!((tally.reviews, tally.verdicts(), tally.denied, tally.peak), (105, 100, 30, 69));
+        assert_eq!([0.5, 0.99, 1.0].map(|share| tally.quantile(share)), [11, 11, 724]);
+    }
+
+    #[test]
+    fn requests_cannot_grow_it_without_bound_and_none_goes_uncounted() {
+        let profile = Profile::default();
+        (0..3000).for_each(|n| {
+            add(&profile, "/pods", &format!("{n}{}", "a".repeat(999)), 1, Own::Allowed)
+        });
+        assert_eq!((profile.traffic().flows.len(), profile.traffic().omitted), (MOST_FLOWS + 1, 0));
+        (0..3000).for_each(|n| add(&profile, &format!("/r{n}"), "team", 1, Own::Allowed));
+        let Traffic { flows, omitted, .. } = profile.traffic();
+        assert!(
+            flows.len() == 2 * MOST_FLOWS && flows.iter().all(|it| it.kind.namespace.len() < 140)
+        );
+        assert_eq!(flows.iter().map(|it| it.tally.reviews).sum::<u64>() + omitted, 6000);
+    }
+}

@@ -1,0 +1,21 @@
+//! `failopen channel`: what the operator's commands run in a proxy's container.
+
+use super::{Outcome, block_on, output};
+use crate::net::channel::Channel;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The proxy's admin port, which names its channel
+    port: u16,
+    /// In JSON
+    request: String,
+}
+
+pub(super) fn run(args: &Args) -> Outcome {
+    block_on(async {
+        let answer = Channel::ask(args.port, args.request.as_bytes()).await.map_err(|error| {
+            format!("cannot reach a proxy with the admin port {} from here: {error}", args.port)
+        })?;
+        output::print_raw(&answer).map(|()| true)
+    })
+}

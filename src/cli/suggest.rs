@@ -1,0 +1,22 @@
+//! `failopen suggest`.
+
+use super::{Outcome, block_on, output};
+use crate::cluster::{Access, Inventory};
+use crate::tools::suggest;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    access: Access,
+    /// A webhook configuration's name, or a Service as NAMESPACE/NAME
+    webhook: String,
+}
+
+pub(super) fn run(args: &Args) -> Outcome {
+    block_on(async {
+        let cluster = Inventory::connect(&args.access).await?;
+        let (config, warnings) = suggest::for_webhook(&cluster, &args.webhook).await?;
+        warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
+        output::print(&config).map(|()| true)
+    })
+}

@@ -1,0 +1,192 @@
+//! `fallback.confirm`: tells an outage from a failure that one review has brought on itself.
+//!
+//! It is an outage only if, once the review is failing, the path gives no verdict to any other
+//! review, nor to a replay that no tenant had a hand in.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::state::{Pulse, Pulses};
+use super::{Call, Next};
+use crate::admission::{Answer, Doubt, Review};
+use crate::net::buffer::Buffers;
+use crate::policy::preset::SYSTEM_NAMESPACES;
+use crate::policy::{Cause, Preset};
+use crate::telemetry::metrics::METRICS;
+use crate::upstream::{Answered, Called, Failed, Failure, Outgoing, headers};
+
+/// Between the replays on one path, unless a quarter of the rule's `timeout` is less.
+const GAP: Duration = Duration::from_millis(100);
+const LARGEST_SAMPLE: usize = 16 << 10;
+
+pub(super) struct Confirmer {
+    pub(super) pulses: Pulses,
+    pub(super) buffers: Arc<Buffers>,
+    pub(super) shutdown: CancellationToken,
+}
+
+pub(super) async fn confirm(
+    confirmer: &Arc<Confirmer>,
+    call: Arc<Call>,
+    mut next: impl Next<Arc<Call>, Answered, Failed>,
+) -> Called {
+    if !call.snapshot.confirms {
+        return next.call(call).await;
+    }
+    Box::pin(confirmer.watch(&call, next.call(call.clone()))).await
+}
+
+impl Confirmer {
+    async fn watch(&self, call: &Call, called: impl Future<Output = Called>) -> Called {
+        let mut called = pin!(called);
+        let pulse = self.pulses.of(call.path());
+        let confirming = call.rule().filter(|rule| rule.fallback.confirms());
+        let Some(allowed) = confirming.and_then(|rule| rule.timeout()) else {
+            return noted(&pulse, call, called.await);
+        };
+        // A hang shows itself only at the deadline, which would be too late to ask.
+        let start = call.arrived + call.parsing;
+        let (halfway, due) = (start + allowed / 2, call.last_moment().min(start + allowed));
+        let mut since = halfway.max(Instant::now());
+        let called = match timeout_at(since, &mut called).await {
+            Ok(called) => called,
+            Err(_) => {
+                self.replay(&pulse, call, since, allowed);
+                called.await
+            }
+        };
+        if !may_be_admitted(call, &called) {
+            return noted(&pulse, call, called);
+        }
+        since = since.min(Instant::now());
+        self.replay(&pulse, call, since, allowed);
+        let found = self.shutdown.run_until_cancelled(timeout_at(due, pulse.is_down(since))).await;
+        // Silence counts only if the replay had time. A caller can leave it next to none.
+        let had_time = due.saturating_duration_since(since) >= allowed * 2 / 5;
+        if found.is_some_and(|found| found.unwrap_or(had_time)) {
+            return called;
+        }
+        Err(match called {
+            Err(failed) => failed.with(Doubt::Unconfirmed.into()),
+            Ok(Answered { reply, .. }) => Failed {
+                reply: Some(reply.into()),
+                ..Failure::InternalError.in_doubt(Doubt::Unconfirmed)
+            },
+        })
+    }
+
+    /// Sees to it that a replay starts at `since` or soon after. It passes the queue, which a
+    /// tenant can fill, and has a task of its own, since others wait for it and a caller can leave.
+    fn replay(&self, pulse: &Pulse, call: &Call, since: Instant, allowed: Duration) {
+        let blank =
+            || call.review.as_ref()?.blank_like().filter(|it| it.body().len() <= LARGEST_SAMPLE);
+        let Some((start, sample)) = pulse.book(since, GAP.min(allowed / 4)) else { return };
+        let (sample, head) =
+            (sample.or_else(|| blank().map(Arc::new)), headers::for_replay(&call.head));
+        let (pulse, snapshot, buffers) =
+            (pulse.clone(), call.snapshot.clone(), self.buffers.clone());
+        tokio::spawn(async move {
+            // Without a replay, nothing shows that this is an outage.
+            let Some(sample) = sample else { return pulse.note_answer(|| None) };
+            sleep_until(start).await;
+            let outgoing = Outgoing {
+                head: &head,
+                body: sample.body(),
+                review: Some(&sample),
+                internal_error_is_failure: true,
+                buffers: &buffers,
+                limits: snapshot.config.limits,
+                stop: &CancellationToken::new(),
+            };
+            let called = timeout(allowed, snapshot.upstream.send(outgoing)).await;
+            let is_answered = called.is_ok_and(|called| !is_outage(&called));
+            METRICS
+                .replays
+                .with_label_values(&[if is_answered { "answered" } else { "failed" }])
+                .inc();
+            if is_answered {
+                pulse.note_answer(|| Some(sample))
+            } else {
+                pulse.note_failed_replay(start)
+            }
+        });
+    }
+}
+
+fn may_be_admitted(call: &Call, called: &Called) -> bool {
+    match called {
+        Ok(answered) => is_internal_error(answered) && call.internal_error_is_failure(),
+        Err(failed) => {
+            let cause = failed.failure.cause();
+            // A breaker counts these even where its rule does not cover them.
+            let matters = matches!(cause, Cause::Timeout | Cause::Unavailable)
+                || call.rule().is_some_and(|rule| rule.fallback.covers(cause));
+            matters && failed.evidence.doubt().is_none()
+        }
+    }
+}
+
+/// Whether a replay that ends like this shows an outage. A tenant can cause an overload.
+fn is_outage(called: &Called) -> bool {
+    called.as_ref().map_or_else(
+        |failed| failed.evidence.doubt().is_none() && failed.failure.cause() != Cause::Overloaded,
+        is_internal_error,
+    )
+}
+
+fn is_internal_error(answered: &Answered) -> bool {
+    matches!(&answered.answer, Some(Answer::Verdict(verdict)) if verdict.is_internal_error())
+}
+
+fn noted(pulse: &Pulse, call: &Call, called: Called) -> Called {
+    if let Ok(Answered { answer: Some(Answer::Verdict(verdict)), .. }) = &called
+        && !verdict.is_internal_error()
+    {
+        pulse.note_answer(|| sample(call.review.as_ref()?).map(Arc::new));
+    }
+    called
+}
+
+/// The review as a dry run, if no tenant can have had a say in it. An object that is fine today
+/// can name an image or a URL that its author will make hang tomorrow. An Event quotes others.
+fn sample(review: &Review) -> Option<Review> {
+    let request = &review.request;
+    let is_safe = SYSTEM_NAMESPACES.contains(&request.namespace.as_str())
+        && Preset::ControlPlane.holds(request)
+        && !matches!(
+            request.resource.resource.as_str(),
+            "events" | "configmaps" | "serviceaccounts"
+        )
+        && review.body().len() <= LARGEST_SAMPLE;
+    Review::read(&is_safe.then(|| review.to_dry_run())??.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_control_planes_own_objects_are_kept_for_replays() {
+        let controller = "system:serviceaccount:kube-system:replicaset-controller";
+        for (user, resource, namespace, is_kept) in [
+            ("system:kube-scheduler", "coordination.k8s.io/leases", "kube-system", true),
+            (controller, "/pods", "kube-system", true),
+            (controller, "/pods", "team", false),
+            ("system:node:a", "/pods/status", "team", false),
+            (controller, "/secrets", "kube-system", false),
+            (controller, "/events", "kube-system", false),
+            ("alice", "/pods", "kube-system", false),
+        ] {
+            let sample = sample(&Review::of_write(user, "UPDATE", resource, namespace));
+            assert_eq!(
+                sample.map(|it| it.is_dry_run()),
+                is_kept.then_some(true),
+                "{user} {resource}"
+            );
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Whether a proxy's rules suit the webhook that it stands before.
+
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
+
+use super::Examination;
+use crate::config::{Config, lint};
+use crate::policy::{HEARTBEATS, Labels, Taken};
+use crate::tools::fit;
+use crate::tools::webhook::{has_conditions, is_called_for, path};
+
+impl Examination {
+    pub(super) fn check_rules(&mut self, webhook: &Webhook, is_mutating: bool, config: &Config) {
+        let timeout_seconds = webhook.timeout_seconds.map(|it| it.unsigned_abs().into());
+        let entry = fit::Entry { path: Some(path(webhook)), timeout_seconds, is_mutating };
+        for misfit in fit::misfits(config, &entry) {
+            self.find(misfit.check, misfit.problem, misfit.fix);
+        }
+        self.check_heartbeats(webhook, Some(config));
+        for (_, problem) in lint::wide_matchers(&config.rules) {
+            self.warn("wide-matcher", &problem, lint::NARROW);
+        }
+    }
+
+    /// There is no `config` without a proxy.
+    pub(super) fn check_heartbeats(&mut self, webhook: &Webhook, config: Option<&Config>) {
+        let ignores = webhook.failure_policy.as_deref() == Some("Ignore");
+        let refused = HEARTBEATS.iter().filter(|heartbeat| {
+            let action = heartbeat.under(config.map_or(&[], |it| &it.rules), path(webhook)).0;
+            is_called_for(
+                webhook,
+                &heartbeat.review().request,
+                &heartbeat.namespace_labels(),
+                &Labels::new(),
+            ) && (action == Taken::Deny || (action == Taken::Defer && !ignores))
+        });
+        let refused: Vec<&str> = refused.map(|heartbeat| heartbeat.what).collect();
+        if !refused.is_empty() {
+            let unless = if has_conditions(webhook) {
+                ", unless its matchConditions leave them out"
+            } else {
+                ""
+            };
+            let problem = format!(
+                "a hang would refuse {}, which takes the cluster down{unless}",
+                refused.join(" and ")
+            );
+            let first = if config.is_none() { "run `failopen inject`, and " } else { "" };
+            self.warn("heartbeats", &problem, &format!("{first}{}", lint::KEEP_HEARTBEATS));
+        }
+    }
+}

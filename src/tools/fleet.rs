@@ -1,0 +1,90 @@
+//! Asks every proxy behind a Service, by running `failopen channel` in its container.
+
+use futures_util::{StreamExt, stream};
+use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::pod::{self, Container};
+use crate::audit::wire::Request;
+use crate::cluster::Inventory;
+use crate::net::channel::LARGEST_ANSWER;
+
+const AT_ONCE: usize = 16;
+
+pub(super) struct Fleet {
+    namespace: String,
+    proxies: Vec<Member>,
+}
+
+struct Member {
+    pod: String,
+    container: Container,
+}
+
+impl Fleet {
+    /// `service` is `NAMESPACE/NAME`.
+    pub(super) async fn behind(cluster: &Inventory, service: &str) -> Result<Self, String> {
+        let (namespace, name) = service.split_once('/').unwrap_or_default();
+        let found: Option<Service> =
+            cluster.get(&format!("/api/v1/namespaces/{namespace}/services/{name}")).await?;
+        let found = found.ok_or(format!(
+            "there is no Service {service}; `failopen doctor` lists the webhooks"
+        ))?;
+        let member = |pod: pod::Pod| {
+            Some(Member {
+                container: pod::find_proxy(&pod.spec)?.0.clone(),
+                pod: pod.metadata.name?,
+            })
+        };
+        let proxies =
+            pod::behind(cluster, Some(&found)).await?.into_iter().filter_map(member).collect();
+        Ok(Self { namespace: namespace.into(), proxies })
+    }
+
+    /// Each pod's name, and its answer.
+    pub(super) async fn ask<T: DeserializeOwned>(
+        &self,
+        cluster: &Inventory,
+        request: &Request,
+    ) -> Vec<(String, Result<T, String>)> {
+        let request = json!(request).to_string();
+        let ask = async |Member { pod, container }: &Member| {
+            let command = ["failopen", "channel", &admin_port(container).to_string(), &request];
+            let printed = cluster
+                .exec([&self.namespace, pod, &container.name], &command, LARGEST_ANSWER)
+                .await;
+            (pod.clone(), printed.map_err(reword).and_then(|printed| read(&printed)))
+        };
+        stream::iter(&self.proxies).map(ask).buffered(AT_ONCE).collect().await
+    }
+}
+
+fn admin_port(container: &Container) -> i32 {
+    let probed = container.readiness_probe.as_ref().and_then(|probe| probe.http_get.as_ref());
+    let named =
+        |name: &String| container.ports.iter().flatten().find(|it| it.name.as_ref() == Some(name));
+    let port = probed.and_then(|get| match &get.port {
+        IntOrString::Int(number) => Some(*number),
+        IntOrString::String(name) => named(name).map(|port| port.container_port),
+    });
+    port.unwrap_or(9544)
+}
+
+fn reword(error: String) -> String {
+    if error.contains("unrecognized subcommand") {
+        "its image is older than this command; upgrade it".into()
+    } else {
+        error
+    }
+}
+
+fn read<T: DeserializeOwned>(printed: &[u8]) -> Result<T, String> {
+    let unreadable = |error| {
+        format!("its answer cannot be read ({error}); use a command and an image of one version")
+    };
+    let answer: Value = serde_json::from_slice(printed).map_err(unreadable)?;
+    answer["error"].as_str().map_or(Ok(()), Err)?;
+    T::deserialize(answer).map_err(unreadable)
+}

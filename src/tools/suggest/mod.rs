@@ -1,0 +1,155 @@
+//! Turns the traffic that a webhook's proxies have seen into a commented configuration.
+
+mod rules;
+mod summary;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Error;
+use super::fleet::Fleet;
+use super::webhook::{self, Configuration};
+use crate::audit::profile::{Flow, Kind, Tally};
+use crate::audit::wire::{Request, TrafficAnswer};
+use crate::cluster::Inventory;
+use crate::config::Config;
+use crate::config::document::Source;
+use crate::text::{self, counted};
+
+/// Less than this says little about a tail or a peak.
+const FEWEST_SECONDS: u64 = 300;
+const FEWEST_VERDICTS: u64 = 100;
+
+/// All that a suggestion is made from.
+struct Seen {
+    /// `NAMESPACE/NAME`.
+    service: String,
+    proxies: usize,
+    /// The longest that any has been running.
+    seconds: u64,
+    /// Every proxy's, so a kind may come more than once.
+    flows: Vec<Flow>,
+    omitted: u64,
+    /// The least `timeoutSeconds` on each path that the apiserver calls.
+    paths: BTreeMap<String, Duration>,
+    /// Some webhook has `failurePolicy: Ignore`.
+    ignores: bool,
+    /// The configuration in force.
+    text: String,
+}
+
+/// The configuration, and warnings about what it rests on.
+pub(crate) async fn for_webhook(
+    cluster: &Inventory,
+    name: &str,
+) -> Result<(String, Vec<String>), Error> {
+    let configurations = Configuration::all(cluster).await?;
+    let service = webhook::resolve(&configurations, name, |_| true)?;
+    let (mut answers, mut warnings) = (Vec::<TrafficAnswer>::new(), Vec::new());
+    for (pod, answer) in
+        Fleet::behind(cluster, &service).await?.ask(cluster, &Request::Traffic).await
+    {
+        match answer {
+            Ok(answer) => answers.push(answer),
+            Err(why) => warnings.push(format!("the traffic of pod {pod} is left out: {why}")),
+        }
+    }
+    let Some(text) = answers.first().map(|answer| answer.config.clone()) else {
+        let none = "no pod behind it has the proxy; add it with `failopen inject`, and let it see some traffic";
+        return Err(format!(
+            "Service {service}: {}",
+            warnings.first().map_or(none, String::as_str)
+        )
+        .into());
+    };
+    if answers.iter().any(|answer| answer.config != text) {
+        warnings.push("the proxies have different configurations, and this goes by one of them; run it again in a minute".into());
+    }
+    let webhooks = configurations.iter().flat_map(|it| &it.webhooks);
+    let webhooks: Vec<_> =
+        webhooks.filter(|it| webhook::service(it).as_ref() == Some(&service)).collect();
+    let mut paths = BTreeMap::new();
+    for it in &webhooks {
+        let timeout = Duration::from_secs(it.timeout_seconds.unwrap_or(10).unsigned_abs().into());
+        let least = paths.entry(webhook::path(it).into()).or_insert(timeout);
+        *least = timeout.min(*least);
+    }
+    let seen = Seen {
+        service,
+        proxies: answers.len(),
+        seconds: answers.iter().map(|answer| answer.traffic.seconds).max().unwrap_or(0),
+        omitted: answers.iter().map(|answer| answer.traffic.omitted).sum(),
+        flows: answers.into_iter().flat_map(|answer| answer.traffic.flows).collect(),
+        paths,
+        ignores: webhooks.iter().any(|it| it.failure_policy.as_deref() == Some("Ignore")),
+        text,
+    };
+    Ok((seen.suggestion(&mut warnings)?, warnings))
+}
+
+impl Seen {
+    fn suggestion(&self, warnings: &mut Vec<String>) -> Result<String, Error> {
+        const NAME: &str = "the proxy's configuration";
+        let present = Config::parse(NAME, self.text.as_bytes())?.0;
+        let mut settings = Source::new(NAME, self.text.as_bytes())?.documents()?.remove(0).value;
+        if let Some(settings) = settings.as_object_mut() {
+            settings.shift_remove("rules");
+        }
+        let verdicts = self.sum(|_| true).verdicts();
+        if self.seconds < FEWEST_SECONDS || verdicts < FEWEST_VERDICTS {
+            warnings.push(format!(
+                "{} in {} s is little to go by; run this again after a busy hour",
+                counted(verdicts, "verdict"),
+                self.seconds
+            ));
+        }
+        if self.ignores {
+            warnings.push(
+                "failurePolicy is Ignore: these rules deny what an outage lets in today, and a spent budget still admits; set it to Fail"
+                    .into(),
+            );
+        }
+        let particular =
+            present.rules.iter().filter(|it| !(it.waive.is_empty() && it.protect.is_empty()));
+        warnings.extend(particular.map(|rule| {
+            format!(
+                "rule `{}` has `waive` or `protect`, which this leaves out; copy the rule over",
+                rule.name
+            )
+        }));
+        let rules = rules::propose(self, warnings);
+
+        let mut head = summary::of(self, &present);
+        head.extend(
+            warnings.iter().flat_map(|warning| [String::new(), format!("Warning: {warning}.")]),
+        );
+        let settings = serde_saphyr::to_string(&settings)?;
+        Ok(format!("{}\n{settings}rules:\n{}", comment("", &head).join("\n"), rules.join("\n")))
+    }
+
+    fn sum(&self, wanted: impl Fn(&Kind<String>) -> bool) -> Tally {
+        self.group(|kind| wanted(kind).then_some(())).pop().unwrap_or_default().1
+    }
+
+    /// The flows that have a `key`, summed by it, busiest first.
+    fn group<'a, K: Ord>(&'a self, key: impl Fn(&'a Kind<String>) -> Option<K>) -> Vec<(K, Tally)> {
+        let mut groups = BTreeMap::<K, Tally>::new();
+        for (key, flow) in self.flows.iter().filter_map(|flow| Some((key(&flow.kind)?, flow))) {
+            groups.entry(key).or_default().add(&flow.tally);
+        }
+        let mut groups = Vec::from_iter(groups);
+        groups.sort_by_key(|(_, tally)| std::cmp::Reverse(tally.reviews));
+        groups
+    }
+}
+
+/// The lines hold text from requests, which must not get out of its comment.
+fn comment(indent: &str, lines: &[String]) -> Vec<String> {
+    let line = |line: &String| {
+        let line = text::inert(line).replace(['\u{feff}', '\u{fffe}', '\u{ffff}'], "?");
+        format!("{indent}# {line}").trim_end().to_owned()
+    };
+    lines.iter().map(line).collect()
+}
