@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::audit::NOTICES;
 use crate::config::address::Listen;
 use crate::config::document::Problem;
 use crate::control::admin::Admin;
@@ -76,8 +77,9 @@ pub(crate) async fn run(
     let shutdown = async {
         drain.started.cancelled().await;
         let settings = admin.proxy.snapshot().config.shutdown;
+        let by = Instant::now() + settings.timeout.0;
         drain.run(settings, || admin.callers.open()).await;
-        admin.proxy.abandon_rechecks();
+        admin.proxy.finish_records(by, &drain.cut).await;
         drain.finished.cancel();
         // A native sidecar that left before its SIGTERM would be restarted.
         told_to_stop.cancelled().await;
@@ -126,6 +128,7 @@ fn start(
         drain: drain.clone(),
         callers: callers.connections.clone(),
         probes: probes.connections.clone(),
+        started: jiff::Timestamp::now(),
         failed_task: Default::default(),
     });
     let reloaded = proxy.clone();
@@ -133,10 +136,13 @@ fn start(
     supervisor.job("server", serve(proxy.clone(), drain.clone(), callers, descriptors));
     supervisor.task("admin", admin.clone().run(probes, descriptors));
     supervisor.task("presence", follow_webhook(proxy.clone(), admin.callers.clone()));
-    if let (Ok(channel), proxy) = (channel, proxy.clone()) {
-        supervisor.task("channel", channel.run(move |request| operator::answer(&proxy, request)));
+    if let (Ok(channel), admin) = (channel, admin.clone()) {
+        supervisor.task("channel", channel.run(move |request| operator::answer(&admin, request)));
     }
     supervisor.task("tidy", tidy(proxy.clone()));
+    let overridden = proxy.clone();
+    supervisor.task("overrides", async move { overridden.overrides.expire().await });
+    supervisor.task("events", NOTICES.run());
     supervisor.job("recheck", async move {
         drain.finished.run_until_cancelled(proxy.run_rechecks()).await
     });

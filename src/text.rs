@@ -63,12 +63,19 @@ pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Rows as lines, with their cells in columns.
-pub(crate) fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+/// Indented lines, with their cells in columns. Each starts with its line break.
+pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = tabwriter::TabWriter::new(Vec::new());
-    for row in rows {
-        let cells: Vec<_> = row.iter().map(|cell| inert(cell)).collect();
+    for row in [header.iter().map(|title| title.to_string()).collect()].into_iter().chain(rows) {
+        let cells: Vec<_> = row.iter().map(|cell: &String| inert(cell)).collect();
         let _ = std::io::Write::write_all(&mut table, (cells.join("\t") + "\n").as_bytes());
     }
-    decode(&table.into_inner().unwrap_or_default()).0.into()
+    let table = table.into_inner().unwrap_or_default();
+    decode(&table).0.lines().map(|line| format!("\n  {}", line.trim_end())).collect()
+}
+
+/// The SHA-256 hash of `bytes`, in hexadecimal.
+pub(crate) fn sha256(bytes: &[u8]) -> String {
+    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

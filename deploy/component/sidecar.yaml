@@ -13,6 +13,8 @@ spec:
           env:
             - name: FAILOPEN_POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: FAILOPEN_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           restartPolicy: Always
           ports:
             - {name: failopen-admin, containerPort: 9544}

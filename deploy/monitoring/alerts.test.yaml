@@ -86,3 +86,24 @@ tests:
           - exp_labels: {namespace: n1, severity: critical}
             exp_annotations:
               summary: A proxy cannot reach a webhook that may be healthy, so it is out of its Service.
+  - interval: 1m
+    input_series:
+      - series: 'failopen_budget_left_ratio{namespace="n1",rule="r"}'
+        values: 1-0.1x9
+      - series: 'failopen_override_active{namespace="n1",rule="r",action="allow"}'
+        values: _x4 1x2 stale
+    alert_rule_test:
+      - {alertname: FailopenBudgetLow, eval_time: 7m, exp_alerts: []}
+      - alertname: FailopenBudgetLow
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {namespace: n1, rule: r, severity: warning}
+            exp_annotations:
+              summary: Rule r has under a quarter of its budget left, after which writes will fail.
+      - alertname: FailopenOverridden
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {namespace: n1, rule: r, action: allow, severity: warning}
+            exp_annotations:
+              summary: Rule r is overridden to allow.
+      - {alertname: FailopenOverridden, eval_time: 9m, exp_alerts: []}

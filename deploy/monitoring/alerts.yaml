@@ -12,6 +12,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Rule {{ $labels.rule }} admitted something that the webhook denies.
+      - alert: FailopenBudgetLow
+        expr: min by (namespace, rule) (min_over_time(failopen_budget_left_ratio[2m])) < 0.25
+        labels: {severity: warning}
+        annotations:
+          summary: Rule {{ $labels.rule }} has under a quarter of its budget left, after which writes will fail.
+      - alert: FailopenOverridden
+        expr: max by (namespace, rule, action) (failopen_override_active) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: Rule {{ $labels.rule }} is overridden to {{ $labels.action }}.
       - alert: FailopenBudgetSpent
         expr: sum by (namespace, rule) (increase(failopen_budget_refusals_total[5m])) > 0
         labels: {severity: critical}

@@ -75,6 +75,8 @@ spec:
           image: failopen:local
           args: [serve, --config, /etc/failopen/config/config.yaml, --standby, $(SERVICE)]
           env:
+            - name: FAILOPEN_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: SERVICE
               valueFrom:
                 fieldRef: {fieldPath: "metadata.annotations['failopen/service']"}

@@ -95,6 +95,22 @@ pub(crate) fn attempt(patch: &[u8], object: &[u8]) -> Result<(), PatchError> {
     apply(patch, Allowance::new(patch.len() + object.len()).node(object)).map(drop)
 }
 
+/// Where the JSON text `object` comes out otherwise after the patch `new` than after `old`. Either
+/// may be empty.
+pub(crate) fn changes(object: &[u8], old: &[u8], new: &[u8]) -> Result<Vec<String>, PatchError> {
+    let allowance = Allowance::new(2 * object.len() + old.len() + new.len());
+    let [old, new] = [old, new].map(|patch| {
+        if patch.is_empty() {
+            Ok(allowance.node(object))
+        } else {
+            apply(patch, allowance.node(object))
+        }
+    });
+    let operations = difference(&old?, &new?);
+    let places = operations.iter().flat_map(Operation::targets).map(|path| spell(path));
+    allowance.check(places.collect()).map_err(|_| Untriable)
+}
+
 /// The patch as text; empty for no operations.
 pub(crate) fn encode(operations: &[Operation]) -> Option<Vec<u8>> {
     if operations.is_empty() { Some(Vec::new()) } else { serde_json::to_vec(operations).ok() }

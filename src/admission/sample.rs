@@ -46,6 +46,9 @@ impl Review {
             "metadata": {"name": NAME, "namespace": namespace.filter(|_| !is_namespace)},
             "spec": spec_of(&name),
         });
+        if name == "PodTemplate" {
+            object["template"] = spec_of("Job")["template"].take();
+        }
         let operation = like.operation.as_str();
         let old = matches!(operation, "UPDATE" | "DELETE").then(|| object.clone());
         if operation == "DELETE" {
@@ -70,6 +73,7 @@ fn spec_of(kind: &str) -> Value {
     match kind {
         "Pod" => pod,
         "Deployment" | "ReplicaSet" | "StatefulSet" | "DaemonSet" | "Job" => workload,
+        "ReplicationController" => json!({"selector": labels, "template": workload["template"]}),
         "CronJob" => json!({"schedule": "@daily", "jobTemplate": {"spec": workload}}),
         _ => json!({}),
     }

@@ -31,6 +31,15 @@ impl Verdict {
         !self.allowed && self.code >= 500
     }
 
+    /// Its message, for a record. Webhooks quote the values that they refuse.
+    pub(crate) fn message_about(&self, review: &Review) -> &str {
+        if review.request.is_for_core("secrets") {
+            "(withheld: it may quote the Secret)"
+        } else {
+            &self.message
+        }
+    }
+
     /// The answer to `review`, in its version.
     pub(crate) fn encode(&self, review: &Review) -> Bytes {
         let mut response = json!({"uid": review.request.uid, "allowed": self.allowed});

@@ -7,6 +7,7 @@ use crate::policy::{Action, Cause, Decision, Reason, Rule, Taken};
 use crate::telemetry::metrics::METRICS;
 
 /// The series that each of one rule's reviews touches, looked up once at load.
+#[derive(Clone)]
 pub(crate) struct Series {
     allowed: IntCounter,
     denied: IntCounter,
@@ -55,8 +56,12 @@ pub(super) fn add(event: &Event) {
         Event::Recheck { rule, result, .. } => {
             METRICS.rechecks.with_label_values(&[rule, result.as_str()]).inc();
         }
-        // A breaker's gauge is read from its state at each scrape.
-        Event::BreakerOpened { .. } | Event::BreakerClosed { .. } => {}
+        Event::Overridden { rule, set } => {
+            METRICS.overrides.with_label_values(&[rule, set.action.as_str()]).inc()
+        }
+        // Their gauges are read from the state at each scrape.
+        Event::BreakerOpened { .. } | Event::BreakerClosed { .. } | Event::OverrideEnded { .. } => {
+        }
     }
 }
 

@@ -1,7 +1,8 @@
-//! What became of each review, as one typed event. The log and the metrics are both made from it,
-//! so they cannot disagree. Neither holds any part of an object.
+//! What became of each review, as one typed event. The log, the metrics and the Kubernetes Events
+//! are all made from it, so they cannot disagree. None holds any part of an object.
 
 mod counts;
+mod notices;
 pub(crate) mod profile;
 mod records;
 pub(crate) mod wire;
@@ -9,6 +10,7 @@ pub(crate) mod wire;
 use std::time::Duration;
 
 pub(crate) use self::counts::Series;
+pub(crate) use self::notices::NOTICES;
 pub(crate) use self::profile::Profile;
 pub(crate) use self::records::Record;
 use crate::admission::Review;
@@ -23,8 +25,17 @@ pub(crate) enum Event<'a> {
     Recheck {
         rule: &'a str,
         record: &'a Record,
+        review: &'a Review,
         result: Rechecked,
         note: Option<&'a str>,
+    },
+    Overridden {
+        rule: &'a str,
+        set: &'a wire::Set,
+    },
+    OverrideEnded {
+        rule: &'a str,
+        why: &'a str,
     },
     BreakerOpened {
         rule: &'a str,
@@ -66,4 +77,5 @@ words!(Rechecked { Allowed = "allowed", Denied = "denied", Mutated = "mutated", 
 pub(crate) fn record(event: Event) {
     counts::add(&event);
     records::write(&event);
+    NOTICES.add(&event);
 }

@@ -3,6 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::wire::Set;
 use super::{Context, Ending, Event, Rechecked};
 use crate::admission::{Metadata, Review};
 use crate::config::value::Span;
@@ -72,13 +73,13 @@ pub(super) fn write(event: &Event) {
     match event {
         Event::Forwarded => {}
         Event::Review(context, ending) => write_review(context, ending),
-        Event::Recheck { rule, record, result: Rechecked::Dropped, note } => {
+        Event::Recheck { rule, record, result: Rechecked::Dropped, note, .. } => {
             log::warn(
                 "recheck_dropped",
                 record.between(json!({"rule": rule}), json!({"reason": note})),
             );
         }
-        Event::Recheck { rule, record, result, note } => {
+        Event::Recheck { rule, record, result, note, .. } => {
             let first = json!({"rule": rule, "verdict": result.as_str()});
             log::warn("recheck", record.between(first, json!({"message": note})));
         }
@@ -87,6 +88,15 @@ pub(super) fn write(event: &Event) {
                 "breaker_opened",
                 json!({"rule": rule, "path": path, "cause": cause.as_str()}),
             );
+        }
+        Event::Overridden { rule, set: Set { action, user, reason, until } } => {
+            log::warn(
+                "override_set",
+                json!({"rule": rule, "action": action, "user": user, "reason": reason, "until": until}),
+            );
+        }
+        Event::OverrideEnded { rule, why } => {
+            log::warn("override_ended", json!({"rule": rule, "reason": why}))
         }
         Event::BreakerClosed { rule, path } => {
             log::info("breaker_closed", json!({"rule": rule, "path": path}));
@@ -103,6 +113,7 @@ fn write_review(context: &Context, ending: &Ending) {
             json!({
                 "allowed": decision.verdict.as_ref().map(|verdict| verdict.allowed),
                 "recheck": recheck.then_some(true),
+                "override": decision.is_overridden.then_some(true),
                 "elapsedMs": elapsed,
                 "detail": detail,
                 "reason": decision.reason.map(|reason| reason.to_string()),

@@ -8,16 +8,21 @@ mod drain;
 mod explain;
 mod inject;
 mod output;
+mod overrides;
+mod recheck;
 mod report;
 mod serve;
+mod status;
 mod suggest;
 mod test;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use jiff::Timestamp;
 
 use crate::config::Config;
+use crate::config::value::Span;
 use crate::text;
 use crate::tools::Error;
 
@@ -52,9 +57,15 @@ enum Command {
     Inject(Box<inject::Args>),
     /// Check a live cluster's webhooks, with or without the proxy
     Doctor(doctor::Args),
-    /// From log lines, list what got in unchecked and what the webhook said of it later
+    /// Show the live state of every proxy: its webhook, breakers, budgets and overrides
+    Status(status::Args),
+    /// Replace one rule's action and budget for a time, at once and in every proxy
+    Override(overrides::Args),
+    /// Put objects that changed lately to the webhook as dry runs, and list those that it denies
+    Recheck(recheck::Args),
+    /// From the proxy's logs or audit logs, list what got in unchecked and what the webhook said of it later
     Report(report::Args),
-    /// Pass a request to the proxy in this container (what suggest runs there)
+    /// Pass a request to the proxy in this container (what suggest, status and override run there)
     #[command(hide = true)]
     Channel(channel::Args),
     /// Print the configuration's JSON Schema
@@ -82,6 +93,9 @@ pub fn main() -> ExitCode {
         Command::Drain(args) => drain::run(&args),
         Command::Inject(args) => inject::run(&args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Override(args) => overrides::run(&args),
+        Command::Recheck(args) => recheck::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Schema => output::print_json(&Config::schema()).map(|()| true),
         Command::Completions { shell } => {
@@ -98,6 +112,13 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// A time, given as such or by how long ago it was.
+fn moment(text: &str) -> Result<Timestamp, &'static str> {
+    let ago = text.parse::<Span>().map(|ago| Timestamp::now() - ago.0);
+    ago.or(text.parse())
+        .map_err(|_| "write a duration such as 2h, or a time such as 2027-01-31T09:00:00Z")
 }
 
 /// Runs `work` on as many threads as the CPU limit is worth. A sidecar has no use for more than four.

@@ -1,6 +1,6 @@
 //! Standard output and standard error.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use crate::text;
 use crate::tools::Error;
@@ -28,4 +28,10 @@ pub(super) fn print_json(value: &impl serde::Serialize) -> Result<(), Error> {
 /// Lines for standard error.
 pub(super) fn note(lines: &str) {
     let _ = writeln!(io::stderr(), "{}", text::inert_lines(lines));
+}
+
+/// As [`print`], and with `in_place` over what a terminal shows. False once nobody reads it.
+pub(super) fn refresh(lines: &str, in_place: bool) -> bool {
+    let clear = if in_place && io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" };
+    writeln!(io::stdout(), "{clear}{}", text::inert_lines(lines)).is_ok()
 }

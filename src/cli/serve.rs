@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Outcome, block_on};
+use super::{Outcome, block_on, output};
 use crate::app::{self, Placement};
 use crate::telemetry::log;
 
@@ -26,6 +26,12 @@ pub(super) fn run(args: &Args) -> Outcome {
     let outcome = block_on(async {
         Ok(app::run(&args.config, args.placement.clone(), log_writer).await.map(|()| true)?)
     });
-    log::flush();
+    if let lost @ 1.. = log::finish() {
+        // Standard error may be blocked too, and must not keep the process from ending.
+        let note = format!("warning: up to {lost} log records could not be written");
+        let (done, is_done) = std::sync::mpsc::channel();
+        let _ = std::thread::Builder::new().spawn(move || (output::note(&note), done.send(())));
+        let _ = is_done.recv_timeout(std::time::Duration::from_millis(100));
+    }
     outcome
 }

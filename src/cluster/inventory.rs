@@ -1,16 +1,19 @@
-//! One-off reads of a cluster, for the commands.
+//! The commands' requests to a cluster. None writes an object.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::OptionFuture;
+use http::header::CONTENT_TYPE;
 use http_body_util::{BodyExt, Limited};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::AttachParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::text;
@@ -20,6 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a Service gets to answer.
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(5);
 
+#[derive(Clone)]
 pub(crate) struct Inventory(Client);
 
 #[derive(clap::Args, Clone, Default)]
@@ -72,21 +76,48 @@ impl Inventory {
 
     /// `path` is under a Service's `proxy`.
     pub(crate) async fn reach(&self, path: &str) -> Reached {
-        let answer = async {
-            let request = http::Request::get(path).body(Vec::new().into())?;
-            let body = Limited::new(self.0.send(request).await?.into_body(), 1 << 20);
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(body.collect().await?.to_bytes())
-        };
-        match tokio::time::timeout(SERVICE_TIMEOUT, answer).await {
+        match tokio::time::timeout(SERVICE_TIMEOUT, self.send(path, None, 1 << 20)).await {
             Err(_) => Reached::Silence(SERVICE_TIMEOUT.as_secs()),
-            Ok(Err(error)) => Reached::Status(text::chain(&*error)),
-            Ok(Ok(body)) => match serde_json::from_slice::<serde_json::Value>(&body) {
-                Ok(status) if status["kind"] == "Status" => {
-                    Reached::Status(status["message"].as_str().unwrap_or_default().into())
-                }
-                _ => Reached::Answer,
-            },
+            Ok(Err(error)) => Reached::Status(error),
+            Ok(Ok(answer)) => {
+                status_message(answer.body()).map_or(Reached::Answer, Reached::Status)
+            }
         }
+    }
+
+    /// A GET, or a POST of this JSON, and an answer of up to `most` bytes. The caller bounds the time.
+    pub(crate) async fn send(
+        &self,
+        path: &str,
+        json: Option<Vec<u8>>,
+        most: usize,
+    ) -> Result<http::Response<Bytes>, String> {
+        let answer = async {
+            let request = match json {
+                Some(_) => http::Request::post(path).header(CONTENT_TYPE, "application/json"),
+                None => http::Request::get(path),
+            };
+            let (head, body) =
+                self.0.send(request.body(json.unwrap_or_default().into())?).await?.into_parts();
+            let body = Limited::new(body, most).collect().await?.to_bytes();
+            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(http::Response::from_parts(
+                head, body,
+            ))
+        };
+        answer.await.map_err(|error| text::chain(&*error))
+    }
+
+    /// The caller's name, as the apiserver knows it. A webhook on all resources is asked about this
+    /// too, so it may hang.
+    pub(crate) async fn user(&self) -> Option<String> {
+        let question = br#"{"apiVersion":"authentication.k8s.io/v1","kind":"SelfSubjectReview"}"#;
+        let answer = self.send(
+            "/apis/authentication.k8s.io/v1/selfsubjectreviews",
+            Some(question.into()),
+            1 << 20,
+        );
+        let answer: Value = serde_json::from_slice(answer.await.ok()?.body()).ok()?;
+        answer["status"]["userInfo"]["username"].as_str().map(String::from)
     }
 
     /// What `command` prints in a container, up to `most` bytes. This writes no object.
@@ -105,7 +136,7 @@ impl Inventory {
             let options = AttachParams::default().container(container);
             let mut process = pods.exec(pod, command.to_vec(), &options).await.map_err(|error| match error {
                 kube::Error::UpgradeConnection(error) => {
-                    format!("{error}; this needs the right to create pods/exec, and every webhook must admit it")
+                    format!("{error}; this needs the right to create pods/exec, and a webhook that sees pods/exec must admit it, as `preset: control-plane` does")
                 }
                 other => text::chain(&other),
             })?;
@@ -163,6 +194,22 @@ impl Inventory {
     pub(crate) async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>, String> {
         Ok(self.get::<List<T>>(path).await?.map(|list| list.items).unwrap_or_default())
     }
+}
+
+impl Access {
+    /// What the kubeconfig calls its user.
+    pub(crate) fn user(&self) -> Option<String> {
+        let config =
+            self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from).ok()?;
+        let name = self.context.clone().or(config.current_context)?;
+        config.contexts.into_iter().find(|it| it.name == name)?.context?.user
+    }
+}
+
+/// The message of a body that is a `Status`.
+pub(crate) fn status_message(body: &[u8]) -> Option<String> {
+    let status = serde_json::from_slice::<Value>(body).ok().filter(|it| it["kind"] == "Status")?;
+    Some(status["message"].as_str().unwrap_or_default().into())
 }
 
 /// kubectl never sends these through the proxy that its environment names.

@@ -1,10 +1,12 @@
-//! All that talks to the Kubernetes API. It only reads, and only when asked to.
+//! All that talks to the Kubernetes API. It only does what it is asked to, and writes only Events.
 
+mod events;
 mod inventory;
 mod mirror;
 pub(crate) mod pods;
 mod watches;
 
-pub(crate) use inventory::{Access, Inventory, Reached};
+pub(crate) use events::{EventWriter, Unwritten};
+pub(crate) use inventory::{Access, Inventory, Reached, status_message};
 pub(crate) use mirror::Mirror;
 pub(crate) use watches::{SecretPair, Watches, caller};

@@ -9,7 +9,7 @@ use super::{Config, lint, validate};
 pub(crate) const KEY: &str = "config.yaml";
 
 /// These may be left blank at the top, and the next anywhere.
-const SECTIONS: [&str; 4] = ["tls", "upstream", "limits", "shutdown"];
+const SECTIONS: [&str; 5] = ["tls", "upstream", "limits", "shutdown", "record"];
 const MAY_BE_EMPTY: [&str; 8] =
     ["rules", "except", "waive", "protect", "trustedBy", "matchExpressions", "values", "patch"];
 

@@ -81,6 +81,7 @@ impl Matcher {
             |key, given: Option<Selector>| within(key, given.map(Selector::compile).transpose());
         Ok(policy::Matcher {
             preset: self.preset,
+            own_namespace: None,
             paths: self.paths.0,
             operations: self.operations.0,
             api_groups: self.api_groups.0,

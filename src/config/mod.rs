@@ -24,7 +24,7 @@ use self::address::{HostName, Listen, Port, Url, WebhookRef};
 pub(crate) use self::load::{KEY, load_all};
 pub(crate) use self::matcher::selector;
 use self::probe::Probe;
-use self::value::{Count, List, Size, Span, scalar};
+use self::value::{Count, Flag, List, Size, Span, scalar};
 use crate::policy::{Reason, Rule};
 use crate::words::words;
 
@@ -48,6 +48,8 @@ pub(crate) struct Config<R = Rule> {
     pub(crate) limits: Limits,
     #[serde(default)]
     pub(crate) shutdown: Shutdown,
+    #[serde(default)]
+    pub(crate) record: Record,
     /// The first rule that matches a review decides what happens if the webhook fails.
     #[serde(default)]
     #[schemars(with = "Option<Vec<R>>")]
@@ -110,6 +112,10 @@ pub(crate) struct Upstream {
     pub(crate) replicas: Option<Replicas>,
     /// For a sidecar: a webhook that has restarted gets no review until this probe passes.
     pub(crate) readiness: Option<Probe>,
+    /// How long after an outage it may answer without its policies. A recheck's allow counts only
+    /// after that. Default 30s.
+    #[serde(default = "default_warm_up")]
+    pub(crate) warm_up: Span,
     /// There is no webhook at `url`, only the replicas.
     #[serde(skip)]
     pub(crate) is_standby: bool,
@@ -162,6 +168,14 @@ pub(crate) struct Shutdown {
     pub(crate) timeout: Span,
 }
 
+/// Where fallbacks are recorded, besides the log and the metrics.
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Record {
+    /// Write a Kubernetes Event on each object that is admitted unchecked or later denied.
+    pub(crate) events: Flag,
+}
+
 impl Limits {
     pub(crate) fn oversized(self, review: &[u8]) -> Option<Reason> {
         (review.len() > self.fallback_bytes.0).then_some(Reason::ReviewOversized)
@@ -204,6 +218,15 @@ impl Config {
         (upstream.readiness, upstream.is_standby) = (None, true);
         self.listen.port = upstream.url.port;
         Ok(self)
+    }
+
+    /// Lets the preset admit the operator's commands to the proxies in `namespace`.
+    pub(crate) fn set_own_namespace(&mut self, namespace: &str) {
+        for rule in &mut self.rules {
+            for matcher in std::iter::once(&mut rule.matcher).chain(&mut rule.except) {
+                matcher.own_namespace = matcher.preset.map(|_| namespace.into());
+            }
+        }
     }
 
     /// The files that it names besides the serving pair, each with its key.
@@ -278,6 +301,10 @@ fn default_listen() -> Listen {
 
 fn default_admin() -> Listen {
     Listen { host: None, port: 9544 }
+}
+
+fn default_warm_up() -> Span {
+    Span::seconds(30)
 }
 
 fn default_max_in_flight() -> Count {

@@ -117,6 +117,7 @@ impl Rule {
             shadow: self.shadow.0,
             waive,
             protect: self.protect.0,
+            overridden: None,
         })
     }
 }

@@ -9,14 +9,14 @@ use crate::policy::WholeMessage;
 
 pub(super) fn compile(file: File) -> Checked<Config> {
     check_settings(&file)?;
-    let File { version, listen, admin, tls, upstream, limits, shutdown, rules } = file;
+    let File { version, listen, admin, tls, upstream, limits, shutdown, record, rules } = file;
     let (mut names, mut pattern_room) = (HashSet::new(), WholeMessage::MOST_BYTES);
     let rules = each("rules", rules, |rule| {
         let rule = rule.compile(&mut pattern_room)?;
         let duplicate = format!("an earlier rule is also named `{}`; rename one", rule.name);
         require(names.insert(rule.name.clone()), "name", &duplicate).map(|()| rule)
     })?;
-    Ok(Config { version, listen, admin, tls, upstream, limits, shutdown, rules })
+    Ok(Config { version, listen, admin, tls, upstream, limits, shutdown, record, rules })
 }
 
 fn object_name(name: Option<&String>, field: &str) -> Checked {

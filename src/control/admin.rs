@@ -24,6 +24,7 @@ const WAIT_FOR_A_DRAIN: Duration = Duration::from_secs(5);
 pub(crate) struct Admin {
     pub(crate) proxy: Arc<Proxy>,
     pub(crate) drain: Arc<Drain>,
+    pub(crate) started: jiff::Timestamp,
     /// The connections on `listen`, and those on this port.
     pub(crate) callers: Arc<Connections>,
     pub(crate) probes: Arc<Connections>,
@@ -105,7 +106,7 @@ impl Admin {
         (status, line + "\n")
     }
 
-    fn unready(&self) -> Option<String> {
+    pub(super) fn unready(&self) -> Option<String> {
         let snapshot = self.proxy.snapshot();
         let draining = self.drain.started.is_cancelled().then(|| "draining".into());
         draining

@@ -1,22 +1,57 @@
 //! Answers the operator's commands, which come through the [channel](crate::net::channel).
 
+use std::time::Duration;
+
+use prometheus::core::Collector;
 use serde_json::{Value, json};
 
-use crate::audit::wire::{Request, TrafficAnswer};
-use crate::proxy::Proxy;
+use super::admin::Admin;
+use crate::audit::wire::{Request, Status, TrafficAnswer};
+use crate::telemetry::metrics::METRICS;
 
 /// JSON in, JSON out. A failure is `{"error": TEXT}`.
-pub(crate) fn answer(proxy: &Proxy, request: &[u8]) -> Vec<u8> {
-    let answer: Value = match serde_json::from_slice(request) {
-        Ok(Request::Traffic) => {
-            json!(TrafficAnswer {
-                config: proxy.snapshot().config_text.to_string(),
-                traffic: proxy.profile.traffic()
-            })
+pub(crate) fn answer(admin: &Admin, request: &[u8]) -> Vec<u8> {
+    let unknown =
+        |_| "the proxy does not know this request; give it an image as new as this command".into();
+    let answer = serde_json::from_slice(request)
+        .map_err(unknown)
+        .and_then(|request| carry_out(admin, request));
+    answer.unwrap_or_else(|error| json!({"error": error})).to_string().into()
+}
+
+fn carry_out(admin: &Admin, request: Request) -> Result<Value, String> {
+    let proxy = &admin.proxy;
+    match request {
+        Request::Traffic => {
+            let config = proxy.snapshot().source.text.clone();
+            return Ok(json!(TrafficAnswer { config, traffic: proxy.profile.traffic() }));
         }
-        Err(_) => {
-            json!({"error": "the proxy does not know this request; give it an image as new as this command"})
+        Request::Status => {}
+        Request::Override { rule, action, millis, user, reason } => {
+            proxy.overrides.set(&rule, action, Duration::from_millis(millis), [&user, &reason])?;
         }
-    };
-    answer.to_string().into()
+        Request::Clear { rule, user } => proxy.overrides.clear(rule.as_deref(), &user)?,
+    }
+    let snapshot = proxy.snapshot();
+    let reloads = METRICS.last_reload_successful.collect();
+    let failed = reloads
+        .iter()
+        .flat_map(|it| it.get_metric())
+        .filter(|it| it.get_gauge().get_value() == 0.0);
+    Ok(json!(Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        started: admin.started,
+        is_standby: snapshot.config.upstream.is_standby,
+        unready: admin.unready(),
+        config_sha256: snapshot.source.sha256.clone(),
+        failed_reloads: failed
+            .flat_map(|it| it.get_label())
+            .map(|label| label.value().into())
+            .collect(),
+        certificate: snapshot.certificate.clone(),
+        webhook_state: snapshot.upstream.presence.state().as_str().into(),
+        webhook_reason: snapshot.upstream.presence.reason(),
+        failing: proxy.failing(),
+        rules: proxy.rules(),
+    }))
 }

@@ -5,8 +5,8 @@ use jiff::Timestamp;
 use super::decision::own_message;
 use super::sibling::{Identity, Key, Remembered};
 use super::{
-    Action, Cause, Decision, OpenAction, Outcome, Reason, Refusal, Rule, Selected, Subject, Taken,
-    Trigger, protect,
+    Action, Cause, Decision, Outcome, Reason, Refusal, Rule, Selected, Subject, Taken, Trigger,
+    protect,
 };
 use crate::admission::Verdict;
 use crate::admission::patch::{self, PatchError};
@@ -55,7 +55,7 @@ pub(crate) fn decide(
         return Plan { decision: outcome.cause().map(defer), ..Plan::default() };
     };
     let case = Case { rule, doubt, subject, state };
-    match outcome {
+    let plan = match outcome {
         Outcome::Verdict(verdict) => case.on_verdict(verdict),
         Outcome::NoVerdict(cause) => case.on_failure(cause, case.clear()),
         Outcome::Unreadable(cause, doubt) => {
@@ -67,7 +67,8 @@ pub(crate) fn decide(
             case.refuse(Trigger::Patch, Some(Reason::AnswerTooLarge)).into()
         }
         Outcome::TooLarge | Outcome::Again => Plan::default(),
-    }
+    };
+    Plan { decision: plan.decision.map(|decision| decision.of(subject.review)), ..plan }
 }
 
 /// One review before one rule.
@@ -112,31 +113,44 @@ impl Case<'_> {
 
     fn on_failure(&self, cause: Cause, cleared: Result<Cleared, Reason>) -> Plan {
         let (fallback, trigger) = (&self.rule.fallback, Trigger::Failure(cause));
-        if !fallback.covers(cause) {
+        // An override that allows leaves a review in doubt to the rule as it is written.
+        let forced = self.rule.overridden.as_ref();
+        let forced =
+            forced.filter(|it| it.covers(fallback, cause) && (!it.allows || cleared.is_ok()));
+        if !fallback.covers(cause) && forced.is_none() {
             let matters = fallback.action() != Action::Defer;
             return Decision::defer(trigger, matters.then_some(Reason::CauseNotCovered)).into();
         }
-        let decision = match cleared {
-            Ok(cleared) => self.if_required(self.within_budget(self.fall_back(cause, cleared))),
-            Err(doubt) => self.refuse(trigger, Some(doubt)),
+        let decision = match (forced, cleared) {
+            (Some(forced), Ok(cleared)) if forced.allows => {
+                self.if_required(self.fall_back(cause, cleared, true)).under(forced)
+            }
+            (Some(forced), _) => {
+                Decision::refuse(self.rule, self.subject, Refusal::Deny, trigger, None)
+                    .under(forced)
+            }
+            (None, Ok(cleared)) => {
+                self.if_required(self.within_budget(self.fall_back(cause, cleared, false)))
+            }
+            (None, Err(doubt)) => self.refuse(trigger, Some(doubt)),
         };
         let counts = !self.subject.review.is_dry_run();
         let admits = counts && decision.admits();
         Plan {
-            spend: admits && fallback.budget().is_some(),
-            recheck: admits && fallback.rechecks(),
+            spend: admits && fallback.budget().is_some() && forced.is_none(),
+            recheck: admits && (fallback.rechecks() || forced.is_some()),
             health: counts.then_some(Health::Failing),
             ..decision.into()
         }
     }
 
-    fn fall_back(&self, cause: Cause, cleared: Cleared) -> Decision {
+    fn fall_back(&self, cause: Cause, cleared: Cleared, is_forced: bool) -> Decision {
         let (fallback, trigger) = (&self.rule.fallback, Trigger::Failure(cause));
         let answer = |action, verdict, what| {
             let what = format!("{what} ({cause}){}", own_message(self.rule));
             Decision::signed(self.rule, action, trigger, verdict, &what)
         };
-        let may_allow = fallback.covers_for(Action::Allow, cause);
+        let may_allow = is_forced || fallback.covers_for(Action::Allow, cause);
         let identity = match self.identity() {
             Ok(identity) => identity,
             Err(doubt) => return self.refuse(trigger, Some(doubt)),
@@ -147,10 +161,10 @@ impl Case<'_> {
             let what = "repeated the webhook's answer to an equivalent request";
             return answer(Taken::Remembered, verdict, what);
         }
-        let Some(OpenAction::Allow(mutate)) = fallback.open().map(|open| &open.action) else {
+        if fallback.action() != Action::Allow && !is_forced {
             return self.refuse(trigger, None);
-        };
-        match mutate.as_ref().map_or(Ok(Vec::new()), |m| m.patch_for(self.subject.review)) {
+        }
+        match fallback.mutate().map_or(Ok(Vec::new()), |m| m.patch_for(self.subject.review)) {
             Ok(patch) => {
                 let what = "admitted this request without the webhook's check";
                 answer(Taken::Allow, Verdict { patch, ..Verdict::allow() }, what)

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use super::subject::Parsed;
-use super::{Cause, Reason, Refusal, Rule, Subject};
-use crate::admission::{Doubt, Verdict};
+use super::{Cause, Override, Reason, Refusal, Rule, Subject};
+use crate::admission::{Doubt, Review, Verdict};
 use crate::text;
 use crate::words::words;
 
@@ -15,6 +15,7 @@ pub(crate) struct Decision {
     /// `None` defers.
     pub(crate) verdict: Option<Verdict>,
     pub(crate) reason: Option<Reason>,
+    pub(crate) is_overridden: bool,
 }
 
 words!(
@@ -37,8 +38,29 @@ impl Decision {
         self.verdict.as_ref().is_some_and(|verdict| verdict.allowed)
     }
 
+    /// Tells the caller and the audit log that an operator has had a hand in it.
+    pub(super) fn under(mut self, Override { note, .. }: &Override) -> Self {
+        if let Some(verdict) = &mut self.verdict {
+            let said = verdict.warnings.first_mut().into_iter();
+            said.chain((!verdict.allowed).then_some(&mut verdict.message))
+                .for_each(|it| *it += &format!("; {note}"));
+            verdict.annotations.insert("failopen-override".into(), note.clone());
+        }
+        Self { is_overridden: true, ..self }
+    }
+
+    /// Lets `report` match an audit event with the proxy's own record of that review.
+    pub(super) fn of(mut self, review: &Review) -> Self {
+        if let Some(verdict) = &mut self.verdict {
+            verdict
+                .annotations
+                .insert("failopen-uid".into(), text::clip(&review.request.uid, 512).into());
+        }
+        self
+    }
+
     pub(super) fn defer(trigger: Trigger, reason: Option<Reason>) -> Self {
-        Self { action: Taken::Defer, trigger, verdict: None, reason }
+        Self { action: Taken::Defer, trigger, verdict: None, reason, is_overridden: false }
     }
 
     pub(super) fn refuse(
@@ -93,7 +115,7 @@ impl Decision {
         {
             verdict.annotations.insert(format!("failopen-{key}"), value.into());
         }
-        Self { action, trigger, verdict: Some(verdict), reason: None }
+        Self { action, trigger, verdict: Some(verdict), reason: None, is_overridden: false }
     }
 }
 

@@ -5,6 +5,7 @@
 use super::pattern::{
     ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star,
 };
+use super::preset::is_operator_command;
 use super::subject::Parsed;
 use super::{Pointer, Preset, Reason, Rule, Selector, Subject};
 use crate::admission::{Request, Resource};
@@ -13,6 +14,8 @@ use crate::admission::{Request, Resource};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Matcher {
     pub(crate) preset: Option<Preset>,
+    /// With a preset: where the proxy runs, if that is known.
+    pub(crate) own_namespace: Option<String>,
     pub(crate) paths: Vec<Glob>,
     pub(crate) operations: Vec<Operation>,
     pub(crate) api_groups: Vec<ApiGroup>,
@@ -131,7 +134,12 @@ impl Matcher {
         {
             return Some("scope");
         }
-        if self.preset.is_some_and(|preset| !preset.holds(request)) {
+        if self.preset.is_some_and(|preset| !preset.holds(request))
+            && !self
+                .own_namespace
+                .as_ref()
+                .is_some_and(|own| is_operator_command(subject.review, own))
+        {
             return Some("preset");
         }
         if !globs(&self.users, &user.username) {

@@ -32,7 +32,9 @@ pub(crate) use outcome::{Cause, Outcome, Reason};
 pub(crate) use pointer::Pointer;
 pub(crate) use preset::{Actor, Preset};
 pub(crate) use require::Require;
-pub(crate) use rule::{Action, Breaker, Budget, Fallback, Mode, Open, OpenAction, Refusal, Rule};
+pub(crate) use rule::{
+    Action, Breaker, Budget, Fallback, Mode, Open, OpenAction, Override, Refusal, Rule,
+};
 pub(crate) use selection::{Selected, Selection};
 pub(crate) use selector::{LabelTest, Labels, Selector};
 pub(crate) use sibling::{Key, Remembered};

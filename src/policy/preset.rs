@@ -3,7 +3,8 @@
 //! Controllers also act for tenants: a tenant's pods come from `replicaset-controller`. So outside
 //! the system namespaces no row lets anything be created that a tenant could have written.
 
-use crate::admission::{Request, User};
+use crate::admission::tree::{Allowance, Node};
+use crate::admission::{Request, Review, User};
 use crate::words::words;
 
 words!(Preset { ControlPlane = "control-plane" });
@@ -58,11 +59,12 @@ const fn confined(groups: &'static [&'static str], resources: &'static [&'static
 const ROWS: [Row; 11] = [
     confined(&["coordination.k8s.io"], &["leases", "leasecandidates"]),
     confined(
-        &["", "apps"],
+        &["", "apps", "batch"],
         &[
             "pods",
             "replicasets",
             "controllerrevisions",
+            "jobs",
             "configmaps",
             "serviceaccounts",
             "serviceaccounts/token",
@@ -148,6 +150,29 @@ impl Preset {
     }
 }
 
+/// Whether this is the `pods/exec` of `status`, `override` or `suggest`, which a webhook on every
+/// operation is asked about too. Elsewhere, a tenant could give any program that name.
+pub(super) fn is_operator_command(review: &Review, own_namespace: &str) -> bool {
+    let request = &review.request;
+    let runs_the_channel = || {
+        let text = &review.objects()?.new.as_ref()?.json;
+        let options = Allowance::new(text.len()).node(text);
+        let is = |path: &[&str], wanted| {
+            options.at(path).and_then(Node::as_str).is_some_and(|it| it == wanted)
+        };
+        Some(
+            is(&["container"], "failopen")
+                && is(&["command", "0"], "failopen")
+                && is(&["command", "1"], "channel"),
+        )
+    };
+    request.sub_resource == "exec"
+        && request.is_for_core("pods")
+        && request.namespace == own_namespace
+        && review.body().len() <= 32 << 10
+        && runs_the_channel() == Some(true)
+}
+
 impl Row {
     fn holds(&self, request: &Request) -> bool {
         let is_resource = |pattern: &&str| {
@@ -170,7 +195,22 @@ impl Row {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::admission::Review;
+
+    #[test]
+    fn only_the_channel_in_the_proxys_own_container_is_an_operators_command() {
+        for (namespace, container, command, expected) in [
+            ("shop", "failopen", "channel", true),
+            ("other", "failopen", "channel", false),
+            ("shop", "webhook", "channel", false),
+            ("shop", "failopen", "drain", false),
+        ] {
+            let review = crate::fixtures::edited("pod-exec-connect", |request| {
+                request["object"]["container"] = container.into();
+                request["object"]["command"] = serde_json::json!(["failopen", command]);
+            });
+            assert_eq!(is_operator_command(&review, namespace), expected);
+        }
+    }
 
     #[test]
     fn it_holds_for_the_control_plane_and_for_nothing_that_a_tenant_writes() {

@@ -15,6 +15,15 @@ pub(crate) struct Rule {
     pub(crate) shadow: bool,
     pub(crate) waive: Vec<Waiver>,
     pub(crate) protect: Vec<Pointer>,
+    pub(crate) overridden: Option<Override>,
+}
+
+/// An operator's replacement for a rule's action and budget.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Override {
+    pub(crate) allows: bool,
+    /// Who set it, until when and why, for the caller.
+    pub(crate) note: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -94,8 +103,30 @@ impl Rule {
     /// How long the webhook gets.
     pub(crate) fn timeout(&self) -> Option<Duration> {
         match &self.fallback.mode {
-            Mode::Closed { timeout, .. } => *timeout,
+            Mode::Closed { timeout, .. } => {
+                timeout.or(self.overridden.as_ref().map(|_| Override::TIMEOUT))
+            }
             Mode::Open(open) => Some(open.timeout),
+        }
+    }
+}
+
+impl Override {
+    /// For a rule that has no `timeout`. Without one, a caller could choose how long the webhook gets.
+    pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
+
+    /// The causes that a denying rule names may be a tenant's doing, so they are never opened.
+    pub(super) fn covers(&self, fallback: &Fallback, cause: Cause) -> bool {
+        covers_by_default(if self.allows { Action::Allow } else { Action::Deny }, cause)
+            || (fallback.covers(cause) && (!self.allows || fallback.action() == Action::Allow))
+    }
+}
+
+fn covers_by_default(action: Action, cause: Cause) -> bool {
+    match action {
+        Action::Deny => !matches!(cause, Cause::InternalError | Cause::BadPatch),
+        Action::Allow | Action::Defer => {
+            matches!(cause, Cause::Timeout | Cause::Unavailable | Cause::BadResponse)
         }
     }
 }
@@ -167,10 +198,7 @@ impl Fallback {
             // To a rule that denies, a shutdown is one more way for time to run out.
             Action::Deny if cause == Cause::Shutdown && names(Cause::Timeout) => true,
             _ if !self.causes.is_empty() => names(cause),
-            Action::Deny => !matches!(cause, Cause::InternalError | Cause::BadPatch),
-            Action::Allow | Action::Defer => {
-                matches!(cause, Cause::Timeout | Cause::Unavailable | Cause::BadResponse)
-            }
+            _ => covers_by_default(action, cause),
         }
     }
 }

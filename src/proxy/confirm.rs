@@ -3,28 +3,31 @@
 //! It is an outage only if, once the review is failing, the path gives no verdict to any other
 //! review, nor to a replay that no tenant had a hand in.
 
+use std::hash::BuildHasher;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::fast::FixedState;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::state::{Pulse, Pulses};
+use super::state::{Breakers, Kind, Pulse, Pulses};
 use super::{Call, Next};
-use crate::admission::{Answer, Doubt, Review};
+use crate::admission::{Answer, Doubt, Review, Verdict};
 use crate::net::buffer::Buffers;
 use crate::policy::preset::SYSTEM_NAMESPACES;
 use crate::policy::{Cause, Preset};
 use crate::telemetry::metrics::METRICS;
 use crate::upstream::{Answered, Called, Failed, Failure, Outgoing, headers};
 
-/// Between the replays on one path, unless a quarter of the rule's `timeout` is less.
+/// Between the replays for one kind of write on one path, unless a quarter of the rule's `timeout` is less.
 const GAP: Duration = Duration::from_millis(100);
 const LARGEST_SAMPLE: usize = 16 << 10;
 
 pub(super) struct Confirmer {
     pub(super) pulses: Pulses,
+    pub(super) breakers: Arc<Breakers>,
     pub(super) buffers: Arc<Buffers>,
     pub(super) shutdown: CancellationToken,
 }
@@ -41,17 +44,19 @@ pub(super) async fn confirm(
 }
 
 impl Confirmer {
-    async fn watch(&self, call: &Call, called: impl Future<Output = Called>) -> Called {
+    async fn watch(self: &Arc<Self>, call: &Call, called: impl Future<Output = Called>) -> Called {
         let mut called = pin!(called);
         let pulse = self.pulses.of(call.path());
         let confirming = call.rule().filter(|rule| rule.fallback.confirms());
         let Some(allowed) = confirming.and_then(|rule| rule.timeout()) else {
             return noted(&pulse, call, called.await);
         };
-        // A hang shows itself only at the deadline, which would be too late to ask.
+        // A hang shows itself only at the deadline, which would be too late to ask. The replay gets
+        // half of the time, or more from a webhook that needs it.
         let start = call.arrived + call.parsing;
-        let (halfway, due) = (start + allowed / 2, call.last_moment().min(start + allowed));
-        let mut since = halfway.max(Instant::now());
+        let due = call.last_moment().min(start + allowed);
+        let lead = (pulse.latency() * 3 / 2).clamp(allowed / 2, allowed);
+        let mut since = (start + allowed - lead).max(Instant::now());
         let called = match timeout_at(since, &mut called).await {
             Ok(called) => called,
             Err(_) => {
@@ -64,7 +69,10 @@ impl Confirmer {
         }
         since = since.min(Instant::now());
         self.replay(&pulse, call, since, allowed);
-        let found = self.shutdown.run_until_cancelled(timeout_at(due, pulse.is_down(since))).await;
+        let found = self
+            .shutdown
+            .run_until_cancelled(timeout_at(due, pulse.is_down(kind(call), since)))
+            .await;
         // Silence counts only if the replay had time. A caller can leave it next to none.
         let had_time = due.saturating_duration_since(since) >= allowed * 2 / 5;
         if found.is_some_and(|found| found.unwrap_or(had_time)) {
@@ -81,40 +89,54 @@ impl Confirmer {
 
     /// Sees to it that a replay starts at `since` or soon after. It passes the queue, which a
     /// tenant can fill, and has a task of its own, since others wait for it and a caller can leave.
-    fn replay(&self, pulse: &Pulse, call: &Call, since: Instant, allowed: Duration) {
+    fn replay(self: &Arc<Self>, pulse: &Pulse, call: &Call, since: Instant, allowed: Duration) {
+        let Some((start, sample)) = pulse.book(kind(call), since, GAP.min(allowed / 4)) else {
+            return;
+        };
         let blank =
             || call.review.as_ref()?.blank_like().filter(|it| it.body().len() <= LARGEST_SAMPLE);
-        let Some((start, sample)) = pulse.book(since, GAP.min(allowed / 4)) else { return };
-        let (sample, head) =
-            (sample.or_else(|| blank().map(Arc::new)), headers::for_replay(&call.head));
-        let (pulse, snapshot, buffers) =
-            (pulse.clone(), call.snapshot.clone(), self.buffers.clone());
+        // Without a replay, nothing shows that this is an outage.
+        let Some(sample) = sample.or_else(|| blank().map(Arc::new)) else {
+            return pulse.note_replay(kind(call), since, true);
+        };
+        let (head, kind) = (headers::for_replay(&call.head), kind(call));
+        let (confirmer, pulse, snapshot) = (self.clone(), pulse.clone(), call.snapshot.clone());
         tokio::spawn(async move {
-            // Without a replay, nothing shows that this is an outage.
-            let Some(sample) = sample else { return pulse.note_answer(|| None) };
             sleep_until(start).await;
             let outgoing = Outgoing {
                 head: &head,
                 body: sample.body(),
                 review: Some(&sample),
                 internal_error_is_failure: true,
-                buffers: &buffers,
+                buffers: &confirmer.buffers,
                 limits: snapshot.config.limits,
                 stop: &CancellationToken::new(),
             };
             let called = timeout(allowed, snapshot.upstream.send(outgoing)).await;
+            if called.as_ref().is_ok_and(|called| verdict(called).is_some()) {
+                confirmer.breakers.close(head.uri.path());
+            }
             let is_answered = called.is_ok_and(|called| !is_outage(&called));
             METRICS
                 .replays
                 .with_label_values(&[if is_answered { "answered" } else { "failed" }])
                 .inc();
-            if is_answered {
-                pulse.note_answer(|| Some(sample))
-            } else {
-                pulse.note_failed_replay(start)
-            }
+            pulse.note_replay(kind, start, is_answered);
         });
     }
+}
+
+fn kind(call: &Call) -> Kind {
+    let parts = call.review.as_ref().map(|Review { request: it, .. }| {
+        [
+            &it.resource.group,
+            &it.resource.version,
+            &it.resource.resource,
+            &it.sub_resource,
+            &it.operation,
+        ]
+    });
+    FixedState::default().hash_one(parts)
 }
 
 fn may_be_admitted(call: &Call, called: &Called) -> bool {
@@ -142,11 +164,16 @@ fn is_internal_error(answered: &Answered) -> bool {
     matches!(&answered.answer, Some(Answer::Verdict(verdict)) if verdict.is_internal_error())
 }
 
+fn verdict(called: &Called) -> Option<&Verdict> {
+    match &called.as_ref().ok()?.answer {
+        Some(Answer::Verdict(verdict)) if !verdict.is_internal_error() => Some(verdict),
+        _ => None,
+    }
+}
+
 fn noted(pulse: &Pulse, call: &Call, called: Called) -> Called {
-    if let Ok(Answered { answer: Some(Answer::Verdict(verdict)), .. }) = &called
-        && !verdict.is_internal_error()
-    {
-        pulse.note_answer(|| sample(call.review.as_ref()?).map(Arc::new));
+    if verdict(&called).is_some() {
+        pulse.note_verdict(call.arrived.elapsed(), || sample(call.review.as_ref()?));
     }
     called
 }

@@ -10,19 +10,22 @@ use jiff::Timestamp;
 use super::heavy::{HEAVY_BYTES, Heavy};
 use super::intake::Taken;
 use super::recheck::Rechecks;
-use super::state::Budgets;
+use super::state::{Budgets, Failures};
 use super::{Call, Next, respond};
 use crate::admission::{Answer, Doubt};
 use crate::audit::{self, Context, Ending, Event, Own, Profile};
 use crate::net::server::Response;
-use crate::policy::{Cause, Outcome, Plan, Reason, Rule, Selected, StateView, Subject, decide};
-use crate::upstream::{Answered, Called, Failed, Failure};
+use crate::policy::{
+    Cause, Outcome, Plan, Reason, Rule, Selected, StateView, Subject, deadline, decide,
+};
+use crate::upstream::{Answered, Called, Failed, Failure, Stage};
 
 /// All that a decision changes.
 pub(super) struct Ledger {
     pub(super) budgets: Arc<Budgets>,
     pub(super) rechecks: Arc<Rechecks>,
     pub(super) profile: Arc<Profile>,
+    pub(super) failures: Arc<Failures>,
 }
 
 pub(super) async fn fallback(
@@ -73,7 +76,7 @@ fn is_heavy(call: &Call, called: &Called) -> bool {
 }
 
 fn conclude(
-    Ledger { budgets, rechecks, profile }: &Ledger,
+    Ledger { budgets, rechecks, profile, failures }: &Ledger,
     call: &Call,
     called: Called,
     too_heavy: Option<Reason>,
@@ -93,6 +96,9 @@ fn conclude(
         && !verdict.is_internal_error()
     {
         budgets.note_verdict(call.path());
+        failures.note_verdict(call.path());
+    } else if let Err(failed) = &called {
+        failures.note_failure(call.path(), &failed.failure);
     }
 
     let context = case.context(selected);
@@ -268,6 +274,9 @@ impl Drop for Waiting {
             case.shadow(None);
             let context = case.context(call.selection.first);
             self.ledger.profile.add(&context, Own::Passed);
+            if context.elapsed >= deadline::usable(call.caller_timeout) {
+                self.ledger.failures.note_failure(call.path(), &Failure::Stopped(Stage::Answer));
+            }
             audit::record(Event::Review(context, Ending::Abandoned));
         }
     }
@@ -281,13 +290,17 @@ mod tests {
 
     use super::*;
     use crate::admission::Verdict;
-    use crate::upstream::Stage;
 
     /// The status and `allowed` of each response in turn, from one proxy.
     async fn responses<const N: usize>(keys: &str, webhook: [fn() -> Called; N]) -> Vec<String> {
         let rechecks = Arc::new(Rechecks::new(Arc::default()));
         let state = (
-            Arc::new(Ledger { budgets: Arc::default(), rechecks, profile: Arc::default() }),
+            Arc::new(Ledger {
+                budgets: Arc::default(),
+                rechecks,
+                profile: Arc::default(),
+                failures: Arc::default(),
+            }),
             Heavy::default(),
         );
         let (call, mut responses) = (Call::for_test(keys), Vec::new());

@@ -10,6 +10,7 @@ mod heavy;
 mod intake;
 mod layer;
 mod observe;
+mod overrides;
 mod reach;
 mod recheck;
 mod respond;
@@ -17,10 +18,13 @@ mod retry;
 mod shed;
 mod snapshot;
 mod state;
+mod status;
 
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tower::{ServiceBuilder, service_fn};
 
 use self::call::Call;
@@ -29,16 +33,17 @@ use self::deadline::Stoppable;
 use self::fallback::Ledger;
 use self::heavy::Heavy;
 use self::layer::{Next, layer};
+use self::overrides::Overrides;
 use self::recheck::{Rechecks, Worker};
 use self::shed::Queue;
-pub(crate) use self::snapshot::Snapshot;
-use self::state::{Breakers, Budgets, Gate, Pulses, Silences};
-use crate::audit::Profile;
+pub(crate) use self::snapshot::{ConfigFile, Snapshot};
+use self::state::{Breakers, Budgets, Failures, Gate, Pulses, Silences};
+use crate::audit::{NOTICES, Profile};
 use crate::net::buffer::Buffers;
 use crate::net::drain::Drain;
 use crate::net::server::Handler;
 use crate::telemetry::metrics::METRICS;
-use crate::upstream::{Called, Outgoing, State};
+use crate::upstream::{Called, Outgoing};
 
 /// Owns what outlives a reload, and hands each layer its own part. No layer sees this type.
 pub(crate) struct Proxy {
@@ -48,14 +53,19 @@ pub(crate) struct Proxy {
     breakers: Arc<Breakers>,
     budgets: Arc<Budgets>,
     rechecks: Arc<Rechecks>,
+    failures: Arc<Failures>,
     pub(crate) profile: Arc<Profile>,
+    pub(crate) overrides: Overrides,
 }
 
 impl Proxy {
     pub(crate) fn new(snapshot: Snapshot) -> Self {
-        let buffers = Arc::<Buffers>::default();
+        NOTICES.switch(snapshot.config.record.events.0);
+        let (buffers, overrides) = (Arc::<Buffers>::default(), Overrides::new(snapshot));
         Self {
-            snapshot: Arc::new(ArcSwap::from_pointee(snapshot)),
+            snapshot: overrides.in_force.clone(),
+            overrides,
+            failures: Arc::default(),
             rechecks: Arc::new(Rechecks::new(buffers.clone())),
             buffers,
             gate: Arc::default(),
@@ -73,9 +83,11 @@ impl Proxy {
             budgets: self.budgets.clone(),
             rechecks: self.rechecks.clone(),
             profile: self.profile.clone(),
+            failures: self.failures.clone(),
         });
         let confirmer = Arc::new(Confirmer {
             pulses: Pulses::default(),
+            breakers: self.breakers.clone(),
             buffers: buffers.clone(),
             shutdown: drain.cut.clone(),
         });
@@ -115,10 +127,17 @@ impl Proxy {
         self.snapshot.load()
     }
 
+    /// The snapshot as it was loaded, without any override.
+    pub(crate) fn loaded(&self) -> Arc<Snapshot> {
+        self.overrides.loaded()
+    }
+
     /// Puts `next` in force. Only unchanged rules keep their breakers.
     pub(crate) fn replace(&self, next: Snapshot) {
         let next = Arc::new(next);
-        let previous = self.snapshot.swap(next.clone());
+        let previous = self.loaded();
+        self.overrides.load(next.clone());
+        NOTICES.switch(next.config.record.events.0);
         if !Arc::ptr_eq(&previous.upstream, &next.upstream) {
             previous.upstream.retired.cancel();
         }
@@ -134,42 +153,25 @@ impl Proxy {
 
     /// Works through the rechecks for as long as it is polled.
     pub(crate) async fn run_rechecks(&self) {
-        let Self { snapshot, gate, breakers, budgets, rechecks, .. } = self;
-        Worker { snapshot, gate, breakers, budgets, rechecks }.run().await;
+        let Self { snapshot, gate, breakers, budgets, rechecks, failures, .. } = self;
+        Worker { snapshot, gate, breakers, budgets, rechecks, failures }.run().await;
     }
 
-    /// At shutdown, names each review that will never be rechecked.
-    pub(crate) fn abandon_rechecks(&self) {
+    /// Gives the rechecks, and then the Events, what time a drain has left. It ends early if they
+    /// cannot be done, and names each review that will never be rechecked.
+    pub(crate) async fn finish_records(&self, by: Instant, cut: &CancellationToken) {
+        let finish = async {
+            self.rechecks.hurry(by).await;
+            NOTICES.hurry().await;
+        };
+        let _ = timeout_at(by, cut.run_until_cancelled(finish)).await;
         self.rechecks.abandon();
-    }
-
-    /// Called before a scrape, so that requests need not keep the gauges.
-    pub(crate) fn update_gauges(&self) {
-        let (in_flight, queued) = self.gate.load();
-        for (gauge, value) in [
-            (&METRICS.upstream_in_flight, in_flight),
-            (&METRICS.upstream_queued, queued),
-            (&METRICS.buffered_bytes, self.buffers.used()),
-            (&METRICS.rechecks_pending, self.rechecks.len()),
-        ] {
-            gauge.set(value as i64);
-        }
-        let current = self.snapshot().upstream.presence.state();
-        for state in State::ALL {
-            METRICS
-                .webhook_state
-                .with_label_values(&[state.as_str()])
-                .set((*state == current).into());
-        }
-        for rule in self.snapshot().config.rules.iter().filter(|rule| rule.breaker.is_some()) {
-            let is_open = self.breakers.is_open(&rule.name);
-            METRICS.breaker_open.with_label_values(&[&rule.name]).set(is_open.into());
-        }
+        NOTICES.switch(false);
     }
 }
 
 async fn upstream(buffers: Arc<Buffers>, Stoppable { call, stop }: Stoppable) -> Called {
-    let sent = tokio::time::Instant::now();
+    let sent = Instant::now();
     let outgoing = Outgoing {
         head: &call.head,
         body: &call.body,

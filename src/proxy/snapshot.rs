@@ -6,15 +6,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::state::Memory;
 use crate::audit::Series;
+use crate::audit::wire::Certificate;
 use crate::cluster::Mirror;
 use crate::config::Config;
 use crate::policy::{Labels, Matcher, Rule};
 use crate::upstream::Upstream;
 
+#[derive(Clone)]
 pub(crate) struct Snapshot {
     pub(crate) config: Config,
-    /// The file that it was read from.
-    pub(crate) config_text: Arc<str>,
+    pub(crate) source: Arc<ConfigFile>,
     /// One for each of the configuration's rules.
     states: Vec<RuleState>,
     unmatched: RuleState,
@@ -28,12 +29,21 @@ pub(crate) struct Snapshot {
     pub(super) remembered_bytes: usize,
     /// `None` until the certificate files are usable.
     pub(crate) server_tls: Option<Arc<rustls::ServerConfig>>,
+    pub(crate) certificate: Option<Certificate>,
     pub(crate) upstream: Arc<Upstream>,
     pub(crate) namespaces: Option<Mirror<Labels>>,
     /// What is missing before the proxy can serve.
     pub(crate) unready: Option<String>,
 }
 
+/// The file that a configuration was read from.
+#[derive(Default)]
+pub(crate) struct ConfigFile {
+    pub(crate) text: String,
+    pub(crate) sha256: String,
+}
+
+#[derive(Clone)]
 pub(super) struct RuleState {
     /// Its share of the gate. The same across reloads for as long as the rule keeps its name.
     pub(super) share: u64,
@@ -70,7 +80,8 @@ impl Snapshot {
                 series: Series::declare(None),
             },
             config,
-            config_text: "".into(),
+            source: Arc::default(),
+            certificate: None,
             server_tls: None,
             upstream,
             namespaces: None,

@@ -1,13 +1,16 @@
 //! Log records on standard output, written by a thread of their own so that none blocks a request.
 //!
+//! Each is numbered, and a `checkpoint` follows every burst, so that `report` can tell of any loss.
+//!
 //! Only this module writes them. No dependency has a logger, so none can print an object or a key.
 
+use std::fmt::Write as _;
 use std::io::{IsTerminal, Write};
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde_json::{Value, json};
 
 use crate::telemetry::metrics::METRICS;
@@ -15,6 +18,9 @@ use crate::text;
 
 /// Lines waiting for a blocked output. Past this they are dropped and counted.
 const MOST_PENDING_BYTES: usize = 4 << 20;
+/// A checkpoint is written this long after the last other record, and then at this interval.
+const AFTER_A_BURST: Duration = Duration::from_secs(1);
+const BETWEEN_CHECKPOINTS: Duration = Duration::from_secs(60);
 const LONGEST_FIELD: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, clap::ValueEnum)]
@@ -35,6 +41,8 @@ pub(crate) enum Format {
 struct Logger {
     level: Level,
     as_text: bool,
+    /// The members that tell this process's records from any other's.
+    origin: String,
     pending: Mutex<Pending>,
     changed: Condvar,
 }
@@ -42,8 +50,13 @@ struct Logger {
 #[derive(Default)]
 struct Pending {
     lines: String,
+    /// The latest record's number.
+    seq: u64,
     dropped: u64,
-    writing: bool,
+    /// Since the start, with those that could not be written.
+    lost: u64,
+    /// The lines that the writer has in hand.
+    writing: u64,
 }
 
 static LOGGER: OnceLock<Logger> = OnceLock::new();
@@ -55,9 +68,17 @@ pub(crate) fn start(level: Level, format: Format) -> impl FnOnce() + Send {
         Format::Json => false,
         Format::Text => true,
     };
+    let pod = std::env::var("FAILOPEN_POD_NAME")
+        .or_else(|_| std::env::var("HOSTNAME"))
+        .unwrap_or_default();
     let logger = LOGGER.get_or_init(|| Logger {
         level,
         as_text,
+        origin: format!(
+            r#""pod":{},"process":"{:08x}""#,
+            text::inert(&json!(pod).to_string()),
+            fastrand::u32(..)
+        ),
         pending: Mutex::default(),
         changed: Condvar::new(),
     });
@@ -86,39 +107,69 @@ pub(crate) fn emit(level: Level, event: &str, fields: Value) {
     let line = render(level, event, fields, logger.as_text);
     let mut pending = logger.pending.lock();
     if pending.lines.len() + line.len() > MOST_PENDING_BYTES {
-        pending.dropped += 1;
-        METRICS.log_lines_dropped.inc();
+        (pending.seq, pending.dropped) = (pending.seq + 1, pending.dropped + 1);
+        pending.lose(1);
     } else {
-        pending.lines.push_str(&line);
+        logger.push(&mut pending, &line);
         logger.changed.notify_all();
     }
 }
 
-/// Waits briefly for the last lines to be written.
-pub(crate) fn flush() {
-    if let Some(logger) = LOGGER.get() {
-        let busy = |pending: &mut Pending| pending.writing || !pending.lines.is_empty();
-        logger.changed.wait_while_for(&mut logger.pending.lock(), busy, Duration::from_secs(1));
+/// Ends the log with a `stopped` record, and waits briefly for it to be written. Returns how many
+/// records may not have been.
+pub(crate) fn finish() -> u64 {
+    let Some(logger) = LOGGER.get() else { return 0 };
+    let mut pending = logger.pending.lock();
+    logger.push(&mut pending, &render(Level::Info, "stopped", json!({}), logger.as_text));
+    logger.changed.notify_all();
+    let busy = |pending: &mut Pending| pending.writing > 0 || !pending.lines.is_empty();
+    logger.changed.wait_while_for(&mut pending, busy, Duration::from_secs(1));
+    pending.lost + pending.writing + pending.lines.lines().count() as u64
+}
+
+impl Pending {
+    fn lose(&mut self, lines: u64) {
+        self.lost += lines;
+        METRICS.log_lines_dropped.inc_by(lines);
     }
 }
 
 impl Logger {
+    fn push(&self, pending: &mut Pending, line: &str) {
+        pending.seq += 1;
+        let _ = match line.strip_suffix("}\n").filter(|_| !self.as_text) {
+            Some(members) => {
+                writeln!(pending.lines, r#"{members},{},"seq":{}}}"#, self.origin, pending.seq)
+            }
+            None => pending.lines.write_str(line),
+        };
+    }
+
     fn write_forever(&self) {
+        let (mut quiet, mut was_cut_off) = (AFTER_A_BURST, false);
+        let mut pending = self.pending.lock();
         loop {
-            let mut pending = self.pending.lock();
-            pending.writing = false;
+            self.changed.wait_while_for(&mut pending, |pending| pending.lines.is_empty(), quiet);
+            quiet = if pending.lines.is_empty() { BETWEEN_CHECKPOINTS } else { AFTER_A_BURST };
+            if pending.lines.is_empty() && !self.as_text {
+                self.push(&mut pending, &render(Level::Info, "checkpoint", json!({}), false));
+            }
+            if let dropped @ 1.. = std::mem::take(&mut pending.dropped) {
+                let line =
+                    render(Level::Warn, "log_dropped", json!({"lines": dropped}), self.as_text);
+                self.push(&mut pending, &line);
+            }
+            let lines = std::mem::take(&mut pending.lines);
+            pending.writing = lines.lines().count() as u64;
+            was_cut_off = MutexGuard::unlocked(&mut pending, || {
+                // A failed write may have left half a line, which must not swallow the next.
+                let start: &[u8] = if was_cut_off { b"\n" } else { b"" };
+                let mut out = std::io::stdout().lock();
+                out.write_all(start).and_then(|()| out.write_all(lines.as_bytes())).is_err()
+            });
+            let written = std::mem::take(&mut pending.writing);
+            pending.lose(if was_cut_off { written } else { 0 });
             self.changed.notify_all();
-            self.changed.wait_while(&mut pending, |pending| pending.lines.is_empty());
-            let Pending { mut lines, dropped, .. } = std::mem::take(&mut *pending);
-            pending.writing = true;
-            drop(pending);
-            if dropped > 0 {
-                lines +=
-                    &render(Level::Warn, "log_dropped", json!({"lines": dropped}), self.as_text);
-            }
-            if std::io::stdout().write_all(lines.as_bytes()).is_err() {
-                METRICS.log_lines_dropped.inc_by(lines.lines().count() as u64);
-            }
         }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use prometheus::core::Collector;
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
-    Registry, TextEncoder,
+    GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
 pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
@@ -17,6 +17,10 @@ pub(crate) struct Metrics {
     pub(crate) fallbacks: IntCounterVec,
     pub(crate) shadow_fallbacks: IntCounterVec,
     pub(crate) budget_refusals: IntCounterVec,
+    pub(crate) budget_left: GaugeVec,
+    pub(crate) overrides: IntCounterVec,
+    pub(crate) override_active: IntGaugeVec,
+    pub(crate) events: IntCounterVec,
     pub(crate) breaker_open: IntGaugeVec,
     pub(crate) rechecks: IntCounterVec,
     pub(crate) rechecks_pending: IntGauge,
@@ -93,6 +97,24 @@ impl Metrics {
                 "budget_refusals_total",
                 &["rule"],
                 "Allows that a spent budget prevented.",
+            ),
+            budget_left: add(
+                &registry,
+                GaugeVec::new(
+                    opts("budget_left_ratio", "The share of the rule's budget that is left."),
+                    &["rule"],
+                ),
+            ),
+            overrides: counters("overrides_total", &["rule", "action"], "Overrides that were set."),
+            override_active: gauges(
+                "override_active",
+                &["rule", "action"],
+                "1 while the rule is overridden.",
+            ),
+            events: counters(
+                "events_total",
+                &["result"],
+                "Kubernetes Events, by what became of them.",
             ),
             breaker_open: gauges(
                 "breaker_open",

@@ -7,13 +7,16 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::pod::{self, Container};
+use super::webhook::{self, Configuration};
 use crate::audit::wire::Request;
 use crate::cluster::Inventory;
 use crate::net::channel::LARGEST_ANSWER;
 
-const AT_ONCE: usize = 16;
+const AT_ONCE: usize = 64;
 
 pub(super) struct Fleet {
+    /// `NAMESPACE/NAME`.
+    pub(super) service: String,
     namespace: String,
     proxies: Vec<Member>,
 }
@@ -24,7 +27,6 @@ struct Member {
 }
 
 impl Fleet {
-    /// `service` is `NAMESPACE/NAME`.
     pub(super) async fn behind(cluster: &Inventory, service: &str) -> Result<Self, String> {
         let (namespace, name) = service.split_once('/').unwrap_or_default();
         let found: Option<Service> =
@@ -40,7 +42,28 @@ impl Fleet {
         };
         let proxies =
             pod::behind(cluster, Some(&found)).await?.into_iter().filter_map(member).collect();
-        Ok(Self { namespace: namespace.into(), proxies })
+        Ok(Self { service: service.into(), namespace: namespace.into(), proxies })
+    }
+
+    /// Of the webhook configuration or the Service with this `name`. It has a proxy at least.
+    pub(super) async fn of(
+        cluster: &Inventory,
+        configurations: &[Configuration],
+        name: &str,
+    ) -> Result<Self, String> {
+        let fleet =
+            Self::behind(cluster, &webhook::resolve(configurations, name, |_| true)?).await?;
+        if fleet.is_empty() {
+            return Err(format!(
+                "no pod behind Service {} has the proxy; add it with `failopen inject`",
+                fleet.service
+            ));
+        }
+        Ok(fleet)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.proxies.is_empty()
     }
 
     /// Each pod's name, and its answer.

@@ -98,9 +98,13 @@ pub(super) fn is_called_for(
     namespace_labels: &Labels,
     labels: &Labels,
 ) -> bool {
-    webhook.rules.iter().flatten().any(|rule| takes(rule, request))
+    has_rule_for(webhook, request)
         && (request.namespace.is_empty() || selects(&webhook.namespace_selector, namespace_labels))
         && selects(&webhook.object_selector, labels)
+}
+
+pub(super) fn has_rule_for(webhook: &ValidatingWebhook, request: &Request) -> bool {
+    webhook.rules.iter().flatten().any(|rule| takes(rule, request))
 }
 
 fn takes(rule: &RuleWithOperations, request: &Request) -> bool {

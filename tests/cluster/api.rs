@@ -149,7 +149,8 @@ impl Site {
         namespace(name, json!({})).await;
         let service = json!({"metadata": {"name": "webhook"}, "spec": {"type": "ExternalName", "externalName": "localhost"}});
         must("POST", &format!("/api/v1/namespaces/{name}/services"), service).await;
-        let plan = Plan::new(&format!("webhook.{name}.svc"));
+        let mut plan = Plan::new(&format!("webhook.{name}.svc"));
+        plan.upstream = ", warmUp: 0s".into();
         let webhook = Webhook::start(Some(plan.ca.issue(&format!("webhook.{name}.svc")).server()));
         Self { name, proxy: plan.start(&webhook, rules).await, webhook }
     }

@@ -95,8 +95,6 @@ const GRAMMAR: [(char, &[&str]); 6] = [
             "int({X})",
             "{S}.indexOf({S})",
             "{S}.lastIndexOf({S})",
-            "{S}.indexOf({S}, {N})",
-            "{S}.lastIndexOf({S}, {N})",
         ],
     ),
     (

@@ -1,6 +1,7 @@
 //! The real binary, judged by a real apiserver and kubelet. `tests/cluster/run` provides them.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test's helpers fail by panicking")]
 
+mod aftermath;
 mod api;
 mod apiserver;
 mod certificates;
@@ -8,6 +9,7 @@ mod confirm;
 mod crashes;
 mod differential;
 mod doctor;
+mod events;
 mod expressions;
 mod gitops;
 mod incidents;

@@ -63,7 +63,7 @@ async fn prometheus_sees_an_outage_in_every_panel_and_alerts_on_it() {
             .replace("$namespace", ".*")
             .replace("$__rate_interval", "5m")
     });
-    let alerts = ["FailingOpen", "RecheckDenied", "BudgetSpent"]
+    let alerts = ["FailingOpen", "RecheckDenied", "BudgetLow", "BudgetSpent"]
         .map(|name| format!(r#"ALERTS{{alertname="Failopen{name}",alertstate="firing"}}"#));
     for query in queries.chain(alerts) {
         eventually(&query, async || has_data(&query).await).await;

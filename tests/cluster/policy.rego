@@ -1,4 +1,4 @@
-# The demo webhook's policy, for Open Policy Agent.
+# The demo webhook's policy and a rule on images, for Open Policy Agent.
 package system
 
 main := {
@@ -11,4 +11,6 @@ default verdict := {"allowed": true}
 
 verdict := {"allowed": false, "status": {"code": 403, "message": "names may not start with deny"}} if {
 	startswith(input.request.name, "deny")
+} else := {"allowed": false, "status": {"code": 403, "message": "this image is forbidden"}} if {
+	input.request.object.spec.containers[_].image == "forbidden"
 }

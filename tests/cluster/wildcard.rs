@@ -1,8 +1,9 @@
-//! OPA before every write of the cluster. Nothing else may run beside these.
+//! A webhook before every write of the cluster. Nothing else may run beside these.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use crate::api::*;
@@ -89,13 +90,12 @@ async fn the_suggested_rules_keep_the_cluster_up_through_a_hang_and_admit_nothin
         create("tenant", &format!("deny-{}", fastrand::u32(..))).await.status == 403
     })
     .await;
-    let warnings = || {
+    let advice = || {
         failopen(&["doctor", "wildcard", "-o", "json"], "").json()["webhooks"][0]["warnings"]
             .to_string()
     };
     assert!(
-        warnings()
-            .contains("would refuse the nodes' leases and the leaders' leases and node status")
+        advice().contains("would refuse the nodes' leases and the leaders' leases and node status")
     );
 
     let connections = site.force_connections();
@@ -114,7 +114,7 @@ async fn the_suggested_rules_keep_the_cluster_up_through_a_hang_and_admit_nothin
             == 4
     })
     .await;
-    assert_eq!(warnings(), "[]");
+    assert_eq!(advice(), "[]");
     mixed_traffic(traffic / 5).await;
     let fallbacks =
         || records(&site).into_iter().filter(|it| it["event"] == "fallback").collect::<Vec<_>>();
@@ -191,4 +191,90 @@ async fn the_suggested_rules_keep_the_cluster_up_through_a_hang_and_admit_nothin
     signal(&webhooks, "CONT");
     until_served("tenant", &Value::Null).await;
     connections.finish().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_override_opens_a_rule_everywhere_while_every_write_and_exec_goes_through_the_hung_webhook()
+ {
+    let mut site = Installation::new("overridden", 1).await;
+    site.add_probes();
+    let rules = "rules: [{name: control-plane, match: {preset: control-plane}, timeout: 1s, fallback: allow}, {name: rest, timeout: 500ms, fallback: deny}]";
+    site.install(&site.injected("--standby", rules)).await;
+    site.settle("webhook-standby").await;
+    let status = || failopen(&["status", "overridden", "-o", "json"], "");
+    assert_eq!(
+        (status().code, status().json()["webhooks"][0]["pods"].as_array().map(Vec::len)),
+        (Some(0), Some(3))
+    );
+    let all = json!([{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]}]);
+    for (field, value) in
+        [("matchConditions", json!([])), ("namespaceSelector", json!({})), ("rules", all)]
+    {
+        site.set_webhook(field, value).await;
+    }
+    let (webhook, connections) = (site.pods("webhook").await.remove(0), site.force_connections());
+    // A hang that its probes do not notice.
+    set_fault(&webhook, "hang").await;
+    let write = async || create("default", &format!("n{}", fastrand::u32(..))).await;
+    eventually("writes to be refused", async || write().await.status == 503).await;
+    let exec = format!("-n overridden exec {} -c failopen -- failopen --version", name(&webhook));
+    run("kubectl", &exec.split(' ').collect::<Vec<_>>(), "").fails_with(r#"rule "rest" refused"#);
+
+    let start = Instant::now();
+    let taken = failopen(
+        &["override", "overridden", "--rule=rest", "--action=allow", "--for=25s", "--reason=INC-1"],
+        "",
+    )
+    .ok();
+    let took = start.elapsed();
+    println!("{taken}figure: the override took {took:.2?}");
+    assert!(taken.starts_with("3 of 3 pods took it") && (!full() || took < ms(2000)));
+    for reply in join_all((0..30).map(|_| write())).await {
+        assert!(
+            reply.status == 201
+                && warnings(&reply).contains("overridden by")
+                && warnings(&reply).contains("INC-1"),
+            "{reply:?}"
+        );
+    }
+    site.kubectl("scale deployment/webhook-standby --replicas=3");
+    site.until_ready("webhook-standby", 3).await;
+    let shown = failopen(&["status"], "");
+    println!("{}", shown.out);
+    assert!(
+        shown.code == Some(1)
+            && shown.out.matches("LACKS").count() == 1
+            && shown.out.contains("no verdict on the last")
+    );
+
+    let proxies = [site.pods("webhook").await, site.pods("webhook-standby").await].concat();
+    let mut active = 3;
+    while active > 0 {
+        let gauges =
+            proxies.iter().map(|pod| metric_if_any(address(pod, 9544), "override_active", &[]));
+        active = join_all(gauges).await.iter().flatten().count();
+        assert!(start.elapsed() < ms(60_000) && (active == 3 || start.elapsed() >= ms(25_000)));
+        sleep(ms(100)).await;
+    }
+    println!(
+        "figure: the override of 25 s had ended everywhere {:.2?} after the command began",
+        start.elapsed()
+    );
+    assert!(join_all((0..30).map(|_| write())).await.iter().all(|reply| reply.status == 503));
+
+    // Neither the admin port nor the pod's other container reaches the channel.
+    for request in ["POST /override", "GET /traffic", "GET /status", "POST /channel"] {
+        assert_eq!(plain(address(&webhook, 9544), request).await.unwrap().0, 404);
+    }
+    connections.finish().await;
+    kubectl("delete validatingwebhookconfiguration overridden", "");
+    let from = |container| {
+        let exec = format!(
+            r#"-n overridden exec {} -c {container} -- failopen channel 9544 {{"ask":"traffic"}}"#,
+            name(&webhook)
+        );
+        run("kubectl", &exec.split(' ').collect::<Vec<_>>(), "")
+    };
+    eventually("exec", async || from("failopen").out.contains("flows")).await;
+    from("webhook").fails_with("in another container");
 }

@@ -151,3 +151,21 @@ async fn confirm_replays_only_in_a_failure_and_only_what_no_tenant_wrote() {
         .await;
     assert_eq!(hurried.unwrap().summary(), "HTTP 502");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn neither_a_kind_that_fails_when_blank_nor_a_slow_webhook_confirms_an_outage() {
+    let (webhook, proxy) =
+        start("rules: [{name: r, timeout: 4s, fallback: {action: allow, confirm: true}}]").await;
+    webhook.script(|seen| match (seen.name(), seen.request()["kind"]["kind"].as_str()) {
+        ("failopen-confirm", Some("Pod")) => seen.allow().after(300),
+        _ => Act::Send(http(500, "", "")),
+    });
+    let reviews = ["clusterrole-create", "clusterrole-create", "pod-create"].map(review);
+    let replies =
+        futures_util::future::join_all(reviews.iter().map(|review| proxy.ask(review))).await;
+    assert_eq!(replies[2].summary(), "HTTP 500");
+
+    webhook.script(|seen| if seen.name() == "hang" { HANG } else { seen.allow().after(2400) });
+    assert_eq!(proxy.ask(&review_in("a", "fine")).await.summary(), "allowed");
+    assert_eq!(proxy.ask(&review_in("a", "hang")).await.summary(), "HTTP 504");
+}

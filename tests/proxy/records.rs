@@ -8,8 +8,11 @@ const RECHECK: &str = "rules: [{name: r, timeout: 5s, fallback: {action: allow, 
 
 #[tokio::test(flavor = "multi_thread")]
 async fn admitted_reviews_are_rechecked_as_dry_runs_and_reported_worst_first() {
-    let (webhook, mut proxy) =
-        start(&format!("shutdown: {{minDelay: 0s, quietPeriod: 0s}}\n{RECHECK}")).await;
+    let (webhook, mut proxy) = start_with(
+        ", warmUp: 0s",
+        &format!("shutdown: {{minDelay: 0s, quietPeriod: 0s}}\n{RECHECK}"),
+    )
+    .await;
     webhook.refuse().await;
     let pod = |name: &str| {
         let mut pod = review("pod-create");

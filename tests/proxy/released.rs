@@ -32,8 +32,9 @@ fn its_injections_can_be_checked_upgraded_and_removed() {
 fn its_log_gives_the_same_report() {
     let report = failopen(&["report", "-o", "json", "tests/released/log.jsonl"], "").json();
     let released: Value = serde_json::from_str(&read("tests/released/report.json")).unwrap();
-    // A later release may add keys.
-    let mut with_released_values = report.clone();
-    json_patch::merge(&mut with_released_values, &released);
-    assert_eq!(with_released_values, report);
+    // A later release may add keys, but no entry to a list.
+    for change in json_patch::diff(&released, &report).iter() {
+        let is_key = change.path().last().is_some_and(|last| last.to_index().is_err());
+        assert!(matches!(change, json_patch::PatchOperation::Add(_)) && is_key, "{change:?}");
+    }
 }

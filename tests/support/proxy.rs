@@ -109,8 +109,13 @@ impl Plan {
 
 /// A webhook that speaks TLS, and a ready proxy before it.
 pub(crate) async fn start(rest: &str) -> (Webhook, Proxy) {
+    start_with("", rest).await
+}
+
+/// The same, with more keys for `upstream`.
+pub(crate) async fn start_with(upstream: &str, rest: &str) -> (Webhook, Proxy) {
     let webhook = Webhook::start(Some(Ca::new().issue(NAME).server()));
-    let proxy = Plan::new(NAME).start(&webhook, rest).await;
+    let proxy = Plan { upstream: upstream.into(), ..Plan::new(NAME) }.start(&webhook, rest).await;
     (webhook, proxy)
 }
 
@@ -147,6 +152,12 @@ impl Proxy {
 
     pub(crate) async fn admin(&self, request: &str) -> (u16, String) {
         plain(self.admin, request).await.unwrap()
+    }
+
+    /// What the operator's commands would get through `pods/exec`.
+    pub(crate) fn channel(&self, request: Value) -> Value {
+        super::failopen(&["channel", &self.admin.port().to_string(), &request.to_string()], "")
+            .json()
     }
 
     pub(crate) async fn until_readyz(&self, status: u16) {

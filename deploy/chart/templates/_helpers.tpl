@@ -40,7 +40,7 @@ Service's pods, to tell a webhook that is down from one that it cannot reach, an
 {{- toYaml $config -}}
 {{- end -}}
 
-{{/* The read-only rules that the configuration needs, by namespace; "*" is the cluster. */}}
+{{/* The rules that the configuration needs, by namespace; "*" is the cluster. */}}
 {{- define "failopen.grants" -}}
 {{- $config := include "failopen.config" . | fromYaml -}}
 {{- $all := list -}}
@@ -62,6 +62,9 @@ Service's pods, to tell a webhook that is down from one that it cannot reach, an
 {{- $all = append $all (list "*" "" "namespaces" "") -}}
 {{- end -}}
 {{- $grants := dict -}}
+{{- if has (dig "record" "events" false $config | toString | lower) (list "true" "yes" "on") -}}
+{{- $_ := set $grants "*" (list (dict "apiGroups" (list "") "resources" (list "events") "verbs" (list "create"))) -}}
+{{- end -}}
 {{- range $all -}}
 {{- $rule := dict "apiGroups" (list (index . 1)) "resources" (list (index . 2)) "verbs" (list "list" "watch") -}}
 {{- with index . 3 -}}{{- $_ := set $rule "resourceNames" (list .) -}}{{- end -}}

@@ -16,11 +16,12 @@ use self::hints::Hints;
 use self::outcome::Kind;
 pub(crate) use self::placement::Placement;
 use self::sources::{Sources, usable};
+use crate::audit::wire::Certificate;
 use crate::cluster::{SecretPair, Watches};
 use crate::config::Config;
 use crate::config::document::Problem;
 use crate::net::tls::{self, Keyring, Pair, Standing, Trust};
-use crate::proxy::{Proxy, Snapshot};
+use crate::proxy::{ConfigFile, Proxy, Snapshot};
 use crate::telemetry::log;
 use crate::text;
 use crate::upstream::Upstream;
@@ -28,7 +29,7 @@ use crate::upstream::Upstream;
 pub(crate) struct Reloader {
     file: Files,
     config: Config,
-    config_text: Arc<str>,
+    source: Arc<ConfigFile>,
     placement: Placement,
     /// What a standby verifies the webhook with.
     standby_trust: Option<Arc<Trust>>,
@@ -57,7 +58,7 @@ impl Reloader {
         let mut reloader = Self {
             file,
             config,
-            config_text: "".into(),
+            source: Arc::default(),
             standby_trust: None,
             candidate: None,
             sources,
@@ -94,7 +95,7 @@ impl Reloader {
                 self.upstream.set_pods(pods);
             }
             if changed {
-                proxy.replace(self.snapshot(Some(&proxy.snapshot())));
+                proxy.replace(self.snapshot(Some(&proxy.loaded())));
             }
         }
     }
@@ -165,8 +166,11 @@ impl Reloader {
             outcome::reloaded(Kind::Certificate, Err(error));
         }
         let file = self.file.contents().unwrap_or_default().concat();
-        outcome::config_in_force(&file, self.config.rules.len());
-        self.config_text = text::decode(&file).0.into();
+        self.source = Arc::new(ConfigFile {
+            text: text::decode(&file).0.into(),
+            sha256: text::sha256(&file),
+        });
+        outcome::config_in_force(&self.source.sha256, self.config.rules.len());
     }
 
     fn refresh_files(&mut self) -> bool {
@@ -256,8 +260,12 @@ impl Reloader {
             pair.is_none().then(|| why.unwrap_or("tls.secret has no usable pair yet".into()))
         };
         let mut snapshot = Snapshot::new(self.config.clone(), self.upstream.clone(), previous);
+        snapshot.certificate = pair.map(|pair| Certificate {
+            serial: pair.chain.serial.clone(),
+            expires: pair.chain.expires,
+        });
         snapshot.server_tls = pair.zip(client_ca).map(|(pair, ca)| tls::server_config(pair, ca));
-        snapshot.config_text = self.config_text.clone();
+        snapshot.source = self.source.clone();
         snapshot.namespaces = self.watches.namespaces();
         let missing = self.sources.missing().map(ToString::to_string).or_else(no_pair);
         snapshot.unready = missing.map(|why| format!("waiting for a certificate: {why}"));
@@ -275,6 +283,9 @@ fn parse(file: &Files, placement: &Placement) -> Result<Config, Problem> {
     let (mut config, warnings) = Config::parse(&name, &contents.concat())?;
     for warning in warnings {
         log::warn("config_warning", json!({"warning": warning.summary()}));
+    }
+    if let Some(namespace) = placement.namespace() {
+        config.set_own_namespace(&namespace);
     }
     let Some(service) = &placement.standby else {
         config.upstream.pod_ip = placement.pod_ip.filter(|_| config.upstream.url.is_loopback());

@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 
-use aws_lc_rs::digest;
 use serde_json::json;
 
 use super::sources::Unusable;
@@ -63,14 +62,9 @@ pub(super) fn reloaded(kind: Kind, result: Result<(), impl Display>) {
     }
 }
 
-pub(super) fn config_in_force(text: &[u8], rules: usize) {
-    let hash: String = digest::digest(&digest::SHA256, text)
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
+pub(super) fn config_in_force(hash: &str, rules: usize) {
     METRICS.config_info.reset();
-    METRICS.config_info.with_label_values(&[&hash]).set(1);
+    METRICS.config_info.with_label_values(&[hash]).set(1);
     log::info("configured", json!({"rules": rules, "sha256": hash}));
 }
 

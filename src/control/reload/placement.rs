@@ -19,6 +19,14 @@ pub(crate) struct Placement {
     pub(super) pod_ip: Option<IpAddr>,
 }
 
+impl Placement {
+    /// From the Service's name, since the pod may have no service account to tell it.
+    pub(super) fn namespace(&self) -> Option<String> {
+        let name = self.server_name.as_ref()?.0.to_str();
+        Some(name.strip_suffix(".svc")?.split_once('.')?.1.into())
+    }
+}
+
 fn service_name(text: &str) -> Result<String, &'static str> {
     let name = is_object_name(text).then(|| text.into());
     name.ok_or("give the Service's name alone; it must be in this pod's namespace")

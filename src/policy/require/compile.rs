@@ -215,6 +215,10 @@ impl Rewriter<'_> {
                 let function = if name == operators::INDEX { meter::GET } else { meter::MAYBE };
                 return Ok(metered(function, [container, key]));
             }
+            // The crate and Kubernetes differ on an offset past the end.
+            "indexOf" | "lastIndexOf" if call.args.len() > 1 => {
+                return Err(format!("`{name}` takes no offset here; use `substring` first"));
+            }
             "matches" => return self.matches(call, depth),
             operators::LOGICAL_AND
             | operators::LOGICAL_OR

@@ -65,7 +65,7 @@ impl Require {
     }
 
     /// A false condition outweighs one that could not be evaluated.
-    pub(super) fn check(&self, subject: &Subject) -> Result<(), Reason> {
+    pub(crate) fn check(&self, subject: &Subject) -> Result<(), Reason> {
         let (results, ending) = self.evaluate(subject);
         let first =
             |wanted: fn(&Evaluated) -> bool| results.iter().position(wanted).map(|at| at as u8);

@@ -16,8 +16,12 @@ impl Pattern {
         let invalid = |why: &dyn ToString| {
             format!("the pattern `{source}` cannot be used: {}", why.to_string())
         };
-        let tree =
-            ast::parse::Parser::new().parse(source).map_err(|error| invalid(error.kind()))?;
+        let tree = ast::parse::Parser::new().parse(source).map_err(|error| {
+            invalid(&format!(
+                "{}; put a backslash before any bracket or `-` that is meant literally",
+                error.kind()
+            ))
+        })?;
         let mut edited = source.to_owned();
         let edits = ast::visit(&tree, AsInGo(source, Vec::new())).map_err(|why| invalid(&why))?;
         for (span, text) in edits.into_iter().rev() {
@@ -46,7 +50,12 @@ impl Pattern {
 /// plain characters.
 struct AsInGo<'a>(&'a str, Vec<(Span, String)>);
 
-const AMBIGUOUS: &str = "Go reads a part of it otherwise; inside a class put a backslash before `[`, `&&`, `--` and `~~`, and leave out `\\<`, `\\>` and spaces in a count";
+const AMBIGUOUS: &str = "Go reads a part of it otherwise; inside a class put a backslash before `[`, `&&`, `--` and `~~`, and leave out `\\<`, `\\>` and spaces or leading zeros in a count";
+
+fn is_odd_count(count: &str) -> bool {
+    count.contains(char::is_whitespace)
+        || count.split(['{', ',', '}']).any(|it| it.len() > 1 && it.starts_with('0'))
+}
 
 impl AsInGo<'_> {
     fn narrow(&mut self, class: &ClassPerl) {
@@ -71,7 +80,7 @@ impl Visitor for AsInGo<'_> {
         let text = |span: Span| &self.0[span.start.offset..span.end.offset];
         match node {
             Ast::ClassPerl(class) => self.narrow(class),
-            Ast::Repetition(it) if text(it.op.span).contains(char::is_whitespace) => {
+            Ast::Repetition(it) if is_odd_count(text(it.op.span)) => {
                 return Err(AMBIGUOUS);
             }
             Ast::Assertion(it) => match it.kind {

@@ -25,7 +25,7 @@ fn a_condition_is_true_false_or_in_doubt() {
     let (holds, unmet, error) = (Ok(()), Err(Reason::Unmet(0)), Err(Reason::Unevaluable(0)));
     for (source, expected) in [
         ("variables.containers.all(c, has(c.image)) && oldObject == null", holds),
-        ("request.operation == 'CREATE' && !has(request.object)", holds),
+        ("request.operation == 'CREATE' && !has(request.object) && !has(request.uid)", holds),
         ("object.spec.?hostPID.orValue(false)", unmet),
         ("object.spec.?extra.list[5].hasValue()", unmet),
         ("object.spec.extra.list.map(n, n * 2).filter(n, n > 2) == [4]", holds),
@@ -95,6 +95,8 @@ fn a_mistake_is_found_at_load() {
         ("'a'.matches('(')", "unclosed group"),
         ("'a'.matches('[a&&b]')", "Go reads a part of it otherwise"),
         (r"'a'.matches(r'\pL{1000}{1000}')", "too large"),
+        ("'a'.matches('a{01}')", "Go reads a part of it otherwise"),
+        ("'a'.indexOf('', 9) == 1", "takes no offset"),
         ("Pod{a: 1} == null", "no message types"),
         (&"(".repeat(4000), "this is not CEL"),
         (&format!("1{}", "+1".repeat(4000)), "nested over 48"),

@@ -14,7 +14,8 @@ use crate::admission::tree::{Content, DEEPEST, Node};
 /// `object`, `oldObject` or `request`. `None` if it is too large or too deep.
 pub(super) fn input<'v>(name: &str, request: &'v Node, meter: &Meter) -> Option<Box<dyn Val + 'v>> {
     if name == "request" {
-        return map(request, &["object", "oldObject"], meter, DEEPEST);
+        // A policy's `request` has none of these.
+        return map(request, &["uid", "object", "oldObject"], meter, DEEPEST);
     }
     request.get(name).map_or(Some(Box::new(CelNull)), |object| value(object, meter, DEEPEST))
 }

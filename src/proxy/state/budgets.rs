@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{ByPath, has_room};
+use crate::audit::wire::BudgetLeft;
 use crate::policy::{Budget, Health, Reason, Rule};
 
 /// A removed rule's allows are kept until this many other rules have been used since.
@@ -53,6 +54,26 @@ impl Budgets {
             return Some(Reason::OutageTooLong);
         }
         self.with_room(rule, budget, |_| {}).err()
+    }
+
+    /// On the path whose outage is the longest.
+    pub(crate) fn left(&self, rule: &Rule) -> Option<BudgetLeft> {
+        let budget = rule.fallback.budget()?;
+        let mut used = budget.allows.unwrap_or(0);
+        let _ = self.with_room(rule, budget, |allows| used = allows.len());
+        let paths: Vec<String> = self.outages.lock().keys().cloned().collect();
+        let lasted =
+            paths.iter().map(|path| self.outage_length(rule, path)).max().unwrap_or_default();
+        let time_left = budget.outage.map(|limit| limit.saturating_sub(lasted));
+        let of_allows = budget.allows.map_or(1.0, |allows| 1.0 - used as f64 / allows as f64);
+        let of_time =
+            time_left.zip(budget.outage).map_or(1.0, |(left, limit)| left.div_duration_f64(limit));
+        Some(BudgetLeft {
+            allows: budget.allows,
+            allows_left: budget.allows.map(|allows| allows - used),
+            outage_seconds_left: time_left.map(|left| left.as_secs()),
+            ratio: of_allows.min(of_time),
+        })
     }
 
     /// Takes one allow.

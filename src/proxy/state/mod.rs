@@ -2,6 +2,7 @@
 
 mod breakers;
 mod budgets;
+mod failures;
 mod gate;
 mod memory;
 mod pulses;
@@ -11,9 +12,10 @@ use std::collections::HashMap;
 
 pub(super) use self::breakers::{Breakers, Position};
 pub(super) use self::budgets::Budgets;
+pub(super) use self::failures::Failures;
 pub(super) use self::gate::{Capacity, Claim, Gate, WAITING_BYTES};
 pub(super) use self::memory::Memory;
-pub(super) use self::pulses::{Pulse, Pulses};
+pub(super) use self::pulses::{Kind, Pulse, Pulses};
 pub(super) use self::silences::Silences;
 
 /// By path, and then by rule.

@@ -1,5 +1,6 @@
 //! What `fallback.confirm` knows of each path: its latest verdict, and its replays.
 
+use std::collections::HashMap;
 use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use crate::admission::Review;
 
 /// Each may keep a review of 16 KiB.
 const MOST_PATHS: NonZero<usize> = NonZero::new(256).expect("not zero");
+const MOST_KINDS: usize = 64;
 
 pub(crate) struct Pulses(Mutex<LruCache<String, Pulse>>);
 
@@ -21,15 +23,25 @@ pub(crate) struct Pulses(Mutex<LruCache<String, Pulse>>);
 #[derive(Clone, Default)]
 pub(crate) struct Pulse(watch::Sender<State>);
 
+/// What a blank replay is made from. Its failure says nothing of another kind, which a tenant could
+/// otherwise get in behind one that the webhook cannot take blank.
+pub(crate) type Kind = u64;
+
 #[derive(Default)]
 struct State {
     answered_at: Option<Instant>,
-    /// The start of the latest replay, which may be still to come.
-    replay_at: Option<Instant>,
-    /// The start of the latest replay that has failed.
-    failed_replay_at: Option<Instant>,
-    /// A review that the webhook has answered.
+    /// What the latest verdict took, and the latest that a replay got.
+    latencies: [Duration; 2],
+    /// A review of the control plane's that the webhook has answered.
     sample: Option<Arc<Review>>,
+    replays: HashMap<Kind, Replays>,
+}
+
+struct Replays {
+    /// The start of the latest, which may be still to come.
+    at: Instant,
+    /// The start of the latest that has failed.
+    failed_at: Option<Instant>,
 }
 
 impl Default for Pulses {
@@ -47,33 +59,49 @@ impl Pulses {
 
 impl Pulse {
     /// `sample` is called only if there is none yet.
-    pub(crate) fn note_answer(&self, sample: impl FnOnce() -> Option<Arc<Review>>) {
+    pub(crate) fn note_verdict(&self, took: Duration, sample: impl FnOnce() -> Option<Review>) {
         self.0.send_modify(|state| {
-            state.answered_at = Some(Instant::now());
-            state.sample = state.sample.take().or_else(sample);
+            (state.answered_at, state.latencies[0]) = (Some(Instant::now()), took);
+            state.sample = state.sample.take().or_else(|| sample().map(Arc::new));
         });
     }
 
-    /// The sample goes, since it may be what the webhook has stopped liking.
-    pub(crate) fn note_failed_replay(&self, start: Instant) {
+    pub(crate) fn note_replay(&self, kind: Kind, start: Instant, is_answered: bool) {
         self.0.send_modify(|state| {
-            state.failed_replay_at = state.failed_replay_at.max(Some(start));
-            state.sample = None;
+            if is_answered {
+                (state.answered_at, state.latencies[1]) = (Some(Instant::now()), start.elapsed());
+            } else if let Some(replays) = state.replays.get_mut(&kind) {
+                // The sample may be what the webhook has stopped liking.
+                (replays.failed_at, state.sample) = (replays.failed_at.max(Some(start)), None);
+            }
         });
+    }
+
+    /// How long an answer has lately taken.
+    pub(crate) fn latency(&self) -> Duration {
+        let [verdict, replay] = self.0.borrow().latencies;
+        verdict.max(replay)
     }
 
     /// When to start a replay, and the sample for it. `None` if one starts after `since` already, or
     /// the path has answered since.
     pub(crate) fn book(
         &self,
+        kind: Kind,
         since: Instant,
         gap: Duration,
     ) -> Option<(Instant, Option<Arc<Review>>)> {
         let mut booked = None;
-        self.0.send_if_modified(|state| {
-            if state.replay_at.max(state.answered_at) < Some(since) {
-                let start = state.replay_at.map_or(since, |last| since.max(last + gap));
-                (state.replay_at, booked) = (Some(start), Some((start, state.sample.clone())));
+        self.0.send_if_modified(|State { answered_at, sample, replays, .. }| {
+            let last = replays.get(&kind).map(|it| it.at);
+            if last.max(*answered_at) < Some(since) {
+                if last.is_none() && replays.len() >= MOST_KINDS {
+                    let oldest = replays.values().map(|it| it.at).min();
+                    replays.retain(|_, it| Some(it.at) > oldest);
+                }
+                let start = last.map_or(since, |last| since.max(last + gap));
+                replays.entry(kind).or_insert(Replays { at: start, failed_at: None }).at = start;
+                booked = Some((start, sample.clone()));
             }
             false
         });
@@ -81,8 +109,9 @@ impl Pulse {
     }
 
     /// Waits for a verdict after `since`, or for the failure of a replay that started after it.
-    pub(crate) async fn is_down(&self, since: Instant) -> bool {
-        let is_known = |state: &State| state.answered_at.max(state.failed_replay_at) >= Some(since);
+    pub(crate) async fn is_down(&self, kind: Kind, since: Instant) -> bool {
+        let failed_at = |state: &State| state.replays.get(&kind)?.failed_at;
+        let is_known = |state: &State| state.answered_at.max(failed_at(state)) >= Some(since);
         self.0
             .subscribe()
             .wait_for(is_known)
@@ -104,16 +133,19 @@ mod tests {
         let first = Instant::now();
         for _ in 0..1000 {
             starts.extend(
-                pulse.book(Instant::now(), gap).map(|(start, _)| (start - first).as_millis()),
+                pulse.book(1, Instant::now(), gap).map(|(start, _)| (start - first).as_millis()),
             );
             advance(Duration::from_millis(1)).await;
         }
         assert_eq!(starts, Vec::from_iter((0..=1000).step_by(100)));
 
-        let found = |since| pulse.is_down(since).now_or_never();
-        pulse.note_failed_replay(first);
+        let found = |since| pulse.is_down(1, since).now_or_never();
+        pulse.book(2, first, gap);
+        pulse.note_replay(2, first, false);
+        assert_eq!(found(first), None, "another kind's failure");
+        pulse.note_replay(1, first, false);
         assert_eq!([found(first), found(first + gap)], [Some(true), None]);
-        pulse.note_answer(|| None);
+        pulse.note_replay(2, first, true);
         assert_eq!([found(first), found(first + gap)], [Some(false); 2]);
     }
 }

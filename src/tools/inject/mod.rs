@@ -23,7 +23,6 @@ mod verify;
 
 use std::path::PathBuf;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use self::stream::Stream;
@@ -209,8 +208,7 @@ pub(crate) fn is_edited(config_map: &Value) -> bool {
 }
 
 fn fingerprint(config_map: &Value) -> String {
-    let hash = digest(&SHA256, tree::text(&config_map["data"][KEY]).as_bytes());
-    hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    crate::text::sha256(tree::text(&config_map["data"][KEY]).as_bytes())[..16].into()
 }
 
 #[cfg(fuzzing)]

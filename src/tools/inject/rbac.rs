@@ -1,4 +1,4 @@
-//! The narrowest RBAC for the watches that a configuration asks for.
+//! The narrowest RBAC for the watches and the Events that a configuration asks for.
 
 use std::collections::BTreeMap;
 
@@ -47,7 +47,15 @@ pub(super) fn grants(config: &Config) -> Vec<(Scope, Value)> {
     });
     let namespaces =
         config.needs_namespaces().then(|| (Scope::Cluster, watch("", "namespaces", None)));
-    secret.chain(bundles).chain(all_bundles).chain(replicas).chain(namespaces).collect()
+    let events = json!({"apiGroups": [""], "resources": ["events"], "verbs": ["create"]});
+    let events = config.record.events.0.then_some((Scope::Cluster, events));
+    secret
+        .chain(bundles)
+        .chain(all_bundles)
+        .chain(replicas)
+        .chain(namespaces)
+        .chain(events)
+        .collect()
 }
 
 /// A role and a binding for each scope, for the pod's service account.

@@ -85,6 +85,7 @@ impl Proxy<'_> {
             "args": ["serve", "--config", format!("/etc/failopen/config/{KEY}")],
             "env": [
                 field("FAILOPEN_POD_IP", "status.podIP"),
+                field("FAILOPEN_POD_NAME", "metadata.name"),
                 field("NAMESPACE", "metadata.namespace"),
                 {"name": "FAILOPEN_SERVER_NAME", "value": server_name},
             ],

@@ -1,19 +1,25 @@
 //! A report, laid out for people.
 
+use jiff::Timestamp;
+
+use super::coverage::Coverage;
 use super::tally::{Counts, Object, Report};
-use crate::text;
-use crate::text::counted;
+use crate::text::{self, counted, table};
 
 const MOST_COUNTS: usize = 8;
+const MOST_ROWS: usize = 20;
 
 pub(crate) fn render(report: &Report) -> String {
     let totals = &report.totals;
     let mut parts = vec![match totals.admitted {
-        0 if report.records == 0 => format!(
-            "No record of failopen's is among these {}. Is this its container's log?",
+        0 if report.records + report.audit_events == 0 => format!(
+            "No record of failopen's is among these {}. Is this its container's log, or an audit log?",
             counted(report.lines, "line")
         ),
-        0 => format!("No fallback admitted anything in these {}.", counted(report.lines, "line")),
+        0 => format!(
+            "These {} show nothing admitted unchecked, but only for the time below.",
+            counted(report.lines, "line")
+        ),
         admitted => format!(
             "Admitted without the webhook: {admitted}. Later denied: {}. Missed a mutation: {}. Never rechecked: {}. Later allowed: {}.",
             totals.denied, totals.mutated, totals.never_rechecked, totals.later_allowed
@@ -23,6 +29,13 @@ pub(crate) fn render(report: &Report) -> String {
         let lost = counted(totals.lost_records, "record");
         parts.push(format!("INCOMPLETE: {lost} dropped by the proxy, cut off, or not in JSON. More may have got in."));
     }
+    if totals.rejected_later > 0 {
+        parts.push(format!(
+            "Left out: {} that the apiserver went on to reject.",
+            counted(totals.rejected_later, "write")
+        ));
+    }
+    parts.extend(coverage(&report.coverage));
     if !report.outages.is_empty() {
         let rows = report.outages.iter().map(|window| {
             vec![
@@ -32,8 +45,7 @@ pub(crate) fn render(report: &Report) -> String {
                 window.admitted.to_string(),
             ]
         });
-        parts
-            .push(format!("Outages\n{}", table(&["FROM", "TO", "FAILED CALLS", "ADMITTED"], rows)));
+        parts.push(format!("Outages{}", table(&["FROM", "TO", "FAILED CALLS", "ADMITTED"], rows)));
     }
     let counts = [
         ("action", &report.by_action),
@@ -74,12 +86,49 @@ pub(crate) fn render(report: &Report) -> String {
             let more =
                 if more > 0 { format!("\n  and {more} more (see --limit)") } else { String::new() };
             parts.push(format!(
-                "{title} ({total})\n{}{more}",
+                "{title} ({total}){}{more}",
                 table(&header, objects.iter().map(row))
             ));
         }
     }
     parts.join("\n\n")
+}
+
+fn coverage(Coverage { from, to, sources, gaps }: &Coverage) -> Vec<String> {
+    let time = |time: Option<Timestamp>| time.map_or("?".into(), |time| format!("{time:.0}"));
+    let mut parts = Vec::new();
+    if !sources.is_empty() {
+        let rows = sources.iter().map(|it| {
+            vec![time(Some(it.from)), time(Some(it.to)), format!("{} {}", it.kind, it.name)]
+        });
+        let limit = match sources.iter().any(|source| source.kind == "audit") {
+            true => "An audit log has only the writes that its policy and its export select.",
+            false => {
+                "These logs do not cover an outage before that, or any other pod, such as one that was deleted.\nFor those, give an audit log, or run `failopen recheck`."
+            }
+        };
+        parts.push(format!(
+            "Covers {} to {}{}\n{limit}",
+            time(*from),
+            time(*to),
+            first_rows(&["FROM", "TO", "LOG"], rows)
+        ));
+    }
+    if !gaps.is_empty() {
+        let rows = gaps.iter().map(|gap| vec![time(gap.from), time(gap.to), gap.what.clone()]);
+        parts.push(format!(
+            "Gaps, in which more may have got in{}",
+            first_rows(&["FROM", "TO", "WHAT"], rows)
+        ));
+    }
+    parts
+}
+
+fn first_rows(header: &[&str], rows: impl ExactSizeIterator<Item = Vec<String>>) -> String {
+    let more = rows.len().saturating_sub(MOST_ROWS);
+    let more =
+        if more > 0 { format!("\n  and {more} more (see --output json)") } else { String::new() };
+    table(header, rows.take(MOST_ROWS)) + &more
 }
 
 fn row(object: &Object) -> Vec<String> {
@@ -112,10 +161,4 @@ fn largest(counts: &Counts) -> String {
     shown
         .extend((all.len() > MOST_COUNTS).then(|| format!("and {} more", all.len() - MOST_COUNTS)));
     shown.join(", ")
-}
-
-fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
-    let header = header.iter().map(|title| title.to_string()).collect();
-    let table = text::table(std::iter::once(header).chain(rows));
-    table.lines().map(|line| format!("  {}", line.trim_end())).collect::<Vec<_>>().join("\n")
 }

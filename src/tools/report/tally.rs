@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::line::{Line, Record};
+use super::audit::FAILED_OPEN;
+use super::coverage::Coverage;
+use super::line::Record;
 
 /// Failures further apart than this belong to different outages.
 const GAP_SECONDS: i64 = 60;
@@ -20,6 +22,8 @@ pub(crate) struct Report {
     pub(super) lines: u64,
     /// The lines that came from a proxy.
     pub(super) records: u64,
+    pub(super) audit_events: u64,
+    pub(super) coverage: Coverage,
     pub(super) totals: Totals,
     pub(super) outages: Vec<Window>,
     /// Of all fallbacks but dry runs.
@@ -50,6 +54,8 @@ pub(super) struct Totals {
     pub(super) waived: u64,
     pub(super) protected: u64,
     pub(super) dry_runs: u64,
+    /// Let through by a fallback, and then refused by something else. Only an audit log tells.
+    pub(super) rejected_later: u64,
     /// Dropped by the proxy, or damaged since.
     pub(super) lost_records: u64,
 }
@@ -72,6 +78,7 @@ pub(super) struct Object {
     pub(super) uid: String,
     pub(super) rule: Option<String>,
     pub(super) operation: String,
+    pub(super) api_group: String,
     pub(super) resource: String,
     pub(super) namespace: String,
     pub(super) name: String,
@@ -106,31 +113,33 @@ impl Tally {
         }
     }
 
-    pub(super) fn add(&mut self, line: Line) {
-        self.report.lines += 1;
-        self.report.records += u64::from(!matches!(line, Line::Other));
-        let totals = &mut self.report.totals;
-        match line {
-            Line::Aside | Line::Other => {}
-            Line::Damaged => totals.lost_records = totals.lost_records.saturating_add(1),
-            Line::Record(record) => match &*record.event {
-                "log_dropped" => {
-                    totals.lost_records = totals.lost_records.saturating_add(record.lines)
-                }
-                "shadow" => self.report.shadows.add(&format!(
+    pub(super) fn add(&mut self, record: &Record) {
+        match &*record.event {
+            "shadow" => {
+                self.report.shadows.add(&format!(
                     "{} {}",
                     record.rule.as_deref().unwrap_or_default(),
                     record.action
-                )),
-                "recheck" | "recheck_dropped" => self.recheck(&record),
-                _ if record.dry_run => totals.dry_runs += 1,
-                _ => self.fallback(&record),
-            },
+                ));
+            }
+            "recheck" | "recheck_dropped" => self.recheck(record),
+            _ if record.dry_run => self.report.totals.dry_runs += 1,
+            _ => self.fallback(record),
+        }
+    }
+
+    /// A write that the apiserver went on to reject did not get in, whatever the proxy said.
+    pub(super) fn add_audited(&mut self, record: Record, is_rejected: bool) {
+        if is_rejected && !record.dry_run && record.action != "deny" {
+            self.report.totals.rejected_later += 1;
+        } else {
+            self.add(&record);
         }
     }
 
     fn fallback(&mut self, record: &Record) {
-        let (report, abandoned) = (&mut self.report, record.event == "abandoned");
+        let (report, abandoned) =
+            (&mut self.report, record.event == "abandoned" && record.action.is_empty());
         report.by_action.add(if abandoned { "abandoned" } else { &record.action });
         report.by_rule.add(record.rule.as_deref().unwrap_or("(none)"));
         report.by_cause.add(if abandoned { "(caller left)" } else { &record.cause });
@@ -140,8 +149,8 @@ impl Tally {
             &record.namespace
         });
         report.by_user.add(&record.user);
-        let admitted =
-            record.action == "allow" || (record.action == "remembered" && record.allowed);
+        let admitted = matches!(&*record.action, "allow" | FAILED_OPEN)
+            || (record.action == "remembered" && record.allowed);
         let totals = &mut report.totals;
         totals.admitted += u64::from(admitted && !self.orphans.contains(&*record.uid));
         let listed = match &*record.action {
@@ -238,6 +247,15 @@ impl Tally {
     }
 }
 
+impl Report {
+    /// Whether all that got in has since been allowed by the webhook, and nothing is missing.
+    pub(crate) fn is_clear(&self) -> bool {
+        let Totals { denied, mutated, never_rechecked, left_to_failure_policy, .. } = self.totals;
+        denied + mutated + never_rechecked + left_to_failure_policy == 0
+            && self.coverage.gaps.is_empty()
+    }
+}
+
 impl Window {
     fn absorb(&mut self, other: &Self) {
         (self.start, self.end) = (self.start.min(other.start), self.end.max(other.end));
@@ -263,8 +281,9 @@ impl Object {
         Self {
             time: record.time,
             uid: record.uid.to_string(),
-            rule: record.rule.clone(),
+            rule: record.rule.as_deref().map(String::from),
             operation: record.operation.to_string(),
+            api_group: record.api_group.to_string(),
             resource: format!("{}{slash}{}", record.resource, record.sub_resource),
             namespace: record.namespace.to_string(),
             name: record.name.to_string(),

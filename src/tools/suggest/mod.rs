@@ -46,23 +46,17 @@ pub(crate) async fn for_webhook(
     name: &str,
 ) -> Result<(String, Vec<String>), Error> {
     let configurations = Configuration::all(cluster).await?;
-    let service = webhook::resolve(&configurations, name, |_| true)?;
+    let fleet = Fleet::of(cluster, &configurations, name).await?;
+    let service = fleet.service.clone();
     let (mut answers, mut warnings) = (Vec::<TrafficAnswer>::new(), Vec::new());
-    for (pod, answer) in
-        Fleet::behind(cluster, &service).await?.ask(cluster, &Request::Traffic).await
-    {
+    for (pod, answer) in fleet.ask(cluster, &Request::Traffic).await {
         match answer {
             Ok(answer) => answers.push(answer),
             Err(why) => warnings.push(format!("the traffic of pod {pod} is left out: {why}")),
         }
     }
     let Some(text) = answers.first().map(|answer| answer.config.clone()) else {
-        let none = "no pod behind it has the proxy; add it with `failopen inject`, and let it see some traffic";
-        return Err(format!(
-            "Service {service}: {}",
-            warnings.first().map_or(none, String::as_str)
-        )
-        .into());
+        return Err(warnings.join("; ").into());
     };
     if answers.iter().any(|answer| answer.config != text) {
         warnings.push("the proxies have different configurations, and this goes by one of them; run it again in a minute".into());
@@ -111,14 +105,21 @@ impl Seen {
                     .into(),
             );
         }
-        let particular =
-            present.rules.iter().filter(|it| !(it.waive.is_empty() && it.protect.is_empty()));
-        warnings.extend(particular.map(|rule| {
-            format!(
-                "rule `{}` has `waive` or `protect`, which this leaves out; copy the rule over",
-                rule.name
-            )
-        }));
+        let is_kept = |name: &&str| {
+            ["heartbeats", "control-plane", "everything-else"].iter().any(|it| name.starts_with(it))
+        };
+        let lost: Vec<&str> = present
+            .rules
+            .iter()
+            .map(|rule| rule.name.as_str())
+            .filter(|name| !is_kept(name))
+            .collect();
+        if !lost.is_empty() {
+            warnings.push(format!(
+                "this leaves out your rules {}; copy over those that you still want",
+                text::clip(&lost.join(", "), 300)
+            ));
+        }
         let rules = rules::propose(self, warnings);
 
         let mut head = summary::of(self, &present);

@@ -31,10 +31,13 @@ pub(super) fn propose(seen: &Seen, warnings: &mut Vec<String>) -> Vec<String> {
     let note = |text: &str| comment("  ", &text.lines().map(String::from).collect::<Vec<_>>());
     let vital = timeouts(seen, |kind| kind.meets_preset, CONTROL_PLANE, warnings);
     let peak = seen.sum(|kind| kind.meets_preset && !is_heartbeat(kind)).peak;
-    let mut lines =
-        note("Without these, nodes go NotReady and leaders step down, so they have no budget.");
-    let heartbeats =
-        ["preset: control-plane".into(), "resources: [leases, nodes, nodes/status]".into()];
+    let mut lines = note(
+        "Without these, nodes go NotReady and leaders step down, so they have no budget.\nThe preset's only pods/exec is that of `failopen status` and `failopen override`.",
+    );
+    let heartbeats = [
+        "preset: control-plane".into(),
+        "resources: [leases, nodes, nodes/status, pods/exec]".into(),
+    ];
     lines.extend(rules("heartbeats", &heartbeats, &vital, "fallback: allow"));
 
     lines.extend(note(&format!(
@@ -74,7 +77,9 @@ fn options(seen: &Seen) -> Vec<Vec<String>> {
             && kind.group.parse::<ApiGroup>().is_ok()
             && is_object_name(&kind.resource)
             && kind.resource.parse::<ResourcePattern>().is_ok()
-            && kind.resource != "namespaces"
+            // These grant rights, or hold them.
+            && !matches!(kind.resource.as_str(), "namespaces" | "secrets" | "serviceaccounts")
+            && kind.group != "rbac.authorization.k8s.io"
     };
     let resources = seen.group(|kind| is_option(kind).then_some((&kind.group, &kind.resource)));
     let option = |(number, ((group, resource), tally)): (usize, ((&String, &String), Tally))| {
@@ -86,6 +91,7 @@ fn options(seen: &Seen) -> Vec<Vec<String>> {
         let namespaces: BTreeSet<_> =
             namespaces.into_iter().take(10).map(|(name, _)| name).collect();
         let keys = [
+            "operations: [CREATE, UPDATE]".into(),
             format!("apiGroups: {}", json!([group])),
             format!("resources: {}", json!([resource])),
             format!("namespaces: {}", json!(namespaces)),

@@ -38,9 +38,7 @@ pub(super) fn of(seen: &Seen, present: &Config) -> Vec<String> {
 
     let kinds =
         seen.group(|kind| Some((kind.actor.as_str(), kind.operation.as_str(), resource(kind))));
-    let header = ["REVIEWS", "PEAK/MIN", "DENIED", "MEDIAN", "P99.9", "BY", "WRITE"]
-        .map(String::from)
-        .to_vec();
+    let header = ["REVIEWS", "PEAK/MIN", "DENIED", "MEDIAN", "P99.9", "BY", "WRITE"];
     let rows = kinds.iter().take(MOST_ROWS).map(|((actor, operation, resource), tally)| {
         let time = |share| {
             if tally.verdicts() == 0 { "-".into() } else { format!("{}ms", tally.quantile(share)) }
@@ -57,10 +55,7 @@ pub(super) fn of(seen: &Seen, present: &Config) -> Vec<String> {
             write,
         ]
     });
-    lines.push(String::new());
-    lines.extend(
-        text::table([header].into_iter().chain(rows)).lines().map(|row| format!("  {row}")),
-    );
+    lines.extend(text::table(&header, rows).lines().map(String::from));
     let more = kinds.len().saturating_sub(MOST_ROWS);
     lines.extend((more > 0).then(|| format!("  and {}", counted(more, "rarer kind"))));
 

@@ -74,9 +74,9 @@ fn timeouts_follow_the_tail_and_each_paths_timeout_seconds_and_budgets_the_peak(
         "everything-else 3500 0",
     ];
     assert_eq!(rules_of(&text).iter().map(brief).collect::<Vec<_>>(), expected);
-    assert!(warnings.is_empty() && text.contains("840 reviews (800 by the control plane): rule old: admitted after 1s, but a proxy's budget is 5"), "{text}");
+    assert!(warnings.len() == 1 && warnings[0].contains("leaves out your rules old") && text.contains("840 reviews (800 by the control plane): rule old: admitted after 1s, but a proxy's budget is 5"), "{text}");
     assert!(
-        suggested(&[("/slow", 1)], &WRITES).1[0].contains("some healthy reviews will fall back")
+        suggested(&[("/slow", 1)], &WRITES).1[1].contains("some healthy reviews will fall back")
     );
 }
 

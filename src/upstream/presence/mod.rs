@@ -46,6 +46,10 @@ impl Presence {
         self.state.borrow().0
     }
 
+    pub(crate) fn reason(&self) -> String {
+        self.state.borrow().1.clone()
+    }
+
     pub(crate) fn is_proven(&self) -> bool {
         self.proven.load(Relaxed)
     }

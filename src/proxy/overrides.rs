@@ -1,0 +1,134 @@
+//! Lays the operator's overrides over the configuration, and lifts each when its time is up.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use super::Snapshot;
+use crate::audit::wire::{Forced, Set};
+use crate::audit::{self, Event};
+use crate::policy::Override;
+use crate::text;
+use crate::words::unknown;
+
+/// Anything longer belongs in the configuration, where others can see it.
+const LONGEST: Duration = Duration::from_secs(24 * 3600);
+
+pub(crate) struct Overrides {
+    state: Mutex<State>,
+    /// What requests see: the loaded snapshot, with the overrides.
+    pub(super) in_force: Arc<ArcSwap<Snapshot>>,
+    changed: Notify,
+}
+
+struct State {
+    loaded: Arc<Snapshot>,
+    /// By the rule's name, with its end.
+    sets: BTreeMap<String, (Set, Instant)>,
+}
+
+impl Overrides {
+    pub(super) fn new(loaded: Snapshot) -> Self {
+        let loaded = Arc::new(loaded);
+        Self {
+            in_force: Arc::new(ArcSwap::new(loaded.clone())),
+            state: Mutex::new(State { loaded, sets: BTreeMap::new() }),
+            changed: Notify::new(),
+        }
+    }
+
+    /// The snapshot without them.
+    pub(super) fn loaded(&self) -> Arc<Snapshot> {
+        self.state.lock().loaded.clone()
+    }
+
+    /// They outlast a reload, so that GitOps cannot revert them, unless their rule is gone.
+    pub(super) fn load(&self, next: Arc<Snapshot>) {
+        self.state.lock().loaded = next.clone();
+        self.end("its rule was removed", |name, _| next.rule(name).is_none_or(|rule| rule.shadow));
+    }
+
+    pub(crate) fn set(
+        &self,
+        rule: &str,
+        action: Forced,
+        length: Duration,
+        [user, reason]: [&str; 2],
+    ) -> Result<(), String> {
+        let state = &mut *self.state.lock();
+        check(&state.loaded, rule)?;
+        if length.is_zero() || length > LONGEST {
+            return Err("--for must be more than zero and at most 24h".into());
+        }
+        let [user, reason] =
+            [user, reason].map(|it| text::inert(&text::clip(it, 200)).into_owned());
+        let set = Set { action, user, reason, until: Timestamp::now() + length };
+        audit::record(Event::Overridden { rule, set: &set });
+        state.sets.insert(rule.into(), (set, Instant::now() + length));
+        self.publish(state);
+        self.changed.notify_one();
+        Ok(())
+    }
+
+    /// One rule's, or all.
+    pub(crate) fn clear(&self, rule: Option<&str>, user: &str) -> Result<(), String> {
+        rule.map(|rule| check(&self.loaded(), rule)).transpose()?;
+        self.end(&format!("cleared by {user}"), |name, _| rule.is_none_or(|rule| rule == name));
+        Ok(())
+    }
+
+    pub(super) fn of(&self, rule: &str) -> Option<Set> {
+        self.state.lock().sets.get(rule).map(|(set, _)| set.clone())
+    }
+
+    /// Lifts each on time, for as long as it is polled.
+    pub(crate) async fn expire(&self) {
+        loop {
+            let next = self.state.lock().sets.values().map(|(_, end)| *end).min();
+            let next = next.unwrap_or(Instant::now() + LONGEST);
+            if timeout_at(next, self.changed.notified()).await.is_err() {
+                self.end("its time was up", |_, end| end <= Instant::now());
+            }
+        }
+    }
+
+    fn end(&self, why: &str, is_over: impl Fn(&str, Instant) -> bool) {
+        let state = &mut *self.state.lock();
+        for (rule, _) in state.sets.extract_if(.., |rule, (_, end)| is_over(rule, *end)) {
+            audit::record(Event::OverrideEnded { rule: &rule, why });
+        }
+        self.publish(state);
+    }
+
+    fn publish(&self, State { loaded, sets }: &State) {
+        let mut snapshot = loaded.clone();
+        if !sets.is_empty() {
+            for rule in &mut Arc::make_mut(&mut snapshot).config.rules {
+                rule.overridden =
+                    sets.get(&rule.name).map(|(Set { action, user, reason, until }, _)| Override {
+                        allows: *action == Forced::Allow,
+                        note: format!("overridden by {user} until {until:.0}: {reason}"),
+                    });
+            }
+        }
+        self.in_force.store(snapshot);
+    }
+}
+
+fn check(snapshot: &Snapshot, rule: &str) -> Result<(), String> {
+    let names: Vec<&str> = snapshot.config.rules.iter().map(|rule| rule.name.as_str()).collect();
+    match snapshot.rule(rule) {
+        None if names.is_empty() => Err("it has no rules to override".into()),
+        None => Err(unknown("rule", rule, &names)),
+        Some(found) if found.shadow => {
+            Err(format!("`{rule}` is a shadow rule, which answers nothing"))
+        }
+        Some(_) => Ok(()),
+    }
+}

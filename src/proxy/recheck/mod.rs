@@ -1,0 +1,227 @@
+//! Puts admitted reviews to the webhook again, as dry runs, once it is back.
+
+mod lane;
+mod pending;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use self::lane::Lane;
+use self::pending::Pending;
+use super::Snapshot;
+use super::state::{Breakers, Budgets, Failures, Gate};
+use crate::admission::{Answer, Review, Verdict};
+use crate::audit::{self, Context, Event, Rechecked, Record};
+use crate::config::Limits;
+use crate::net::buffer::Buffers;
+use crate::net::drain::until;
+use crate::policy::{Health, Rule};
+use crate::upstream::Outgoing;
+
+const MOST_REVIEWS: usize = 4096;
+const PATHS_AT_ONCE: usize = 8;
+/// Between looks at a webhook that live calls keep busy.
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(250);
+
+pub(super) struct Rechecks {
+    queue: Mutex<Queue>,
+    changed: Notify,
+    judging: tokio::sync::Mutex<()>,
+    buffers: Arc<Buffers>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// By path.
+    lanes: BTreeMap<String, Lane>,
+    reviews: usize,
+    bytes: usize,
+    hurry: bool,
+}
+
+impl Rechecks {
+    pub(super) fn new(buffers: Arc<Buffers>) -> Self {
+        Self {
+            queue: Mutex::default(),
+            changed: Notify::new(),
+            judging: Default::default(),
+            buffers,
+        }
+    }
+
+    /// `given` is the verdict that admitted it. The queue may take a quarter of `limits.bufferBytes`.
+    pub(super) fn add(&self, context: Context, given: &Verdict, limits: Limits) {
+        let Context { review, head, rule: Some(rule), .. } = context else { return };
+        let give_up = |why| {
+            let (record, result) = (&Record::of(review, head), Rechecked::Dropped);
+            audit::record(Event::Recheck {
+                rule: &rule.name,
+                record,
+                review,
+                result,
+                note: Some(why),
+            });
+        };
+        let Some(dry_run) = review.to_dry_run() else {
+            return give_up("the review cannot be made a dry run");
+        };
+        let mut body = self.buffers.collector(limits, dry_run.len() as u64);
+        let dry_run = body.push(dry_run.into()).ok().and_then(|()| Review::read(&body.finish()));
+        let pending = dry_run.map(|dry_run| Pending::new(context, rule, given, dry_run));
+        let mut queue = self.queue.lock();
+        let fits = |it: &Pending| {
+            queue.reviews < MOST_REVIEWS
+                && queue.bytes + it.admitted.size() <= limits.buffer_bytes.0 / 4
+        };
+        let Some(pending) = pending.filter(fits) else { return give_up("the queue is full") };
+        queue.bytes += pending.admitted.size();
+        queue.reviews += 1;
+        queue
+            .lanes
+            .entry(head.uri.path().into())
+            .or_insert_with(Lane::new)
+            .entries
+            .push_back(pending);
+        self.changed.notify_one();
+    }
+
+    /// How many wait, by their rule.
+    pub(super) fn pending(&self) -> HashMap<String, usize> {
+        let mut counts = HashMap::new();
+        for pending in self.queue.lock().lanes.values().flat_map(|lane| &lane.entries) {
+            *counts.entry(pending.admitted.rule.clone()).or_default() += 1;
+        }
+        counts
+    }
+
+    /// Works without pauses, and returns once no more can be done `by` then. A path that fails is
+    /// not waited for, since a drain is often the cure for a hung webhook.
+    pub(super) async fn hurry(&self, by: Instant) {
+        let start = Instant::now();
+        self.queue.lock().hurry = true;
+        self.changed.notify_one();
+        until(|| {
+            !self.queue.lock().lanes.values().any(|lane| lane.is_worth_waiting_for(start, by))
+        })
+        .await;
+    }
+
+    pub(super) fn abandon(&self) {
+        let queue = std::mem::take(&mut *self.queue.lock());
+        queue
+            .lanes
+            .values()
+            .flat_map(|lane| &lane.entries)
+            .for_each(|it| it.give_up("the proxy shut down"));
+    }
+
+    /// The review that has been due the longest, or else when one will be.
+    fn begin(&self) -> Result<Pending, Option<Instant>> {
+        let Queue { lanes, hurry, .. } = &mut *self.queue.lock();
+        let dues = lanes.values_mut().filter_map(|lane| Some((lane.due(*hurry)?, lane)));
+        let (due, lane) = dues.min_by_key(|(due, _)| *due).ok_or(None)?;
+        (due <= Instant::now()).then(|| lane.begin()).flatten().ok_or(Some(due))
+    }
+
+    fn end(
+        &self,
+        path: &str,
+        asked: Instant,
+        answer: Option<(Verdict, Rechecked)>,
+        warm_up: Duration,
+    ) {
+        let Queue { lanes, reviews, bytes, .. } = &mut *self.queue.lock();
+        if let Some(done) = lanes.get_mut(path).and_then(|lane| lane.end(asked, answer, warm_up)) {
+            (*reviews, *bytes) = (*reviews - 1, *bytes - done.admitted.size());
+            lanes.retain(|_, lane| !lane.entries.is_empty());
+        }
+    }
+}
+
+/// Asks about one review at a time on each path, when the webhook has room.
+pub(super) struct Worker<'a> {
+    pub(super) rechecks: &'a Rechecks,
+    pub(super) snapshot: &'a ArcSwap<Snapshot>,
+    pub(super) gate: &'a Gate,
+    /// A recheck's verdict shows that the webhook is back, as any verdict does.
+    pub(super) breakers: &'a Breakers,
+    pub(super) budgets: &'a Budgets,
+    pub(super) failures: &'a Failures,
+}
+
+impl Worker<'_> {
+    pub(super) async fn run(&self) {
+        let mut asking = FuturesUnordered::new();
+        loop {
+            let (in_flight, waiting) = self.gate.load();
+            let is_busy =
+                waiting > 0 || in_flight > self.snapshot.load().config.upstream.max_in_flight.0 / 2;
+            let next = match is_busy || asking.len() >= PATHS_AT_ONCE {
+                true => Err(Some(Instant::now() + WAIT_FOR_ROOM)),
+                false => self.rechecks.begin(),
+            };
+            match next {
+                Ok(pending) => asking.push(self.recheck(pending)),
+                Err(due) => tokio::select! {
+                    Some(()) = asking.next() => {}
+                    () = self.rechecks.changed.notified(), if !is_busy => {}
+                    () = sleep_until(due.unwrap_or(Instant::now())), if due.is_some() => {}
+                },
+            }
+        }
+    }
+
+    async fn recheck(&self, pending: Pending) {
+        let (snapshot, admitted) = (self.snapshot.load_full(), pending.admitted.clone());
+        let (asked, path) = (Instant::now(), pending.admitted.head.uri.path());
+        let mut answer = None;
+        if let Some(verdict) = self.ask(&snapshot, &pending).await {
+            if !verdict.is_internal_error() {
+                self.breakers.close(path);
+                // A recheck gets more time than a live review. An answer that only it could wait
+                // for does not end the outage.
+                let in_time = |rule: &&Rule| rule.timeout().is_none_or(|it| asked.elapsed() <= it);
+                if let Some(rule) = snapshot.rule(&admitted.rule).filter(in_time) {
+                    self.budgets.note(rule, path, Health::Answering);
+                    self.budgets.note_verdict(path);
+                    self.failures.note_verdict(path);
+                }
+            }
+            // One at a time, since each may build trees of 16 MiB.
+            let _turn = self.rechecks.judging.lock().await;
+            answer = spawn_blocking(move || (verdict.clone(), admitted.judge(&verdict))).await.ok();
+        }
+        self.rechecks.end(path, asked, answer, snapshot.config.upstream.warm_up.0);
+    }
+
+    async fn ask(
+        &self,
+        snapshot: &Snapshot,
+        Pending { admitted, timeout: allowed, .. }: &Pending,
+    ) -> Option<Verdict> {
+        let outgoing = Outgoing {
+            head: &admitted.head,
+            body: admitted.review.body(),
+            review: Some(&admitted.review),
+            internal_error_is_failure: true,
+            buffers: &self.rechecks.buffers,
+            limits: snapshot.config.limits,
+            // No failure of a recheck admits anything, so what it had read may be dropped.
+            stop: &CancellationToken::new(),
+        };
+        match timeout(*allowed, snapshot.upstream.send(outgoing)).await.ok()?.ok()?.answer? {
+            Answer::Verdict(verdict) => Some(verdict),
+            Answer::Again | Answer::TooLarge => None,
+        }
+    }
+}

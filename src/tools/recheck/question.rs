@@ -1,0 +1,164 @@
+//! Puts one stored object to one webhook, through the apiserver's proxy to its Service.
+//!
+//! A dry run through the apiserver would not do. Quotas, allocated addresses and other webhooks
+//! refuse it first, a mutation would not show, and it would need the right to create everything.
+
+use std::time::Duration;
+
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook;
+use serde_json::{Value, json};
+
+use super::resources::Resource;
+use crate::admission::{Answer, Review, patch};
+use crate::cluster::{Inventory, status_message};
+use crate::policy::{Reason, Require, Subject};
+use crate::text;
+use crate::tools::webhook;
+
+pub(super) struct Asked<'a> {
+    pub(super) webhook: &'a ValidatingWebhook,
+    /// Those of its `matchConditions` that the proxy's CEL has the functions for.
+    conditions: Require,
+}
+
+pub(super) enum Reply {
+    Allowed,
+    Denied(String),
+    /// With the places that its patch would change.
+    Mutated(String),
+    NotChecked(String),
+}
+
+impl<'a> Asked<'a> {
+    /// A condition that cannot be evaluated here is added to `notes`.
+    pub(super) fn new(
+        webhook: &'a ValidatingWebhook,
+        notes: &mut Vec<String>,
+    ) -> Result<Self, String> {
+        let name = &webhook.name;
+        if webhook.client_config.service.is_none() {
+            return Err(format!(
+                "{name} is called by URL, and the apiserver can pass a review on only to a Service"
+            ));
+        } else if !webhook.side_effects.starts_with("None") {
+            return Err(format!(
+                "{name} does not declare that a dry run has no side effects; set its sideEffects"
+            ));
+        }
+        let (mut conditions, mut room) = (Require::default(), usize::MAX);
+        for condition in webhook.match_conditions.iter().flatten() {
+            if conditions.add(&condition.expression, None, &mut room).is_err() {
+                notes.push(format!("The matchCondition {} of {name} is taken to hold, so it may be asked about more than it would be.", condition.name));
+            }
+        }
+        Ok(Self { webhook, conditions })
+    }
+
+    /// `None` if its `matchConditions` leave the object out.
+    pub(super) fn review(
+        &self,
+        resource: &Resource,
+        operation: &str,
+        mut object: Value,
+        user: &Value,
+    ) -> Option<Review> {
+        let (metadata, stored) = (object["metadata"].clone(), &mut object);
+        (stored["apiVersion"], stored["kind"]) =
+            (resource.api_version().into(), resource.kind.clone().into());
+        let old = (operation == "UPDATE").then(|| stored.clone());
+        if old.is_none() {
+            as_created(stored, resource);
+        }
+        let kind =
+            json!({"group": resource.group, "version": resource.version, "kind": resource.kind});
+        let plural = json!({"group": resource.group, "version": resource.version, "resource": resource.name});
+        let options = json!({"apiVersion": "meta.k8s.io/v1", "kind": if old.is_some() { "UpdateOptions" } else { "CreateOptions" }, "dryRun": ["All"]});
+        let mut request = json!({
+            "uid": format!("failopen-recheck-{:016x}", fastrand::u64(..)), "kind": kind, "resource": plural, "requestKind": kind,
+            "requestResource": plural, "name": metadata["name"], "namespace": namespace_of(resource, &metadata), "operation": operation,
+            "userInfo": user, "object": object, "oldObject": old, "dryRun": true, "options": options,
+        });
+        request.as_object_mut()?.retain(|key, value| key != "namespace" || value != "");
+        let versions = &self.webhook.admission_review_versions;
+        let version = versions.iter().find(|it| matches!(it.as_str(), "v1" | "v1beta1"))?;
+        let review = json!({"kind": "AdmissionReview", "apiVersion": format!("admission.k8s.io/{version}"), "request": request});
+        let review = Review::read(&review.to_string().into())?;
+        let subject =
+            Subject { review: &review, path: "/", namespace_labels: None, too_heavy: None };
+        let is_left_out = !self.conditions.is_empty()
+            && matches!(self.conditions.check(&subject), Err(Reason::Unmet(_)));
+        (!is_left_out).then_some(review)
+    }
+
+    pub(super) async fn ask(&self, cluster: &Inventory, review: &Review) -> Reply {
+        self.verdict(cluster, review).await.unwrap_or_else(Reply::NotChecked)
+    }
+
+    async fn verdict(&self, cluster: &Inventory, review: &Review) -> Result<Reply, String> {
+        let service = self.webhook.client_config.service.as_ref().ok_or("it has no Service")?;
+        let seconds = self.webhook.timeout_seconds.unwrap_or(10).unsigned_abs();
+        let (port, path) = (service.port.unwrap_or(443), webhook::path(self.webhook));
+        let path = format!(
+            "/api/v1/namespaces/{}/services/https:{}:{port}/proxy{path}?timeout={seconds}s",
+            service.namespace, service.name
+        );
+        let sent = cluster.send(&path, Some(review.body().to_vec()), 32 << 20);
+        let answer = tokio::time::timeout(
+            Duration::from_secs(seconds.into()) + Duration::from_secs(2),
+            sent,
+        )
+        .await;
+        let answer = answer.map_err(|_| format!("no answer in {seconds} s"))??;
+        let verdict = match Answer::judge(review, answer.status(), answer.headers(), answer.body())
+        {
+            Ok(Answer::Verdict(verdict)) => verdict,
+            Ok(_) => return Err("its answer is a redirect, or too large".into()),
+            Err(defect) => {
+                // The webhook's own error may quote a Secret. One that names a Service or the proxy is not its own.
+                let is_safe = |it: &String| {
+                    !review.request.is_for_core("secrets") || it.starts_with("failopen: ")
+                };
+                let said = status_message(answer.body()).filter(is_safe);
+                return Err(said.unwrap_or(format!(
+                    "its answer (HTTP {}) is unusable: {defect}",
+                    answer.status().as_u16()
+                )));
+            }
+        };
+        let message = text::clip(verdict.message_about(review), 1000).into_owned();
+        if let Some(rule) = verdict.annotations.get("failopen-rule") {
+            return Err(format!("failopen's rule \"{rule}\" answered, and not the webhook"));
+        } else if verdict.is_internal_error() {
+            return Err(format!("it answered with code {}: {message}", verdict.code));
+        } else if !verdict.allowed {
+            return Ok(Reply::Denied(message));
+        }
+        let object =
+            review.objects().and_then(|it| it.new.as_ref()).ok_or("the object cannot be read")?;
+        let places = patch::changes(&object.json, b"", &verdict.patch)
+            .map_err(|_| "its patch cannot be applied")?;
+        Ok(if places.is_empty() {
+            Reply::Allowed
+        } else {
+            Reply::Mutated(text::clip(&places.join(", "), 300).into())
+        })
+    }
+}
+
+/// As the apiserver gives it in a review: a Namespace is in itself.
+pub(super) fn namespace_of<'a>(resource: &Resource, metadata: &'a Value) -> &'a str {
+    let is_namespace = resource.group.is_empty() && resource.name == "namespaces";
+    metadata[if is_namespace { "name" } else { "namespace" }].as_str().unwrap_or_default()
+}
+
+/// Takes out what Kubernetes has added since, which a policy may forbid in a new object.
+fn as_created(object: &mut Value, resource: &Resource) {
+    let was_scheduled = resource.kind == "Pod"
+        && !object["metadata"]["managedFields"].to_string().contains("f:nodeName");
+    let mut added =
+        json!({"status": null, "metadata": {"resourceVersion": null, "managedFields": null}});
+    if was_scheduled {
+        added["spec"] = json!({"nodeName": null});
+    }
+    json_patch::merge(object, &added);
+}

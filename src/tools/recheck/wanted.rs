@@ -1,0 +1,122 @@
+//! Which objects to recheck: those that changed in a period, or those that a report lists.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::resources::Resource;
+use crate::tools::{Error, input};
+
+/// A report's lists of what got in, or may have.
+const LISTS: [&str; 4] = ["denied", "mutated", "neverRechecked", "leftToFailurePolicy"];
+
+#[derive(Default)]
+pub(crate) struct Wanted {
+    since: Option<Timestamp>,
+    /// By resource, namespace and name. The name is empty where it was yet to be generated.
+    listed: Option<HashMap<[String; 3], Vec<Listed>>>,
+    pub(super) notes: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Listed {
+    time: Option<Timestamp>,
+    operation: String,
+    resource: String,
+    namespace: String,
+    name: String,
+    generate_name: String,
+    user: String,
+}
+
+/// How an object came to be wanted.
+pub(super) struct Change<'a> {
+    pub(super) is_new: bool,
+    /// Only a report knows who made it.
+    pub(super) user: Option<&'a str>,
+}
+
+impl Wanted {
+    /// `report` is the output of `failopen report --output json`.
+    pub(crate) fn new(since: Option<Timestamp>, report: Option<&Path>) -> Result<Self, Error> {
+        let Some(report) = report else { return Ok(Self { since, ..Self::default() }) };
+        let (name, bytes) = input::read(report)?;
+        let report: Value =
+            serde_json::from_str(&crate::text::decode(&bytes).0).unwrap_or_default();
+        let (mut listed, mut notes) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        for list in LISTS {
+            let objects = Vec::<Listed>::deserialize(&report[list])
+                .map_err(|_| format!("{name}: {list}: this is not a report's list; give the output of `failopen report --output json`"))?;
+            if report["totals"][list].as_u64() > Some(objects.len() as u64) {
+                return Err(format!(
+                    "{name}: {list}: this lists only a part; make the report with a higher --limit"
+                )
+                .into());
+            }
+            for object in objects
+                .into_iter()
+                .filter(|it| matches!(it.operation.as_str(), "CREATE" | "UPDATE"))
+            {
+                let resource = object.resource.split('/').next().unwrap_or_default();
+                listed
+                    .entry([resource, &object.namespace, &object.name].map(String::from))
+                    .or_default()
+                    .push(object);
+            }
+        }
+        if report["coverage"]["gaps"].as_array().is_some_and(|gaps| !gaps.is_empty()) {
+            notes.push(
+                "The report has gaps, so it may lack objects; --since alone needs no record."
+                    .into(),
+            );
+        }
+        Ok(Self { since, listed: Some(listed), notes })
+    }
+
+    pub(super) fn has_any(&self, resource: &Resource) -> bool {
+        self.listed.as_ref().is_none_or(|listed| listed.keys().any(|key| key[0] == resource.name))
+    }
+
+    pub(super) fn change(
+        &self,
+        resource: &Resource,
+        namespace: &str,
+        metadata: &Value,
+    ) -> Option<Change<'_>> {
+        let time = |value: &Value| value.as_str()?.parse::<Timestamp>().ok();
+        let created = time(&metadata["creationTimestamp"]);
+        let writes = metadata["managedFields"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|it| it["subresource"] != "status");
+        let changed = writes.filter_map(|it| time(&it["time"])).chain(created).max();
+        // Kubernetes keeps these times in whole seconds.
+        let is_recent = |at: Option<Timestamp>| {
+            at.map(|it| it.as_second()) >= self.since.map(|it| it.as_second())
+        };
+        if !is_recent(changed) || !metadata["deletionTimestamp"].is_null() {
+            return None;
+        }
+        let Some(listed) = &self.listed else {
+            return Some(Change { is_new: is_recent(created), user: None });
+        };
+        let name = metadata["name"].as_str()?;
+        let named = |name: &str| {
+            listed.get(&[&resource.name, namespace, name].map(String::from)).into_iter().flatten()
+        };
+        let may_be_it = |it: &&Listed| {
+            let is_then = created
+                .zip(it.time)
+                .is_none_or(|(a, b)| a.duration_until(b).abs() < SignedDuration::from_secs(60));
+            is_then && metadata["generateName"].is_string() && name.starts_with(&it.generate_name)
+        };
+        let writes: Vec<&Listed> = named(name).chain(named("").filter(may_be_it)).collect();
+        let user = writes.first()?.user.as_str();
+        Some(Change { is_new: writes.iter().any(|it| it.operation == "CREATE"), user: Some(user) })
+    }
+}

@@ -1,0 +1,106 @@
+//! What an override opens and closes, as the channel sets it.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn set(proxy: &Proxy, rule: &str, action: &str, millis: u64) -> Value {
+    proxy.channel(json!({"ask": "override", "rule": rule, "action": action, "millis": millis, "user": "sre", "reason": "INC-1\n\u{1b}[2J"}))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_replaces_the_action_and_the_budget_but_turns_no_denial_and_admits_no_doubt() {
+    let rules = "rules:
+  - {name: closed, match: {namespaces: closed}, fallback: {action: deny, causes: [badResponse, overloaded, internalError]}}
+  - {name: open, timeout: 20s, fallback: {action: allow, budget: {allows: 1, per: 1h}, require: {expression: \"request.name != 'unmet'\"}}}";
+    let (webhook, proxy) = start(rules).await;
+    webhook.script(|seen| match seen.name() {
+        "deny" => seen.by_name(),
+        "doubt" => Act::Send(http(500, "", r#"{"allowed":false}"#)),
+        "busy" => Act::Send(http(429, "", "")),
+        "panic" => seen.answer(json!({"allowed": false, "status": {"code": 500}})),
+        "hang" => HANG,
+        _ => Act::Send(http(500, "", "")),
+    });
+    let ask = async |namespace, name| proxy.ask(&review_in(namespace, name)).await.summary();
+    assert_eq!(
+        [ask("a", "a").await, ask("a", "a").await],
+        ["allowed by open allow badResponse", "HTTP 500"]
+    );
+    assert_eq!(proxy.metric("budget_left_ratio", &[]).await, 0.0);
+    set(&proxy, "closed", "allow", 600_000);
+    set(&proxy, "open", "allow", 600_000);
+    proxy.configure(&rules.replace("20s", "21s")).await;
+    for (namespace, name, expected) in [
+        ("a", "a", "allowed by open allow badResponse"),
+        ("a", "unmet", "denied by open deny badResponse"),
+        ("a", "doubt", "HTTP 500"),
+        ("closed", "a", "allowed by closed allow badResponse"),
+        ("closed", "hang", "allowed by closed allow timeout"),
+        ("closed", "deny", "denied"),
+        ("closed", "doubt", "denied by closed deny badResponse"),
+        ("closed", "busy", "denied by closed deny overloaded"),
+        ("closed", "panic", "denied by closed deny internalError"),
+    ] {
+        assert_eq!(ask(namespace, name).await, expected, "{namespace} {name}");
+    }
+    let hurried =
+        proxy.server.caller().post("/?timeout=1s", review_in("closed", "hang").to_string()).await;
+    assert_eq!(hurried.unwrap().summary(), "HTTP 504");
+
+    let status = set(&proxy, "open", "deny", 600_000);
+    let refused = proxy.ask(&review_in("a", "a")).await.json["response"].take();
+    for said in [
+        &refused["status"]["message"],
+        &refused["warnings"][0],
+        &refused["auditAnnotations"]["failopen-override"],
+    ] {
+        let said = said.as_str().unwrap();
+        assert!(
+            said.contains("overridden by sre until") && said.ends_with(r"INC-1\u000a\u001b[2J"),
+            "{said}"
+        );
+    }
+    assert_eq!(status["rules"][1]["override"]["action"], "deny");
+    assert!(
+        status["rules"][0]["rechecksPending"] != 0 && status["failing"][0]["path"] == "/validate",
+        "{status}"
+    );
+    assert_eq!(proxy.metric("override_active", &[]).await, 2.0);
+    assert_eq!(proxy.metric("overrides_total", &[]).await, 3.0);
+    assert_eq!(proxy.until_events("override_set", 3).await[0]["user"], "sre");
+
+    proxy.channel(json!({"ask": "clear", "user": "sre"}));
+    assert_eq!(
+        [ask("a", "a").await, ask("closed", "a").await],
+        ["HTTP 500", "denied by closed deny badResponse"]
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_ends_by_itself_or_with_its_rule_and_a_wrong_one_is_refused() {
+    let (webhook, proxy) =
+        start("rules: [{name: s, shadow: true}, {name: rule, fallback: deny}]").await;
+    webhook.refuse().await;
+    for (rule, millis, said) in [
+        ("rul", 1, "did you mean `rule`"),
+        ("s", 1, "shadow"),
+        ("rule", 0, "at most 24h"),
+        ("rule", u64::MAX, "at most 24h"),
+    ] {
+        assert!(
+            set(&proxy, rule, "allow", millis)["error"].to_string().contains(said),
+            "{rule} {millis}"
+        );
+    }
+    set(&proxy, "rule", "allow", 300);
+    assert_eq!(proxy.until_events("override_ended", 1).await[0]["reason"], "its time was up");
+    eventually("the rule's own action", async || {
+        proxy.ask(&review("pod-create")).await.summary().starts_with("denied")
+    })
+    .await;
+    set(&proxy, "rule", "allow", 600_000);
+    proxy.configure("rules: []").await;
+    assert_eq!(proxy.until_events("override_ended", 2).await[1]["reason"], "its rule was removed");
+    assert_eq!(metric_if_any(proxy.admin, "override_active", &[]).await, None);
+}

@@ -1,0 +1,200 @@
+//! `report` on audit logs, and on logs that have lost records. The events here are made up, in the
+//! shapes that the clouds document; the cluster tests have a real apiserver's.
+
+use std::io::Write;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const TIME: &str = "2020-01-01T10:00:00Z";
+const SKIPPED: &str = "failed-open.validating.webhook.admission.k8s.io/round_0_index_0";
+
+fn report(flags: &[&str], log: &str) -> Value {
+    failopen(&[&["report", "-o", "json"], flags].concat(), log).json()
+}
+
+fn gaps(report: &Value) -> String {
+    report["coverage"]["gaps"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|gap| gap["what"].as_str().unwrap())
+        .collect()
+}
+
+/// Two writes that got in unchecked, one that was rejected later, and one that was checked.
+fn events() -> Vec<Value> {
+    let ours = |uid: &str| json!({"w/failopen-action": "allow", "w/failopen-rule": "r", "w/failopen-cause": "timeout", "w/failopen-uid": uid});
+    let writes = [
+        ("ours", 201, ours("1")),
+        ("skipped", 201, json!({SKIPPED: "w"})),
+        ("rejected", 409, ours("3")),
+        ("checked", 201, json!({})),
+    ];
+    let event = |(name, code, annotations): (&str, u16, Value)| {
+        json!({
+            "kind": "Event", "apiVersion": "audit.k8s.io/v1", "auditID": name, "stage": "ResponseComplete", "verb": "create",
+            "requestURI": "/api/v1/namespaces/a/secrets", "user": {"username": "u"}, "responseStatus": {"code": code},
+            "objectRef": {"resource": "secrets", "namespace": "a", "name": name}, "requestReceivedTimestamp": TIME,
+            "requestObject": {"data": {"event": "fallback", "key": "hunter2".repeat(10_000)}}, "annotations": annotations,
+        })
+    };
+    writes.map(event).into()
+}
+
+#[test]
+fn audit_logs_read_the_same_as_each_cloud_exports_them() {
+    let each = |shape: &dyn Fn(&Value) -> Value| Value::from_iter(events().iter().map(shape));
+    let lines = |list: Value, prefix: &str| {
+        list.as_array().unwrap().iter().map(|it| format!("{prefix}{it}\n")).collect::<String>()
+    };
+    let gke = each(&|it| {
+        let payload = json!({
+            "methodName": "io.k8s.core.v1.secrets.create", "resourceName": format!("core/v1/namespaces/a/secrets/{}", it["auditID"].as_str().unwrap()),
+            "authenticationInfo": {"principalEmail": "u"}, "status": {"code": if it["responseStatus"]["code"] == 409 { 6 } else { 0 }},
+        });
+        json!({"insertId": it["auditID"], "labels": it["annotations"], "protoPayload": payload, "timestamp": TIME})
+    });
+    let aks = each(
+        &|it| json!({"time": TIME, "category": "kube-audit", "properties": {"log": it.to_string()}}),
+    );
+    let table = each(&|it| {
+        let text = |key: &str| it[key].to_string();
+        json!({"AuditId": it["auditID"], "Verb": "create", "User": text("user"), "ObjectRef": text("objectRef"), "ResponseStatus": text("responseStatus"), "Annotations": text("annotations"), "RequestReceivedTime": TIME})
+    });
+    let (plain, eks) =
+        (each(&Value::clone), each(&|it| json!({"timestamp": 1, "message": it.to_string()})));
+    for (shape, log) in [
+        ("plain, twice", lines(plain.clone(), "").repeat(2)),
+        ("an EventList", json!({"kind": "EventList", "items": plain}).to_string()),
+        ("EKS in S3", lines(plain.clone(), "2020-01-01T10:00:00.000Z ")),
+        (
+            "aws logs tail",
+            lines(plain, "2020-01-01T10:00:00.000000+00:00 kube-apiserver-audit-0f "),
+        ),
+        ("aws logs filter-log-events", format!("{:#}", json!({"events": eks}))),
+        ("Firehose", json!({"logEvents": []}).to_string() + &json!({"logEvents": eks}).to_string()),
+        ("a GKE sink", lines(gke.clone(), "")),
+        ("gcloud logging read", format!("{gke:#}\r\n")),
+        ("AKS in a storage account", lines(aks.clone(), "")),
+        ("AKS in Event Hubs", json!({"records": aks}).to_string()),
+        ("the AKSAudit table", format!("\u{feff}{table:#}")),
+    ] {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        flate2::write::GzEncoder::new(&mut file, flate2::Compression::fast())
+            .write_all(log.as_bytes())
+            .unwrap();
+        for report in [report(&[], &log), report(&[file.path().to_str().unwrap()], "")] {
+            let found = report["neverRechecked"].as_array().unwrap().iter().map(|it| {
+                format!("{} {} {} {}", it["operation"], it["namespace"], it["name"], it["user"])
+            });
+            let mut found: Vec<String> = found.map(|it| it.replace('"', "")).collect();
+            found.sort();
+            assert_eq!(found, ["CREATE a ours u", "CREATE a skipped u"], "{shape}");
+            assert_eq!(
+                (&report["totals"]["rejectedLater"], gaps(&report).as_str()),
+                (&json!(1), ""),
+                "{shape}"
+            );
+            assert!(
+                report["coverage"]["from"] == TIME && !report.to_string().contains("hunter2"),
+                "{shape}"
+            );
+        }
+        assert!(gaps(&report(&[], &log[..log.len() - 40])).contains("cut off"), "{shape}");
+    }
+}
+
+#[test]
+fn a_review_that_is_in_both_kinds_of_log_counts_once_in_either_order() {
+    let record = |event: &str, uid: &str, name: &str, rest: Value| {
+        let mut record = json!({"time": "2020-01-01T10:00:02Z", "event": event, "uid": uid, "operation": "CREATE", "resource": "secrets", "namespace": "a", "name": name, "user": "u"});
+        json_patch::merge(&mut record, &rest);
+        format!("{record}\n")
+    };
+    let allow = json!({"action": "allow", "allowed": true, "recheck": true});
+    let ours = [
+        record("fallback", "1", "ours", allow.clone()),
+        record("fallback", "2", "skipped", json!({"action": "defer", "cause": "timeout"})),
+        record("fallback", "3", "rejected", allow),
+        record("recheck", "1", "ours", json!({"verdict": "denied"})),
+        record("recheck", "3", "rejected", json!({"verdict": "denied"})),
+    ]
+    .concat();
+    let audit: String = events().iter().map(|event| format!("{event}\n")).collect();
+    let of_the_first_release = audit.replace("failopen-uid", "other");
+    for log in [
+        format!("{ours}{audit}"),
+        format!("{audit}{ours}"),
+        format!("{ours}{of_the_first_release}"),
+    ] {
+        let totals = report(&[], &log)["totals"].take();
+        let keys = ["admitted", "denied", "neverRechecked", "leftToFailurePolicy", "rejectedLater"];
+        assert_eq!(keys.map(|key| &totals[key]), [2, 1, 1, 0, 1]);
+    }
+}
+
+const ALLOW: &str =
+    "shutdown: {minDelay: 0s, quietPeriod: 0s}\nrules: [{name: r, timeout: 5s, fallback: allow}]";
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_whole_log_has_no_gap_and_every_loss_is_one() {
+    let (_webhook, mut proxy) = start(ALLOW).await;
+    proxy.until_events("checkpoint", 1).await;
+    let strict =
+        |flags: &[&str], log: &str| failopen(&[&["report", "--strict"], flags].concat(), log).code;
+    assert_eq!(
+        [strict(&[], &proxy.log()), strict(&["--since", "1h"], &proxy.log()), strict(&[], "")],
+        [0, 1, 1].map(Some)
+    );
+    assert!(
+        failopen(&["report"], &proxy.log()).ok().contains("do not cover an outage before that")
+    );
+    let later = (jiff::Timestamp::now() + ms(600_000)).to_string();
+    assert!(gaps(&report(&["--until", &later], &proxy.log())).contains("breaks off"));
+
+    proxy.terminate();
+    proxy.exit_code().await;
+    proxy.until_events("stopped", 1).await;
+    let log = proxy.log();
+    let lines: Vec<&str> = log.lines().collect();
+    assert_eq!(gaps(&report(&[], &format!("{log}\n{log}"))), "");
+    for lost in 0..lines.len() {
+        let rest = [&lines[..lost], &lines[lost + 1..]].concat().join("\n");
+        // A log that ends in a recent checkpoint is that of a running proxy.
+        let may_be_running = lost + 1 == lines.len() && lines[lost - 1].contains("checkpoint");
+        assert_eq!(strict(&[], &rest), Some((!may_be_running).into()), "without {}", lines[lost]);
+    }
+    assert!(gaps(&report(&["tests/released/log.jsonl"], "")).contains("not numbered"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn records_that_a_stalled_or_closed_output_loses_are_a_gap() {
+    for is_closed in [false, true] {
+        let (webhook, mut plan) = (Webhook::start(None), Plan::new(NAME));
+        if is_closed {
+            plan.before = "mkfifo \"$1.out\"; sed -u 20q \"$1.out\" & exec >\"$1.out\"".into();
+        }
+        let mut proxy = plan.start(&webhook, ALLOW).await;
+        webhook.refuse().await;
+        let (reading, mut caller) = (proxy.reading.clone(), proxy.server.caller());
+        let stalled = reading.lock().await;
+        for _ in 0..400 {
+            assert_eq!(
+                caller.ask(&review_in("a", "a")).await.unwrap().summary(),
+                "allowed by r allow unavailable"
+            );
+        }
+        proxy.terminate();
+        assert_eq!(proxy.exit_code().await, Some(0));
+        drop(stalled);
+        proxy.until_events("fallback", 1).await;
+        let report = report(&[], &proxy.log());
+        assert!(
+            report["totals"]["admitted"].as_u64() < Some(400) && !gaps(&report).is_empty(),
+            "{}",
+            report["coverage"]
+        );
+    }
+}
