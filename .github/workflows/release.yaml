@@ -1,4 +1,4 @@
-# On a version tag: static binaries and images for both architectures, as a release.
+# On a version tag: static binaries and images for both architectures, the chart and an SBOM, as a release.
 name: release
 on:
   push:
@@ -36,17 +36,29 @@ jobs:
         with:
           name: ${{ matrix.arch }}
           path: dist
+  macos:
+    runs-on: macos-15
+    permissions: {contents: read}
+    steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
+      - run: rustup default stable && rustup update stable
+      - run: cargo run --locked -- test deploy/recipes/fragile-fields.test.yaml
   publish:
-    needs: build
+    needs: [build, macos]
     runs-on: ubuntu-24.04
     permissions: {contents: write, packages: write}
     env:
       GH_TOKEN: ${{ github.token }}
       GH_REPO: ${{ github.repository }}
     steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
       - uses: actions/download-artifact@v4
-        with: {merge-multiple: true}
-      - name: Push the image, if the repository variable REGISTRY names a registry
+        with: {merge-multiple: true, path: dist}
+      - uses: mamba-org/setup-micromamba@v2
+      - run: deploy/package-release "${TAG#v}" dist
+      - name: Push the image and the chart, if the repository variable REGISTRY names a registry
         if: env.REGISTRY != ''
         env:
           PASSWORD: ${{ secrets.REGISTRY_PASSWORD || github.token }}
@@ -54,8 +66,8 @@ jobs:
         run: |
           buildah login --username "$LOGIN" --password-stdin "$REGISTRY" <<<"$PASSWORD"
           buildah manifest create failopen
-          for archive in image-*.tar; do buildah manifest add failopen "oci-archive:$archive"; done
+          for archive in dist/image-*.tar; do buildah manifest add failopen "oci-archive:$archive"; done
           buildah manifest push --all failopen "docker://$REGISTRY/${GH_REPO,,}:$TAG"
-      - run: |
-          sha256sum failopen-linux-* image-*.tar >SHA256SUMS
-          gh release create "$TAG" --generate-notes failopen-linux-* image-*.tar SHA256SUMS
+          helm registry login --username "$LOGIN" --password-stdin "$REGISTRY" <<<"$PASSWORD"
+          helm push dist/failopen-*.tgz "oci://$REGISTRY/${GITHUB_REPOSITORY_OWNER,,}/charts"
+      - run: gh release create "$TAG" --generate-notes dist/*
