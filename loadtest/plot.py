@@ -1,65 +1,74 @@
-"""Draws each review of two k6 runs as a dot: when it was sent, how long it took, and who answered."""
+#!/usr/bin/env python3
+"""Draws docs/outage.svg from what `tests/cluster/run picture::` has left in target/outage.json."""
 
-import csv
-import math
+import json
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import parse_qsl
 
-OUTCOMES = {
-    "webhook": ("#0072b2", "the webhook's verdict"),
-    "allow": ("#009e73", "allowed by a rule"),
-    "deny": ("#e69f00", "denied by a rule"),
-    "lost": ("#d0021b", "no answer"),
+ROOT = Path(__file__).resolve().parent.parent
+SET_UPS = {
+    "under-fail": "failurePolicy: Fail",
+    "under-ignore": "failurePolicy: Ignore",
+    "with-sidecar": "failopen, sidecar only",
+    "with-standby": "failopen, sidecar and standby",
 }
-WIDTH, HEIGHT, TOP = 360, 220, 40
-
-
-class Point(NamedTuple):
-    sent: float
-    milliseconds: float
-    outcome: str
-
-
-def read(folder: Path) -> list[Point]:
-    with (folder / "points.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if row["metric_name"] == "answer_time"]
-    tagged = [(dict(parse_qsl(row["extra_tags"])), float(row["metric_value"])) for row in rows]
-    return [Point(float(tags["sent"]), milliseconds, tags["outcome"]) for tags, milliseconds in tagged]
+OUTCOMES = {
+    "checked": ("#0072b2", "checked by the webhook"),
+    "by rule": ("#009e73", "admitted by a rule, with a warning"),
+    "silently": ("#e69f00", "admitted silently"),
+    "failed": ("#d0021b", "failed"),
+}
+WIDTH, HEIGHT, TOP = 195, 130, 44
+BAR_SECONDS = 5
+HIGHEST_RATE = 25
 
 
 def text(x: float, y: float, words: str, anchor: str = "middle", more: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" {more}>{words}</text>'
 
 
-def panel(left: int, title: str, points: list[Point], seconds: int) -> list[str]:
-    def x(sent: float) -> int:
-        return round(left + WIDTH * min(sent / seconds, 1))
+def box(x: float, y: float, width: float, height: float, colour: str) -> str:
+    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
 
-    def y(milliseconds: float) -> int:
-        return round(TOP + HEIGHT * (1 - math.log10(max(milliseconds, 1)) / 4))
 
-    lost = sum(point.outcome == "lost" for point in points)
+def y(rate: float) -> float:
+    return TOP + HEIGHT * (1 - rate / HIGHEST_RATE)
+
+
+def panel(left: int, title: str, writes: dict[str, list[int]], hang: list[int], end: int) -> list[str]:
+    def x(second: float) -> float:
+        return left + WIDTH * second / end
+
     parts = [
-        f'<rect x="{x(seconds / 3)}" y="{TOP}" width="{WIDTH // 3}" height="{HEIGHT}" fill="#eee"/>',
-        text(left + WIDTH / 2, TOP - 18, f"{title}: {lost:,} of {len(points):,} unanswered", more='font-weight="bold"'),
-        text(left + WIDTH / 2, TOP + HEIGHT * 0.42, "webhook hangs", more='fill="#666"'),
+        box(x(hang[0]), TOP, x(hang[1]) - x(hang[0]), HEIGHT, "#eee"),
+        text(left + WIDTH / 2, TOP - 14, title, more='font-weight="bold"'),
+        text(x(sum(hang) / 2), TOP + 15, "webhook hangs", more='fill="#666"'),
+        f'<path d="M{left} {y(0)}h{WIDTH}" stroke="#999"/>',
+        *(text(x(second), y(0) + 16, f"{second} s") for second in hang),
     ]
-    for milliseconds, label in ((1, "≤1 ms"), (10, "10 ms"), (100, "100 ms"), (1000, "1 s"), (10000, "10 s")):
-        parts.append(f'<path d="M{left} {y(milliseconds)}h{WIDTH}" stroke="#ccc"/>')
-        parts.append(text(left - 6, y(milliseconds) + 4, label, "end"))
-    parts += [text(x(seconds * n / 3), TOP + HEIGHT + 18, f"{seconds * n / 3:.0f} s") for n in range(4)]
-    for outcome, (colour, _) in OUTCOMES.items():
-        dots = sorted({(x(point.sent), y(point.milliseconds)) for point in points if point.outcome == outcome})
-        path = "".join(f"M{across} {down}h.1" for across, down in dots)
-        parts.append(f'<path d="{path}" stroke="{colour}" stroke-width="4" stroke-linecap="round" opacity=".8"/>')
+    for start in range(0, end, BAR_SECONDS):
+        below = 0.0
+        for outcome, (colour, _) in OUTCOMES.items():
+            rate = sum(start <= second < start + BAR_SECONDS for second in writes.get(outcome, [])) / BAR_SECONDS
+            if rate:
+                parts.append(box(x(start), y(below + rate), x(BAR_SECONDS) - left - 1, y(0) - y(rate), colour))
+            below += rate
     return parts
 
 
-def draw(direct: list[Point], proxied: list[Point], seconds: int) -> str:
-    parts = panel(60, "Without failopen", direct, seconds) + panel(500, "With failopen", proxied, seconds)
-    for place, (colour, label) in enumerate(OUTCOMES.values()):
-        parts.append(f'<circle cx="{130 + 180 * place}" cy="301" r="5" fill="{colour}"/>')
-        parts.append(text(140 + 180 * place, 305, label, "start"))
-    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 890 320" font-family="sans-serif" font-size="13">'
-    return "\n".join([head, '<rect width="890" height="320" fill="#fff"/>', *parts, "</svg>\n"])
+def main() -> None:
+    data = json.loads((ROOT / "target/outage.json").read_text())
+    parts = [
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 230" font-family="sans-serif" font-size="12">',
+        box(0, 0, 900, 230, "#fff"),
+        text(-y(HIGHEST_RATE / 2), 16, "writes a second", more='transform="rotate(-90)"'),
+        *(text(42, y(rate) + 4, str(rate), "end") for rate in (0, 10, 20)),
+    ]
+    for place, (name, title) in enumerate(SET_UPS.items()):
+        parts += panel(48 + 213 * place, title, data["writes"][name], data["hang"], data["end"])
+    for left, (colour, label) in zip((120, 320, 580, 740), OUTCOMES.values(), strict=True):
+        parts += [box(left, 206, 11, 11, colour), text(left + 16, 216, label, "start")]
+    (ROOT / "docs/outage.svg").write_text("\n".join([*parts, "</svg>\n"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -7,9 +7,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
-import plot
 from rig import ROOT, admin_get, free_ports, prepare, rig, row
 
 SCENARIOS = ["steady", "spike", "hang", "brownout", "storm", "flood", "rotation", "drain"]
@@ -37,7 +35,6 @@ class Result:
     passed: bool
     counts: dict[str, int]
     times: dict[str, float]
-    points: list[plot.Point]
 
 
 def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] | None = None) -> Result:
@@ -64,8 +61,6 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
             "GOGC": "400",
         }
         command = "k6 run --quiet --no-usage-report --address= --summary-export=summary.json"
-        # Writing every sample would take the CPU that an overload needs.
-        command += " --out=csv=points.csv" * (scenario == "hang")
         with (stage.folder / "k6.log").open("wb") as log:
             arguments = [*command.split(), str(ROOT / "loadtest/scenarios.js")]
             k6 = subprocess.Popen(arguments, cwd=stage.folder, env=environment, stdout=log, stderr=log)
@@ -85,9 +80,8 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
         metrics = json.loads((stage.folder / "summary.json").read_text())["metrics"]
         names = ["answered", "fallbacks", "shed", "lost", "late", "wrong", "dropped_iterations"]
         counts = {name: int(metrics.get(name, {}).get("count", 0)) for name in names}
-        points = plot.read(stage.folder) if scenario == "hang" else []
         happened = direct is not None or took_place(scenario, counts, first_admin)
-        return Result(k6.returncode == 0 and happened, counts, metrics["answer_time"], points)
+        return Result(k6.returncode == 0 and happened, counts, metrics["answer_time"])
 
 
 def took_place(scenario: str, counts: dict[str, int], admin: int) -> bool:
@@ -121,18 +115,11 @@ def main() -> bool:
         "--rate", type=int, default=200, help="reviews a second; a spike, storm or flood is five times this"
     )
     parser.add_argument("--self-test", action="store_true", help="show that each threshold can fail")
-    parser.add_argument("--plot", type=Path, metavar="SVG", help="draw a hang, with and without the proxy")
     arguments = parser.parse_args()
     binary = prepare("k6")
     settings = {"SECONDS": str(arguments.seconds), "RATE": str(arguments.rate)}
     if arguments.self_test:
         return thresholds_can_fail(binary)
-    if arguments.plot:
-        settings["VUS"] = str(8 * arguments.rate)
-        direct, proxied = run(binary, "hang", settings, []), run(binary, "hang", settings)
-        arguments.plot.write_text(plot.draw(direct.points, proxied.points, arguments.seconds))
-        print(f"without the proxy: {direct.counts}\nwith it: {proxied.counts}")
-        return proxied.passed
     passed = True
     columns = ["Answered", "Fallbacks", "Shed", "Lost", "Late", "Wrong", "Not sent", "p50 ms", "p99 ms"]
     row("Scenario", *columns, "", is_head=True)

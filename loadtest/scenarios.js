@@ -121,6 +121,5 @@ export default function () {
     fallbacks.add(Number(fellBack));
     wrong.add(Number(response.uid !== review.uid || !(__ENV.ANY_VERDICT || isRight(review, response, sent))));
   }
-  const outcome = !response ? "lost" : !fellBack ? "webhook" : response.allowed ? "allow" : "deny";
-  answerTime.add(seconds * 1000, { outcome, sent: sent.toFixed(1) });
+  answerTime.add(seconds * 1000);
 }

@@ -128,18 +128,6 @@ fn assert_finds_the_seven(name: &str, flags: &[&str], input: &str) {
     );
 }
 
-/// The audit events of one namespace.
-fn audit_log(tenant: &str) -> String {
-    let log = std::fs::read_to_string(format!(
-        "{}/log/audit.log",
-        std::env::var("MINICLUSTER_DIR").unwrap()
-    ))
-    .unwrap();
-    log.split_inclusive('\n')
-        .filter(|line| line.ends_with('\n') && line.contains(&format!(r#""namespace":"{tenant}""#)))
-        .collect()
-}
-
 fn assert_counts_the_500(logs: &str) -> String {
     let report = failopen(&["report", "-o", "json"], logs);
     assert_eq!(

@@ -96,6 +96,20 @@ pub(crate) fn merged(mut base: Value, changes: &Value) -> Value {
     base
 }
 
+/// The audit events of one namespace.
+pub(crate) fn audit_log(namespace: &str) -> String {
+    let log = std::fs::read_to_string(format!(
+        "{}/log/audit.log",
+        std::env::var("MINICLUSTER_DIR").unwrap()
+    ))
+    .unwrap();
+    log.split_inclusive('\n')
+        .filter(|line| {
+            line.ends_with('\n') && line.contains(&format!(r#""namespace":"{namespace}""#))
+        })
+        .collect()
+}
+
 /// The audit annotations of the last write of an object.
 pub(crate) async fn audit_annotations(namespace: &str, name: &str) -> Value {
     let (path, mut found) =

@@ -18,6 +18,7 @@ mod manifests;
 mod migration;
 mod monitoring;
 mod patches;
+mod picture;
 mod platforms;
 mod require;
 mod rollout;
@@ -25,5 +26,7 @@ mod standby;
 #[path = "../support/mod.rs"]
 mod support;
 mod survival;
+mod tutorial;
 mod unreached;
+mod upgrade;
 mod wildcard;

@@ -58,6 +58,16 @@ async fn the_apiserver_accepts_each_injected_shape_and_reads_it_as_the_original(
 }
 
 #[test]
+fn the_chart_takes_the_released_values() {
+    let words = "template deploy/chart -f tests/released/values.yaml \
+        --set image=kept,tlsSecret=pair,webhook.url=https://webhook.policy.svc,webhook.caSecret=ca";
+    for helm in ["helm3", "helm4"] {
+        let rendered = run(helm, &words.split_whitespace().collect::<Vec<_>>(), "").ok();
+        failopen(&["check", "--strict", "-"], &rendered).ok();
+    }
+}
+
+#[test]
 fn it_is_a_post_renderer_for_helm_3_and_4() {
     let home = tempfile::tempdir().unwrap();
     let script = format!(
