@@ -17,7 +17,7 @@ fn pages() -> Vec<String> {
     files("docs")
         .into_iter()
         .filter(|page| page.ends_with(".md"))
-        .chain(["README.md".into()])
+        .chain(["README.md", "CONTRIBUTING.md", "SECURITY.md"].map(String::from))
         .collect()
 }
 
@@ -133,13 +133,23 @@ fn the_architecture_page_matches_the_tree() {
 }
 
 #[test]
-fn every_link_leads_somewhere() {
+fn every_link_leads_to_a_file_and_a_heading() {
+    let anchor = |heading: &String| {
+        heading
+            .to_lowercase()
+            .replace(' ', "-")
+            .replace(|c: char| !c.is_alphanumeric() && c != '-', "")
+    };
     for page in pages() {
-        for target in captures(r"\]\(([^):#]+)[#)]", &read(&page)) {
-            assert!(
-                std::path::Path::new(&project(&page)).with_file_name(&target).exists(),
-                "{page}: {target}"
-            );
+        for link in captures(r"\]\(([^):]+)\)", &read(&page)) {
+            let (file, heading) = link.split_once('#').unwrap_or((&link, ""));
+            let mut path = std::path::PathBuf::from(project(&page));
+            if !file.is_empty() {
+                path.set_file_name(file);
+            }
+            let text = fs::read_to_string(path).unwrap_or_else(|_| panic!("{page}: {link}"));
+            let is_there = captures(r"(?m)^#+ (.*)", &text).iter().any(|it| anchor(it) == heading);
+            assert!(heading.is_empty() || is_there, "{page}: {link}");
         }
     }
 }
