@@ -42,7 +42,8 @@ pub(crate) async fn run(
     placement: Placement,
     log_writer: impl FnOnce() + Send + 'static,
 ) -> Result<(), Error> {
-    // First of all: PID 1 has no default action for a signal, so an early one would be lost.
+    // Install the handlers first: PID 1 has no default action for a signal, so an early signal
+    // would be lost.
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut supervisor = Supervisor::default();
@@ -63,8 +64,8 @@ pub(crate) async fn run(
             drain.started.cancel();
         }
     };
-    // Without its reloader, say, the proxy would serve until its certificate expired. It drains
-    // and exits instead, and the kubelet starts a whole one.
+    // If a task dies, drain and exit so that the kubelet restarts the proxy. Without the reloader,
+    // for example, it would keep serving until its certificate expired.
     let failures = async {
         loop {
             let task = supervisor.failure().await;
@@ -81,9 +82,9 @@ pub(crate) async fn run(
         drain.run(settings, || admin.callers.open()).await;
         admin.proxy.finish_records(by, &drain.cut).await;
         drain.finished.cancel();
-        // A native sidecar that left before its SIGTERM would be restarted.
+        // Wait for SIGTERM: the kubelet would restart a native sidecar that exited before it.
         told_to_stop.cancelled().await;
-        // The webhook's preStop hook must get its answer.
+        // Give the webhook's preStop hook time to receive its response from `/drained`.
         let _ =
             timeout(Duration::from_millis(250), drain::until(|| admin.probes.open() == 0)).await;
     };
@@ -114,7 +115,8 @@ fn start(
     };
     let (callers, probes) =
         (bind("listen", snapshot.config.listen)?, bind("admin", snapshot.config.admin)?);
-    // Reviews must be served even if something else has taken the channel's name.
+    // Not fatal: reviews must be served even if another process holds the name of the operator
+    // channel's socket.
     let channel = Channel::open(probes.address.port())
         .inspect_err(|error| log::warn("channel_failed", json!({"error": error.to_string()})));
     log::info(
@@ -149,16 +151,17 @@ fn start(
     Ok(admin)
 }
 
-/// `descriptors` is the process's limit.
+/// `descriptors` is the process's limit on open files.
 async fn serve(proxy: Arc<Proxy>, drain: Arc<Drain>, listener: Listener, descriptors: usize) {
     let limit = || proxy.snapshot().config.connection_limit(descriptors);
     let stack = proxy.stack(&drain, descriptors);
     server::run(listener, limit, || proxy.snapshot().server_tls.clone(), drain, stack).await;
 }
 
-/// While the webhook is away, every answer asks its caller to leave. This sees to the callers that
-/// ask nothing. Closing on them loses a call that is sent at that very instant, so it is done only to
-/// connections that have been idle for a while; left open, each would bring a call to this pod.
+/// Tracks whether the webhook is available, and closes idle caller connections while it is not.
+/// Active callers are asked to disconnect in each response, but an idle connection gets no response
+/// and would bring its next call to this pod. Only connections that have been idle for a while are
+/// closed, since closing one loses a call sent at that instant.
 async fn follow_webhook(proxy: Arc<Proxy>, callers: Arc<Connections>) {
     loop {
         let upstream = proxy.snapshot().upstream.clone();
@@ -178,6 +181,7 @@ async fn follow_webhook(proxy: Arc<Proxy>, callers: Arc<Connections>) {
     }
 }
 
+/// Closes stale or dead connections to the webhook, once a second.
 async fn tidy(proxy: Arc<Proxy>) {
     loop {
         sleep(Duration::from_secs(1)).await;

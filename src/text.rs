@@ -1,4 +1,4 @@
-//! Keeps text from a request or a webhook as text, wherever it is shown.
+//! Text helpers: decoding, formatting, and escaping untrusted text so that it is safe to display.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -9,7 +9,8 @@ fn is_active(c: char) -> bool {
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// `text` with every active character spelt `\uXXXX`, which JSON reads back as itself.
+/// Escapes control and bidirectional characters as `\uXXXX`. Inside a JSON string, the escape
+/// decodes to the original character.
 pub(crate) fn inert(text: &str) -> Cow<'_, str> {
     if !text.contains(is_active) {
         return text.into();
@@ -25,8 +26,8 @@ pub(crate) fn inert(text: &str) -> Cow<'_, str> {
     escaped.into()
 }
 
-/// `bytes` as text, and whether any had to be replaced. They are UTF-8 unless a byte order mark
-/// says otherwise.
+/// Decodes `bytes` as UTF-8, unless a byte order mark says otherwise. Also returns whether invalid
+/// bytes were replaced.
 pub(crate) fn decode(bytes: &[u8]) -> (Cow<'_, str>, bool) {
     let (text, _, replaced) = encoding_rs::UTF_8.decode(bytes);
     (text, replaced)
@@ -57,13 +58,13 @@ pub(crate) fn chain(error: &dyn std::error::Error) -> String {
     line
 }
 
-/// `1 rule`, `2 rules`.
+/// A count with its noun: `1 rule`, `2 rules`.
 pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Indented lines, with their cells in columns. Each starts with its line break.
+/// An indented table with aligned columns. Every line, including the first, starts with a newline.
 pub(crate) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = tabwriter::TabWriter::new(Vec::new());
     for row in [header.iter().map(|title| title.to_string()).collect()].into_iter().chain(rows) {

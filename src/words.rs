@@ -1,6 +1,7 @@
 //! Enums whose values are fixed words, in a file, a flag, a log record or a metric.
 
-/// Declares such an enum. Its words are read without regard to case.
+/// Declares an enum with one fixed word for each variant, and its `FromStr` and `Display`. Parsing
+/// ignores case.
 macro_rules! words {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
         $(#[$meta])*
@@ -34,7 +35,8 @@ macro_rules! words {
 
 pub(crate) use words;
 
-/// Says that `found` is none of `known`, and which one was probably meant.
+/// The error message for an unknown word. It suggests the closest of `known`, or else lists them
+/// all.
 pub(crate) fn unknown(what: &str, found: &str, known: &[&str]) -> String {
     let likeness = |word: &str| strsim::jaro_winkler(&word.to_lowercase(), &found.to_lowercase());
     let best = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));

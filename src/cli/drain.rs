@@ -39,7 +39,8 @@ pub(super) fn run(args: &Args) -> Outcome {
             .into());
         }
         let drained = async {
-            // A crowded admin port may close on a waiter. One that refuses has exited, so it is done.
+            // Retry if the admin port drops the connection, as it may when it is full. "Connection
+            // refused" means that the proxy has exited, so the drain is over.
             while let Err(error) = client::ask(Method::GET, &address, "/drained").await
                 && error
                     .downcast_ref::<std::io::Error>()

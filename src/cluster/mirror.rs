@@ -1,4 +1,5 @@
-//! Keeps a local copy of some objects. Losing the API leaves the last known state in place.
+//! Keeps a local copy of watched Kubernetes objects. While the API is unreachable, the last known
+//! state stays in place.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -23,7 +24,7 @@ use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
 use crate::text;
 
-/// Between attempts at a failing watch. Jitter adds up to as much again.
+/// The maximum delay between retries of a failing watch. Jitter can double it.
 const LONGEST_DELAY: Duration = Duration::from_secs(3);
 const BACK_OFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(500))
@@ -31,9 +32,10 @@ const BACK_OFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_jitter()
     .without_max_times();
 
-/// A watch whose connection has gone silent looks like one with no news. A copy that must be current
-/// is listed again this often, and counts as current through one failed attempt.
+/// A dead watch connection looks the same as one with no changes. So while `confirm` is being
+/// called, the objects are listed again this often.
 const RELIST_EVERY: Duration = Duration::from_secs(10);
+/// How long the copy counts as current after the API last answered. It outlasts one failed relist.
 const CURRENT_FOR: Duration = Duration::from_secs(25);
 
 struct Shared<T> {
@@ -44,7 +46,8 @@ struct Shared<T> {
     relist: Notify,
 }
 
-/// What is kept of each watched object. The watch ends with the last clone.
+/// A local copy of the watched objects, each reduced to a `T`. The watch stops when the last clone
+/// is dropped.
 pub(crate) struct Mirror<T> {
     shared: Arc<Shared<T>>,
     task: Arc<Task>,
@@ -77,7 +80,8 @@ impl<T> Mirror<T> {
         Some(self.shared.objects.load().as_ref()?.values().cloned().collect())
     }
 
-    /// Whether the copy is known to be current, or why not. It stays so while this keeps being called.
+    /// `Ok` if the copy is known to be current, and otherwise the reason. It also requests a
+    /// relist, so the copy stays current as long as this is called regularly.
     pub(super) fn confirm(&self) -> Result<(), String> {
         self.shared.relist.notify_one();
         match &*self.shared.heard.lock() {
@@ -132,7 +136,8 @@ async fn follow<K, T>(
     let (mut failures, mut delays) = (0, BACK_OFF.build());
     let mut is_up = false;
     'attempts: loop {
-        // A watch that resumes is silent about it, so after an error this starts afresh and lists.
+        // A resumed watch sends no event to show that it has recovered, so after an error this
+        // starts a new one, which lists first.
         let error = match Client::try_default().await {
             Err(error) => text::chain(&error),
             Ok(client) => {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 
-/// Tells a standby from the webhook pods beside it. An EndpointSlice has no pod labels, but it has
-/// the `hostname` of each pod whose `subdomain` is the Service's name.
+/// The hostname that distinguishes a standby from the webhook pods in the same Service. An
+/// EndpointSlice has no pod labels, but it has the `hostname` of each pod whose `subdomain` is the
+/// Service's name.
 pub(crate) const STANDBY_HOSTNAME: &str = "failopen-standby";
 
 #[derive(Debug, PartialEq)]
@@ -18,7 +19,7 @@ pub(crate) struct Pods {
 }
 
 pub(super) struct Slice {
-    /// The pods' port for each of the Service's, by its name.
+    /// The name of each Service port, and the pod port that it targets.
     ports: Vec<(String, u16)>,
     pods: Vec<Pod>,
 }
@@ -41,7 +42,7 @@ impl Slice {
         let ports = slice.ports.into_iter().flatten();
         let pod = |endpoint: &Endpoint| {
             let ip = endpoint.addresses.first()?.parse().ok()?;
-            // Only an address of our own can be bound. Nothing is sent.
+            // Binding succeeds only for one of this pod's own addresses. Nothing is sent.
             let is_this_pod = UdpSocket::bind((ip, 0)).is_ok();
             Some(Pod {
                 ip,
@@ -61,7 +62,8 @@ impl Slice {
     }
 }
 
-/// The ready webhook pods' addresses. `own_port` is the one that a sidecar already calls on loopback.
+/// The ready webhook pods' addresses. This pod is left out if the port is `own_port`, which a
+/// sidecar already calls on loopback.
 pub(super) fn addresses(
     slices: &[Arc<Slice>],
     target: &Target,
@@ -92,8 +94,9 @@ pub(super) fn addresses(
     addresses
 }
 
-/// A standby believes the list only if it finds itself there as one. So it is watching the right
-/// Service, and every ready standby is known as such to the others.
+/// Whether any webhook pod is ready. A standby trusts the list only if the list shows this pod as a
+/// standby. That proves that it watches the right Service, and that no ready standby is mistaken
+/// for a webhook pod.
 pub(super) fn any_ready(slices: &[Arc<Slice>], for_standby: bool) -> Result<bool, &'static str> {
     let pods = || slices.iter().flat_map(|slice| &slice.pods);
     if slices.is_empty() {

@@ -25,7 +25,8 @@ pub(crate) struct Watches {
     changed: SyncSender<()>,
     secret: Option<(SecretRef, Mirror<SecretPair>)>,
     bundles: Vec<(WebhookRef, Mirror<Vec<Caller>>)>,
-    /// Of every webhook configuration, mutating or not. Only a standby needs these.
+    /// Watches on all webhook configurations: mutating (`true`) and validating (`false`). Only a
+    /// standby needs these.
     all_bundles: Vec<(bool, Mirror<Vec<Caller>>)>,
     endpoints: Option<(ServiceRef, Mirror<Slice>)>,
     /// The name of each of that Service's ports.
@@ -33,7 +34,8 @@ pub(crate) struct Watches {
     namespaces: Option<((), Mirror<Labels>)>,
 }
 
-/// The two entries of a Secret that make a serving pair. Its others, such as a CA's key, are not kept.
+/// The serving certificate and private key from a Secret. Its other entries, such as a CA's key,
+/// are not kept.
 #[derive(PartialEq)]
 pub(crate) struct SecretPair {
     pub(crate) name: String,
@@ -45,7 +47,7 @@ pub(crate) struct SecretPair {
 type ServiceRef = (String, String);
 
 impl SecretPair {
-    /// A key that is not given is the usual one that the Secret has.
+    /// If `cert_key` or `key_key` is `None`, the Secret's key is found by its usual name.
     pub(crate) fn of(
         name: &str,
         secret: Secret,
@@ -120,7 +122,7 @@ impl Watches {
             .then(|| reuse(&self.namespaces, (), |()| self.watch_namespaces()));
     }
 
-    /// A watch outlasts every error of the API's, so only a fault of ours ends one.
+    /// Whether every watch task is alive. Watches retry all API errors, so only a bug ends one.
     pub(crate) fn are_running(&self) -> bool {
         self.secret.iter().all(|(_, mirror)| mirror.is_running())
             && self.bundles.iter().all(|(_, mirror)| mirror.is_running())
@@ -167,7 +169,8 @@ impl Watches {
         };
         let slices = mirror.all().unwrap_or_default();
         let found = pods::any_ready(&slices, upstream.is_standby).map_err(String::from);
-        // Pods on an old list can be tried. An old list without any proves nothing.
+        // A ready pod on a stale list is still worth trying. But "no pod is ready" counts only if
+        // the list is known to be current.
         let any_ready = match found == Ok(true) || upstream.is_local() {
             true => found,
             false => mirror

@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 pub(crate) type Sender = http1::SendRequest<Full<Bytes>>;
 pub(crate) type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// The connection's task ends when the sender is dropped.
+/// Starts HTTP/1.1 over `stream`. The connection's task ends when the sender is dropped.
 pub(crate) async fn over(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) -> Result<Sender, Error> {

@@ -20,7 +20,7 @@ pub(crate) struct Scenario {
     pub(crate) review: Review,
     pub(crate) path: String,
     pub(crate) webhook: Webhook,
-    /// Its earlier verdict on an equivalent review.
+    /// The webhook's earlier verdict on an equivalent review, for `remember`.
     pub(crate) earlier: Option<Verdict>,
     pub(crate) namespace_labels: Option<Labels>,
     pub(crate) caller_timeout: Duration,
@@ -34,7 +34,7 @@ pub(crate) enum Webhook {
 }
 
 pub(crate) struct Explanation<'a> {
-    /// The rules before the one that was met, and why each was passed over.
+    /// The rules before the one that matched, and why each was skipped.
     earlier: Vec<(&'a str, String)>,
     pub(crate) rule: Option<&'a Rule>,
     /// `None` if the webhook's own answer stands.
@@ -109,7 +109,8 @@ impl Scenario {
     fn outcome(&self, rule: Option<&Rule>) -> Outcome<'_> {
         match &self.webhook {
             Webhook::Answers(verdict) => Outcome::Verdict(verdict),
-            // A hang ends under whichever cause the rule's deadline has.
+            // A hang counts as `timeout` or `callerDeadline`, depending on which deadline comes
+            // first.
             Webhook::Fails(Cause::Timeout) => {
                 let deadline = rule.and_then(|rule| rule.deadline(self.caller_timeout));
                 Outcome::NoVerdict(deadline.map_or(Cause::Timeout, |(_, cause)| cause))
@@ -150,7 +151,7 @@ impl Webhook {
     }
 }
 
-/// `pass` where the webhook's own answer stands.
+/// The name of the decision's action, or `pass` if the webhook's own answer stands.
 pub(crate) fn action(decision: Option<&Decision>) -> &'static str {
     decision.map_or("pass", |decision| decision.action.as_str())
 }

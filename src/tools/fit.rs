@@ -1,4 +1,5 @@
-//! Whether rules fit the webhook configuration that calls them.
+//! Checks rules against the webhook configuration that calls the proxy: its timeout, and whether it
+//! accepts patches.
 
 use std::time::Duration;
 
@@ -6,7 +7,7 @@ use crate::config::Config;
 use crate::config::value::Span;
 use crate::policy::deadline;
 
-/// One webhook of a configuration.
+/// One entry in a webhook configuration's `webhooks`.
 pub(super) struct Entry<'a> {
     pub(super) path: Option<&'a str>,
     pub(super) timeout_seconds: Option<u64>,

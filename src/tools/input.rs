@@ -9,7 +9,7 @@ use crate::config::{Config, load_all};
 
 const LARGEST_INPUT: u64 = 256 << 20;
 
-/// A file, or standard input for `-`, and the name to call it by.
+/// Opens a file, or standard input for `-`. Also returns its name for messages.
 pub(crate) fn open(path: &Path) -> Result<(String, Box<dyn Read>), Error> {
     if path == Path::new("-") {
         return Ok(("standard input".into(), Box::new(io::stdin())));

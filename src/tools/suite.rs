@@ -1,4 +1,4 @@
-//! A file of cases, for the user's own CI.
+//! Runs the test cases of `failopen test`, with which users check their rules in CI.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::config::value::{Count, Flag, List, scalar};
 use crate::policy::{Cause, Labels};
 use crate::words::words;
 
-/// Paths are relative to the file.
+/// One document of a test file. Paths in it are relative to that file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Suite {
@@ -28,7 +28,7 @@ struct Suite {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct TestCase {
     name: String,
-    /// Each of these three is a file's path, or the thing itself.
+    /// `review`, `object` and `old_object` are each a file path or an inline value.
     review: Option<Value>,
     object: Option<Value>,
     old_object: Option<Value>,
@@ -66,11 +66,11 @@ struct WebhookAnswer {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Expect {
-    /// `null` expects no rule; absent expects nothing.
+    /// `null` expects that no rule matches. If the key is absent, the rule is not checked.
     #[serde(default, deserialize_with = "present")]
     rule: Option<Option<String>>,
     action: Expected,
-    /// Part of the message or of a warning.
+    /// Text that the answer's message or one of its warnings must contain.
     says: Option<String>,
 }
 
@@ -128,7 +128,8 @@ impl TestCase {
         })
     }
 
-    /// The given review or one made from the manifests, with the case's own keys laid over it.
+    /// The given review, or one built from the manifests. The case's `operation`, `namespace`,
+    /// `dryRun`, `user` and `groups` override its fields.
     fn review(&self, folder: &Path) -> Result<Review, Error> {
         let [review, object, old] =
             [&self.review, &self.object, &self.old_object].map(|given| resolve(given, folder));

@@ -18,7 +18,7 @@ pub(super) struct Caller {
     address: String,
     tls: TlsConnector,
     connection: Option<Sender>,
-    /// Of the certificate on the latest connection.
+    /// The serial number of the certificate on the latest connection.
     pub(super) serial: String,
 }
 
@@ -73,7 +73,7 @@ impl Caller {
     }
 }
 
-/// The creation of a ConfigMap.
+/// An AdmissionReview for the creation of a ConfigMap.
 pub(super) fn review(namespace: &str, name: &str) -> String {
     let request = json!({
         "uid": format!("{:032x}", fastrand::u128(..)),

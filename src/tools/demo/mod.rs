@@ -1,4 +1,4 @@
-//! The real proxy before a built-in webhook, with no cluster.
+//! Runs the real proxy in front of a built-in webhook, with no cluster.
 
 mod caller;
 mod stage;

@@ -92,7 +92,7 @@ impl Stage {
         command
             .args(["serve", "--log-format=json", "--log-level=info", "--config"])
             .arg(self.path("config.yaml"));
-        // In a group of its own, so that Ctrl-C reaches the demo alone and the demo ends it.
+        // Its own process group keeps Ctrl-C from reaching the proxy. The demo kills it on exit.
         let mut process =
             command.stdout(Stdio::piped()).process_group(0).kill_on_drop(true).spawn()?;
         let mut log =

@@ -95,7 +95,8 @@ impl Tour<'_> {
         (self.print)(&format!("   {} {line}", if right { "ok   " } else { "WRONG" }))
     }
 
-    /// `rule` is the one that should answer; `None` for the webhook.
+    /// Sends one review and checks the verdict. `rule` is the rule that should answer, or `None` if
+    /// the webhook should.
     async fn create(
         &mut self,
         namespace: &str,
@@ -211,7 +212,7 @@ async fn step(print: Print, title: &str) -> Result<(), Error> {
     print(&format!("\n{title}"))
 }
 
-/// The first proxy has drained, so this starts another.
+/// For `--keep`: starts a new proxy, since the first has drained, and runs until interrupted.
 async fn stay(stage: &Stage, print: Print) -> Result<(), Error> {
     let proxy = stage.start_proxy(Some(print)).await?;
     fs::write(stage.path("review.json"), caller::review("kube-system", "settings"))?;

@@ -85,7 +85,7 @@ pub(super) struct Webhook {
     tls: Mutex<Option<([Vec<u8>; 2], TlsAcceptor)>>,
 }
 
-/// Exits at once on SIGTERM, as the webhooks that need a drain do.
+/// Exits at once on SIGTERM, to imitate a webhook that has no graceful shutdown.
 pub(crate) async fn run(args: Args, print: Print) -> Result<bool, Error> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -105,7 +105,7 @@ impl Behaviour {
     pub(super) const HEALTHY: Self =
         Self { fault: Fault::None, latency: Span::seconds(0), percent: 100 };
 
-    /// What a query leaves out goes back to healthy.
+    /// A setting that the query omits is reset to its healthy default.
     fn from_query(query: &str) -> Result<Self, String> {
         let mut behaviour = Self::HEALTHY;
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
@@ -189,7 +189,8 @@ impl Webhook {
             .await;
     }
 
-    /// While it refuses, the port is really closed.
+    /// Accepts connections. During the `refuse` fault the listener is closed, so callers get a real
+    /// "connection refused".
     async fn accept(self: Arc<Self>, first: Listener) {
         let mut listener = Ok(first);
         loop {
@@ -306,7 +307,7 @@ fn whole(status: StatusCode, media_type: &'static str, body: impl Into<Bytes>) -
     response
 }
 
-/// One byte at a time, breaking off at `break_at`.
+/// Sends `answer` one byte every `gap`, and aborts the response at byte `break_at`.
 fn dripped(answer: Bytes, gap: Duration, break_at: usize) -> Response<Body> {
     let bytes = futures_util::stream::unfold(0, move |at| {
         let byte = (at < answer.len()).then(|| answer.slice(at..=at));

@@ -1,4 +1,4 @@
-//! Reads what stands behind a webhook's Service.
+//! Reads a webhook's Service, and the endpoints, pods and proxies behind it.
 
 use k8s_openapi::api::admissionregistration::v1::ServiceReference;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Service};
@@ -28,7 +28,7 @@ pub(super) struct Backend {
     pub(super) members: Vec<Member>,
     pub(super) certificates: Result<Certificates, String>,
     pub(super) failures: Failures,
-    /// `None` unless a proxy is ready.
+    /// The result of a GET through the Service. `None` unless a proxy and an endpoint are ready.
     pub(super) pulse: Option<Reached>,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct Member {
 
 pub(super) struct Proxy {
     pub(super) container: Container,
-    /// `Ok(Err)` if it was read and is invalid.
+    /// `Err` if the configuration could not be read; `Ok(Err)` if it was read and is invalid.
     pub(super) config: Result<Result<Config, String>, String>,
     /// Its ConfigMap is no longer as `inject` wrote it.
     pub(super) is_edited: bool,
@@ -60,7 +60,7 @@ impl Backend {
         );
         let slices: Vec<EndpointSlice> = cluster.list(&slices).await?;
         let mut pods = pod::behind(cluster, service.as_ref()).await?;
-        // Pods of one revision are alike.
+        // Pods with the same labels belong to one revision, so only one of them is checked.
         let revision = |pod: &Pod| pod.metadata.labels.clone();
         let (mut waiting, mut ready_proxies) = (Vec::new(), Vec::new());
         for pod in &pods {
@@ -125,7 +125,7 @@ impl Member {
     }
 }
 
-/// Also whether the ConfigMap has been edited.
+/// Returns the proxy's configuration, and whether its ConfigMap was edited after the injection.
 async fn read_config(
     cluster: &Inventory,
     base: &str,

@@ -15,16 +15,16 @@ use crate::tools::pod::Volume;
 
 const EXPIRES_SOON: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// Both are by the Secret's name.
+/// Both maps are keyed by the Secret's name.
 #[derive(Default)]
 pub(super) struct Certificates {
-    /// What each proxy is given, or what is wrong with that.
+    /// The certificate chain that each proxy is given, or why it is unusable.
     of_proxies: BTreeMap<String, Result<Chain, String>>,
-    /// What pods without a proxy mount. One of them may be what they serve.
+    /// The certificates that pods without a proxy mount. The webhook may be serving one of them.
     mounted: BTreeMap<String, Chain>,
 }
 
-/// Where a proxy gets its pair.
+/// The Secret and keys from which a proxy gets its certificate and private key.
 struct Source<'a> {
     namespace: Option<&'a str>,
     secret: &'a str,
@@ -45,7 +45,8 @@ impl Certificates {
         for member in members {
             if let Some(source) = source(member) {
                 let chain = source.chain(get(source.namespace, source.secret).await?);
-                // In a rollout, the new pods may want other keys of the same Secret.
+                // During a rollout, old and new pods may use different keys of one Secret. An error
+                // for either is kept.
                 if found.of_proxies.get(source.secret).is_none_or(Result::is_ok) {
                     found.of_proxies.insert(source.secret.into(), chain);
                 }

@@ -22,7 +22,7 @@ pub(crate) struct Examination {
     pub(crate) webhook: String,
     pub(crate) proxied: bool,
     pub(crate) findings: Vec<Finding>,
-    /// Risks that may have been chosen. They do not change the exit code.
+    /// Risks that may be deliberate. They do not change the exit code.
     pub(crate) warnings: Vec<Finding>,
     /// What could not be checked, and why.
     pub(crate) unchecked: Vec<String>,

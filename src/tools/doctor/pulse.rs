@@ -1,5 +1,5 @@
-//! Looks through the proxy at the webhook. A proxy stays ready through an outage, so its Service
-//! says nothing of that.
+//! Checks that the webhook behind the proxy answers. A proxy stays ready during an outage, so the
+//! Service's endpoints do not show one.
 
 use std::collections::BTreeMap;
 
@@ -15,10 +15,11 @@ use crate::text::counted;
 const RECENT_SECONDS: u32 = 30;
 const MOST_PODS: usize = 10;
 
-/// Reviews that a proxy has recently had no verdict on, by cause.
+/// The number of recent reviews on which the webhook gave no verdict, by cause.
 pub(super) type Failures = Result<BTreeMap<String, usize>, String>;
 
-/// `proxies` are pods' and containers' names. Their logs come through the kubelet.
+/// Counts the recent fallbacks in the proxies' logs. Each of `proxies` is a pod name and a
+/// container name.
 pub(super) async fn recent_failures(
     cluster: &Inventory,
     base: &str,
@@ -31,7 +32,7 @@ pub(super) async fn recent_failures(
         );
         let log = cluster.text(&path).await?.unwrap_or_default();
         for record in log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
-            // A tenant can bring about the other causes at will.
+            // Only these causes show a failing webhook. A tenant can trigger the others at will.
             let cause = record["cause"]
                 .as_str()
                 .filter(|it| ["timeout", "unavailable", "badResponse"].contains(it));
@@ -43,7 +44,8 @@ pub(super) async fn recent_failures(
     Ok(failures)
 }
 
-/// A GET, which is no review, so the proxy only forwards it. Any answer of the webhook's will do.
+/// Sends a GET to the webhook's Service. It is not a review, so the proxy only forwards it. Any
+/// response from the webhook counts as an answer.
 pub(super) async fn ask(cluster: &Inventory, service: &ServiceReference) -> Reached {
     let ServiceReference { namespace, name, path, port } = service;
     let (path, port) = (path.as_deref().unwrap_or("/"), port.unwrap_or(443));

@@ -1,4 +1,4 @@
-//! Whether a proxy's rules suit the webhook that it stands before.
+//! Checks that a proxy's rules suit the webhook behind it.
 
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 
@@ -21,7 +21,8 @@ impl Examination {
         }
     }
 
-    /// There is no `config` without a proxy.
+    /// Warns if a hung webhook would block node heartbeats or leader election. `config` is `None`
+    /// for a webhook without a proxy.
     pub(super) fn check_heartbeats(&mut self, webhook: &Webhook, config: Option<&Config>) {
         let ignores = webhook.failure_policy.as_deref() == Some("Ignore");
         let refused = HEARTBEATS.iter().filter(|heartbeat| {

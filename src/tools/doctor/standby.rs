@@ -27,7 +27,8 @@ pub(super) struct Neighbours {
 }
 
 impl Waiting {
-    /// The log comes through the kubelet, so no NetworkPolicy or firewall stands in its way.
+    /// `None` unless the proxy has started and is not ready. Its state is read from its log, which
+    /// comes through the kubelet, so no NetworkPolicy can block it.
     pub(super) async fn read(
         cluster: &Inventory,
         base: &str,
@@ -136,6 +137,8 @@ impl Examination {
     }
 }
 
+/// Whether this pod has rules that allow, but would leave the Service when its webhook turns
+/// unready.
 fn leaves_with_its_rules(member: &Member) -> bool {
     let Some(proxy) = &member.proxy else { return false };
     matches!(&proxy.config, Ok(Ok(config)) if config.upstream.is_local() && config.can_allow())

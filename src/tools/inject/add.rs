@@ -1,4 +1,4 @@
-//! One injection, from the input to the output.
+//! Runs one injection: finds the webhook, edits its objects, and adds the new ones.
 
 use std::collections::BTreeSet;
 
@@ -16,6 +16,7 @@ use crate::config::KEY;
 use crate::text::counted;
 use crate::tools::{Error, input};
 
+/// Injects the sidecar, or updates an earlier injection. Returns the lines of the summary.
 pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, Error> {
     let service = discover::service(stream, args)?;
     let reference = discover::reference(&stream.objects[service]);
@@ -68,7 +69,8 @@ fn config_map(workload: &Value) -> String {
     format!("{}-failopen", tree::name(workload))
 }
 
-/// `own` is the user's configuration, and its name.
+/// Undoes any earlier injection, then injects. `own` is the name and content of the user's
+/// configuration file, if there is one.
 fn inject(
     stream: &mut Stream,
     service_index: usize,
@@ -93,12 +95,14 @@ fn inject(
         (&certificate, &Vec::from_iter(trusted_by)),
         args,
     )?;
-    // A proxy that is running already has shown whether it needs one.
+    // Only on the first injection: a proxy that is already running has shown whether the webhook
+    // needs a client certificate.
     if tree::mark(&before[target.workload]).is_none() {
         verify::client_certificate(stream, &target, &config, args)?;
     }
     let misfits = verify::rules(stream, &service, &config)?;
-    // The webhook reads that Secret itself, so this grants the pod little that it lacks.
+    // Watching the Secret needs RBAC. The webhook already reads that Secret through the API, so
+    // this grants the pod little that is new.
     let args = &Args { rbac: args.rbac || certificate.is_read_through_api, ..args.clone() };
     let image = (args.image.as_ref())
         .ok_or("no image is published, so build one (docs/install.md) and name it with --image")?;
@@ -189,7 +193,8 @@ fn inject(
     let mut lines = Vec::new();
     for mut object in added.into_iter().chain(standby) {
         let mut record = json!({"added": true});
-        // A component's configuration is edited in its own file.
+        // The hash detects edits made in the cluster. A Kustomize component needs none, since its
+        // configuration is meant to be edited, in its own file.
         if object["kind"] == "ConfigMap" && args.kustomize.is_none() {
             record["sha256"] = json!(fingerprint(&object));
         }
@@ -199,7 +204,8 @@ fn inject(
     Ok([lines, summary].concat())
 }
 
-/// Adds an object, in the place that it had `before` if it had one. Returns the summary's line.
+/// Adds an object to the stream, at its index in `before` if an earlier injection added it. Returns
+/// a line for the summary.
 fn put(
     stream: &mut Stream,
     object: Value,

@@ -1,4 +1,4 @@
-//! Warnings about what an injection leaves to the user.
+//! Warnings and notes about problems that `inject` cannot fix itself.
 
 use serde_json::Value;
 
@@ -8,7 +8,7 @@ use super::tree::{self, pod, text};
 use super::{Args, mesh, probe, rbac};
 use crate::config::Config;
 
-/// `workload` is the webhook's, before the injection.
+/// `workload` is the webhook's workload as it was before the injection.
 pub(super) fn lines(
     stream: &Stream,
     (service, workload, target): (&Value, &Value, &Target),
@@ -47,7 +47,7 @@ pub(super) fn lines(
     advice.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line)
 }
 
-/// Whether new pods that never become ready can leave none that is.
+/// Whether a rollout whose new pods never become ready can leave the workload with no ready pod.
 fn can_empty(workload: &Value) -> bool {
     let (spec, strategy) = (&workload["spec"], &workload["spec"]["strategy"]);
     let replicas = spec["replicas"].as_u64().unwrap_or(1);

@@ -1,5 +1,5 @@
-//! Finds the Secret that holds the webhook's serving pair, and the pair's keys there, from the
-//! evidence in the stream. Each choice comes with its reason, for the summary.
+//! Works out from the manifests which Secret holds the webhook's serving certificate and private
+//! key (the "pair"), and under which keys. Each choice comes with a reason, for the summary.
 
 use serde_json::Value;
 
@@ -23,9 +23,11 @@ const WEBHOOK: &[&str] = &["webhook", "webhooks", "admission"];
 
 pub(super) struct Certificate {
     pub(super) secret: String,
-    /// The certificate's and the private key's. `None` leaves it to the proxy, which sees the Secret.
+    /// The Secret's keys for the certificate and the private key. With `None`, the proxy picks them
+    /// by their usual names when it reads the Secret.
     pub(super) keys: Option<[String; 2]>,
-    /// The webhook does not mount it, so a mount would lag behind the webhook.
+    /// The proxy watches the Secret through the API, because the webhook does not mount it. A mount
+    /// would get a new certificate later than the webhook does.
     pub(super) is_read_through_api: bool,
     /// Lines for the summary.
     pub(super) reasons: Vec<String>,
@@ -57,7 +59,7 @@ pub(super) fn find(
         Some(given) => (given.clone(), "--secret names it".into()),
         None => evidence.secret()?,
     };
-    // Keys that are spelt out overrule a guess from the Secret's name.
+    // If both --cert-key and --key-key are given, a CA-like name alone does not reject the Secret.
     if let Some(sign) =
         evidence.sign_of_a_ca(&secret, args.cert_key.is_none() || args.key_key.is_none())
     {
@@ -136,14 +138,15 @@ fn has_word(name: &str, any: &[&str]) -> bool {
     clues::words(name).iter().any(|word| any.contains(&word.as_str()))
 }
 
-/// The first, if all are the same.
+/// The first choice, if there is one and all the others agree with it.
 fn sole<T: PartialEq>(mut all: impl Iterator<Item = (T, String)>) -> Found<T> {
     let first = all.next()?;
     all.all(|other| other.0 == first.0).then_some(first)
 }
 
 impl Evidence<'_> {
-    /// The strongest evidence comes first.
+    /// The name of the serving certificate's Secret, and why it was chosen. The strongest evidence
+    /// is tried first.
     fn secret(&self) -> Result<(String, String), String> {
         let mounted =
             || self.mounts.iter().filter(|it| self.sign_of_a_ca(it.secret, true).is_none());
@@ -215,6 +218,7 @@ impl Evidence<'_> {
         mounts.filter(|it| [it.secret, it.volume, it.path].iter().any(suggests)).collect()
     }
 
+    /// The keys of the certificate and the private key in `secret`.
     fn keys(&self, secret: &str) -> Found<[String; 2]> {
         let mounts = || self.mounts.iter().filter(|mount| mount.secret == secret);
         let owned = |(cert, key): (&str, &str)| [cert.to_owned(), key.to_owned()];
@@ -290,7 +294,8 @@ impl Evidence<'_> {
         })
     }
 
-    /// Says so, and what to do, if the webhook signs its own certificate and stores it nowhere.
+    /// An error message with the remedy, if the webhook seems to sign its own certificate and keep
+    /// it only in memory.
     fn in_memory(&self) -> Option<String> {
         let makes_it = |clue: &&Clue| {
             (clue.says(CA)
@@ -311,6 +316,7 @@ impl Evidence<'_> {
         ))
     }
 
+    /// Why `secret` seems to hold a CA, if it does. Its name counts only with `by_its_name`.
     fn sign_of_a_ca(&self, secret: &str, by_its_name: bool) -> Option<String> {
         let names_it = |clue: &&Clue| clue.value == secret && clue.says(CA);
         let has_leaf_too = self.serving_clues().any(|clue| clue.value == secret);

@@ -1,5 +1,5 @@
-//! What a webhook's container says of itself: its flags, its environment, its configuration files
-//! and its mounts.
+//! Reads a container's settings (flags, environment variables, and paths in mounted configuration
+//! files) and the Secrets that it mounts.
 
 use std::sync::LazyLock;
 
@@ -13,7 +13,7 @@ use super::tree::{self, list, pod, text};
 pub(super) struct Clue {
     pub(super) name: String,
     pub(super) value: String,
-    /// Of the name, in lower case.
+    /// The words of `name`, in lower case.
     words: Vec<String>,
 }
 
@@ -32,7 +32,7 @@ pub(super) fn settings(stream: &Stream, workload: &Value, container: &Value) -> 
         .filter_map(|it| Some((it["name"].as_str()?, it["value"].as_str()?)));
     let mut clues: Vec<Clue> = variables.map(|(name, value)| Clue::new(name, value)).collect();
 
-    // A shell's script may hold the whole command.
+    // Split on whitespace, since with `sh -c` one argument holds the whole command line.
     let words = ["command", "args"].iter().flat_map(|key| list(&container[key]));
     let mut words = words.flat_map(|word| text(word).split_whitespace()).peekable();
     while let Some(word) = words.next() {
@@ -81,7 +81,8 @@ pub(super) fn mounts<'a>(workload: &'a Value, container: &'a Value) -> Vec<Mount
     volumes(workload, container).filter_map(of).collect()
 }
 
-/// Each of the container's mounts, with its volume, and again with each source of a projected one.
+/// Pairs each of the container's mounts with its volume. A projected volume also yields one pair
+/// for each of its sources.
 fn volumes<'a>(
     workload: &'a Value,
     container: &'a Value,
@@ -94,7 +95,8 @@ fn volumes<'a>(
     })
 }
 
-/// The words of a name in any of the usual cases: `tlsCAFile` has `tls`, `ca` and `file`.
+/// Splits a camelCase, snake_case or kebab-case name into words: `tlsCAFile` gives `tls`, `ca` and
+/// `file`.
 pub(super) fn words(name: &str) -> Vec<String> {
     static BORDER: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new("([a-z0-9])([A-Z])|([A-Z])([A-Z][a-z])").expect("a constant pattern")

@@ -15,7 +15,8 @@ use crate::tools::Error;
 
 const HEAD: &str = "# Written by `failopen inject --kustomize`.";
 
-/// `before` and `after` are the stream's objects. Returns a line for the summary.
+/// `before` and `after` are the objects before and after the injection. Returns a line for the
+/// summary.
 pub(super) fn write(folder: &Path, before: &[Value], after: &[Value]) -> Result<String, Error> {
     let index = folder.join("kustomization.yaml");
     if fs::read_to_string(&index).is_ok_and(|text| !text.starts_with(HEAD)) {
@@ -65,10 +66,11 @@ pub(super) fn write(folder: &Path, before: &[Value], after: &[Value]) -> Result<
     ))
 }
 
-/// A JSON Patch that first tests what it relies on, so that it fails on manifests that have changed
-/// and does not edit the wrong container.
+/// A JSON Patch from `old` to `new`. It starts with `test` operations, so that if the manifests
+/// have changed it fails instead of editing the wrong container.
 fn operations(old: &Value, new: &Value) -> Vec<Value> {
-    // Kustomize keeps annotations of its own on each object, so that map is there and must stay.
+    // Kustomize adds its own annotations to each object while it builds, so the patch must add to
+    // that map and not replace it.
     let mut old = old.clone();
     if old["metadata"]["annotations"].is_null() && new["metadata"]["annotations"].is_object() {
         *tree::slot(&mut old, &["metadata", "annotations"]) = json!({});
@@ -80,7 +82,8 @@ fn operations(old: &Value, new: &Value) -> Vec<Value> {
             tests.push(test);
         }
     };
-    // The proxy names the webhook's Secret too, so it must hear of a new name.
+    // The proxy's volume repeats the name of the webhook's Secret, so the patch must fail if that
+    // Secret is renamed.
     let ours = list(&pod(new)["volumes"]).iter().find(|it| it["name"] == TLS_VOLUME);
     for (index, volume) in list(&pod(&old)["volumes"]).iter().enumerate() {
         let name = &volume["secret"]["secretName"];

@@ -13,7 +13,8 @@ use super::tree::{
 };
 use crate::config;
 
-/// The webhook's way in. Numbers are indexes, but for `port`.
+/// The route from the Service to the webhook's container. `service_port`, `workload` and
+/// `container` are indexes; `port` is the port number on which the webhook listens.
 pub(super) struct Target {
     pub(super) service_port: usize,
     pub(super) workload: usize,
@@ -25,7 +26,7 @@ pub(super) struct Target {
     pub(super) others: Vec<String>,
 }
 
-/// The only candidate.
+/// The only candidate. With none or several, the error says to choose with `flag`.
 fn the<T>(mut candidates: Vec<(String, T)>, what: &str, flag: &str) -> Result<T, String> {
     let names: Vec<_> = candidates.iter().map(|(name, _)| name.clone()).collect();
     match candidates.pop() {
@@ -45,7 +46,7 @@ pub(super) fn webhooks<'a>(
     callers(stream, service).map(|(_, webhook)| webhook)
 }
 
-/// The same, each with its configuration.
+/// The webhooks that call `service`, each with its webhook configuration.
 pub(super) fn callers<'a>(
     stream: &'a Stream,
     service: &'a Value,
@@ -180,7 +181,8 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
     })
 }
 
-/// The namespace that `workload` will be in, if anything says.
+/// The namespace that `workload` will be in: from its manifest, --namespace, or the webhook
+/// configuration, in that order.
 pub(super) fn namespace_of(
     stream: &Stream,
     service: &Value,

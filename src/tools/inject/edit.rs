@@ -17,7 +17,8 @@ pub(super) struct Injection<'a> {
 }
 
 impl Injection<'_> {
-    /// The name that leads to the webhook in old pods and to the proxy in new ones.
+    /// The port name that the Service targets. It resolves to the webhook in old pods and to the
+    /// proxy in new ones.
     pub(super) fn port_name(&self) -> &str {
         self.target.port_name.as_deref().unwrap_or(NAME)
     }
@@ -54,8 +55,9 @@ impl Injection<'_> {
             config.tls.secret.as_ref().map_or(&proxy.certificate.secret, |secret| &secret.name),
         )];
 
-        // Before 1.33 a Service does not find a port name on a native sidecar, so the name stays on
-        // this container. A pod's containers share their ports.
+        // Before Kubernetes 1.33, a Service cannot resolve a port name that a native sidecar
+        // declares. So the proxy's port is declared on the webhook's container, which works because
+        // a pod's containers share one network namespace.
         tree::rename_port(webhook, self.port_name(), DIRECT_PORT);
         push(
             webhook,
@@ -132,7 +134,8 @@ impl Injection<'_> {
         });
     }
 
-    /// Whoever may reach the webhook's port by number may reach the proxy's. A name follows by itself.
+    /// Adds the proxy's port to each ingress rule that admits the webhook's port by number. A rule
+    /// that uses the port's name needs no change, since the name moves to the proxy.
     pub(super) fn extend_policy(&mut self, policy: &mut Value) {
         let (listen, mut extended) = (self.config.listen.port, false);
         let admits = |rule: &Value, port: u16| {

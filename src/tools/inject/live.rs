@@ -11,7 +11,8 @@ use crate::tools::webhook::{Configuration, resolve};
 const CONFIGURATIONS: &str = "apis/admissionregistration.k8s.io/v1";
 const RBAC: &str = "apis/rbac.authorization.k8s.io/v1";
 
-/// All that an injection looks at or changes in the webhook's namespace, but for its Secret.
+/// The kinds that an injection reads or changes in the webhook's namespace. The certificate's
+/// Secret is fetched separately.
 const NEARBY: [(&str, &str, &str); 12] = [
     ("api/v1", "Service", "services"),
     ("api/v1", "ServiceAccount", "serviceaccounts"),
@@ -27,7 +28,7 @@ const NEARBY: [(&str, &str, &str); 12] = [
     ("api/v1", "ResourceQuota", "resourcequotas"),
 ];
 
-/// The stream, and the reference of the Service that `webhook` stands for.
+/// Returns the objects, and the `namespace/name` of the Service that `webhook` resolves to.
 pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String), String> {
     let cluster = &Inventory::connect(&args.access).await?;
     let mut objects = Vec::new();
@@ -43,7 +44,7 @@ pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String),
     for kind in NEARBY {
         objects.extend(all(cluster, kind, namespace).await?);
     }
-    // Of these, only what an earlier injection added.
+    // RBAC objects are included only if an earlier injection added them.
     if objects.iter().any(|it| remove::is_marked(it, &reference)) {
         for (kind, namespace) in [
             ("Role", namespace),
@@ -77,7 +78,8 @@ pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String),
     let scalers = objects.iter().filter(|it| it["kind"] == "HorizontalPodAutoscaler");
     let scaled: Vec<Value> = scalers.map(|it| it["spec"]["scaleTargetRef"].clone()).collect();
     for object in &mut objects {
-        // Once applied, a count that its manifest leaves out would be reset by that manifest's next apply.
+        // Leave out an autoscaled `replicas` that the original manifest omits. If it were applied
+        // now, the next apply of that manifest would reset it.
         let is_scaled = scaled
             .iter()
             .any(|it| it["kind"] == object["kind"] && it["name"] == tree::name(object));
@@ -89,7 +91,7 @@ pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String),
     Ok((Stream::of_changes(objects), reference))
 }
 
-/// A warning for each changed workload that something else keeps in shape.
+/// A warning for each changed workload that Helm, GitOps or a controller manages, and may revert.
 pub(super) fn owners(before: &[Value], after: &[Value]) -> Vec<String> {
     let warning = |object: &Value| {
         let (labels, annotations) =
@@ -116,13 +118,15 @@ pub(super) fn owners(before: &[Value], after: &[Value]) -> Vec<String> {
     changed.filter(|it| WORKLOADS.contains(&text(&it["kind"]))).filter_map(warning).collect()
 }
 
-/// `kubectl apply` removes only the fields that it finds here.
+/// The last-applied-configuration annotation. `kubectl apply` removes a field only if it is listed
+/// there.
 fn last_applied(object: &Value) -> Value {
     serde_json::from_str(text(&object["metadata"]["annotations"][tree::LAST_APPLIED]))
         .unwrap_or_default()
 }
 
-/// A list's items lack their kind.
+/// Lists one kind of object, and adds the `apiVersion` and `kind` that the API omits from a list's
+/// items.
 async fn all(
     cluster: &Inventory,
     (group, kind, resource): (&str, &str, &str),
@@ -139,7 +143,8 @@ async fn all(
     Ok(items.into_iter().filter_map(typed).collect())
 }
 
-/// Only the one Secret is read. If it cannot be told which, the injection itself will say why.
+/// The name of the certificate's Secret, so that no other Secret has to be read. `None` if it
+/// cannot be determined; the injection then reports why.
 fn secret_name(objects: &[Value], args: &Args, reference: &str) -> Option<String> {
     let mut stream = Stream::of_changes(objects.to_vec());
     let earlier =

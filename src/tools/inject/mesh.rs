@@ -1,4 +1,5 @@
-//! A service mesh lets the apiserver past only on the ports that a pod's annotations list.
+//! Exempts the proxy's port from a service mesh. The apiserver is outside the mesh, so it can reach
+//! only the ports that the pod's annotations exempt.
 
 use serde_json::{Value, json};
 
@@ -36,13 +37,14 @@ pub(super) fn undo(template: &mut Value, records: &Value) {
     }
 }
 
-/// Whether the mesh's own proxy is written into the pod, so that no annotation has a say.
+/// Whether the mesh's proxy is already in the pod's manifest, in which case the annotations have no
+/// effect.
 pub(super) fn is_built_in(pod: &Value) -> bool {
     let mut containers = ["containers", "initContainers"].iter().flat_map(|key| list(&pod[key]));
     containers.any(|it| ["linkerd-proxy", "istio-proxy"].contains(&text(&it["name"])))
 }
 
-/// In a list such as `443,8000-9000`.
+/// Whether `port` is in a list such as `443,8000-9000`.
 fn has(ports: &str, port: u16) -> bool {
     ports.split(',').any(|entry| {
         let (first, last) = entry.split_once('-').unwrap_or((entry, entry));

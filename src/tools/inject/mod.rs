@@ -31,17 +31,19 @@ use crate::cluster::Access;
 use crate::config::KEY;
 use crate::config::address::HostName;
 
-/// On each object that `inject` changed or added. It holds what `--remove` needs.
+/// The "mark": an annotation on each object that `inject` changed or added. Its value, the
+/// "record", is JSON that holds what `--remove` needs.
 const MARK: &str = "failopen/injected";
-/// The sidecar's container.
+/// The name of the sidecar's container.
 const NAME: &str = "failopen";
-/// The webhook's own port, once the proxy has taken its name.
+/// The new name of the webhook's own port, once the proxy has taken over its old name.
 const DIRECT_PORT: &str = "failopen-direct";
 
-/// On a standby's pods, with the name of their Service.
+/// The label on a standby's pods. Its value is the name of their Service.
 pub(crate) const STANDBY_LABEL: &str = "failopen/standby";
 
-/// The injection's mark keeps these, so that a later `--config` does not have to repeat them.
+/// The flags are saved in the workload's [`MARK`] annotation, so that a later run with `--config`
+/// does not have to repeat them.
 #[derive(clap::Args, Clone, Default, serde::Deserialize, serde::Serialize)]
 #[serde(default, rename_all = "camelCase")]
 #[command(about = None, long_about = None)]
@@ -138,7 +140,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    /// Those that were given.
+    /// The flags that were given, as they are saved in the annotation.
     fn choices(&self) -> Value {
         let all = json!(self).as_object().cloned().unwrap_or_default();
         all.into_iter().filter(|(_, value)| !value.is_null() && *value != false).collect()
@@ -148,7 +150,7 @@ impl Args {
         self.client_secret.as_deref().filter(|name| *name != "none")
     }
 
-    /// These, laid over an earlier run's [`Self::choices`].
+    /// These flags, with those that were not given taken from an earlier run's [`Self::choices`].
     fn over(&self, earlier: &Value) -> Self {
         let mut choices = earlier.clone();
         json_patch::merge(&mut choices, &self.choices());
@@ -176,7 +178,7 @@ pub(crate) fn transform(args: &Args, name: &str, bytes: &[u8]) -> Transformed {
     if let Some(marked) = stream.objects.iter().find(|object| tree::mark(object).is_some()) {
         return Err(format!("{name}: {} has been injected; give --kustomize the manifests as they are without the component", tree::title(marked)).into());
     }
-    // The rules in the folder are the user's.
+    // Keep the configuration that is already in the folder, since the user edits it there.
     let config = args.config.clone().or(Some(folder.join(KEY)).filter(|file| file.exists()));
     let before = stream.objects.clone();
     let mut summary = change(&mut stream, &Args { config, ..args.clone() })
@@ -201,7 +203,7 @@ fn change(stream: &mut Stream, args: &Args) -> Result<Vec<String>, Error> {
     }
 }
 
-/// Whether this is an injected ConfigMap whose configuration is no longer as it was written.
+/// Whether this ConfigMap was added by `inject` and its configuration has been edited since.
 pub(crate) fn is_edited(config_map: &Value) -> bool {
     tree::record(config_map)
         .is_some_and(|mark| mark.get("sha256").is_some_and(|it| *it != fingerprint(config_map)))

@@ -1,4 +1,6 @@
-//! A standby has the webhook's labels. This keeps it out of what else selects them.
+//! A standby's pods carry the webhook's labels, so other Services, PodDisruptionBudgets,
+//! PodMonitors and scheduling rules would select them too. This edits those objects to exclude the
+//! standby.
 
 use serde_json::{Value, json};
 
@@ -10,7 +12,7 @@ use super::tree::{
 use super::{STANDBY_LABEL, ports};
 use crate::config;
 
-/// Why the webhook behind `service` can have no standby, if it cannot.
+/// Fails, with the reason, if the webhook behind `service` cannot have a standby.
 pub(super) fn check(stream: &Stream, service: &Value, workload: &Value) -> Result<(), String> {
     let governs = |other: &Value| {
         other["kind"] == "Service"
@@ -38,8 +40,8 @@ pub(super) fn check(stream: &Stream, service: &Value, workload: &Value) -> Resul
     ))
 }
 
-/// `service` is the reference of the webhook's Service, and `name` its name. Returns a line for
-/// each change.
+/// Excludes the standby's pods from other objects that select the webhook's. `service` is the
+/// `namespace/name` of the webhook's Service, and `name` its name. Returns a line for each change.
 pub(super) fn make_room(
     stream: &mut Stream,
     target: &Target,
@@ -79,8 +81,8 @@ pub(super) fn make_room(
     Ok(summary)
 }
 
-/// Undoes the narrowing of `object`'s selectors for the standbys of the Services that `is_meant`.
-/// Says whether there was any.
+/// Removes the standby exclusions from `object`'s selectors, for each Service name that `is_meant`
+/// accepts. Returns whether anything changed.
 pub(super) fn restore(object: &mut Value, is_meant: impl Fn(&str) -> bool) -> bool {
     let mut changed = false;
     for pointer in selectors(object) {
@@ -97,7 +99,7 @@ pub(super) fn restore(object: &mut Value, is_meant: impl Fn(&str) -> bool) -> bo
     changed
 }
 
-/// Pointers to the selectors in `object` that count pods or scrape them.
+/// JSON Pointers to the selectors in `object` that count pods or scrape them.
 fn selectors(object: &Value) -> Vec<String> {
     let mut pointers = Vec::new();
     let mut each = |path: &str, selector: &str| {
@@ -121,7 +123,8 @@ fn selectors(object: &Value) -> Vec<String> {
     pointers
 }
 
-/// A port that a Service targets by number would lead to the standby, where nothing listens on it.
+/// Makes a Service target its other ports by name. A numeric `targetPort` would also send traffic
+/// to the standby's pods, where nothing listens on it.
 fn retarget(
     stream: &mut Stream,
     index: usize,

@@ -1,5 +1,5 @@
-//! Names ports, because a name resolves pod by pod: a Service that targets one leaves out the pods
-//! that lack it.
+//! Gives container ports names. A named `targetPort` is resolved for each pod, so the Service sends
+//! no traffic to pods that lack the name.
 
 use serde_json::{Value, json};
 

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::tree::list;
 
-/// `upstream.readiness` for this container; null if its probe says no more than that `port` is open.
-/// The error is a kind of probe that only the kubelet can run.
+/// The `upstream.readiness` for this container. Null if it has no readiness probe, or one that only
+/// checks that `port` is open. The error says why the probe cannot be copied.
 pub(super) fn readiness(container: &Value, port: u16) -> Result<Value, &'static str> {
     let probe = &container["readinessProbe"];
     let Some(kind) = ["httpGet", "tcpSocket"].into_iter().find(|kind| probe[kind].is_object())

@@ -8,7 +8,7 @@ use super::discover::account_name;
 use crate::config::Config;
 
 pub(super) enum Scope {
-    /// `None` is the pod's own.
+    /// `None` means the pod's own namespace.
     Namespace(Option<String>),
     Cluster,
 }
@@ -31,7 +31,8 @@ pub(super) fn grants(config: &Config) -> Vec<(Scope, Value)> {
             watch("admissionregistration.k8s.io", &named.resource(), Some(&named.name)),
         )
     });
-    // A standby finds its caBundles by Service, since some webhooks register themselves.
+    // A standby watches all webhook configurations and picks those that call its Service. Their
+    // names may not be known now, since some webhooks register themselves.
     let all_bundles =
         ["mutating", "validating"].into_iter().filter(|_| config.upstream.is_standby).map(|kind| {
             let resource = format!("{kind}webhookconfigurations");

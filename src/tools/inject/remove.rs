@@ -1,4 +1,5 @@
-//! Undoes an injection. It goes by names, so it also works on manifests read back from a cluster.
+//! Undoes an injection. It finds what to remove by name and not by position, so it also works on
+//! manifests read back from a cluster.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +20,8 @@ pub(super) fn is_marked(object: &Value, service: &str) -> bool {
     tree::record(object).is_some_and(|record| is_named(text(&record["service"]), service))
 }
 
-/// The mark on `object`, if it is from the injection for `service`, or from any.
+/// The parsed [`MARK`] annotation of `object`, if it belongs to the injection for `service`. With
+/// no `service`, any injection counts.
 fn record(object: &Value, service: Option<&str>) -> Result<Option<Value>, String> {
     let mark = tree::mark(object).filter(|_| service.is_none_or(|it| is_marked(object, it)));
     mark.map(serde_json::from_str).transpose().map_err(|_| {
@@ -73,7 +75,8 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
     Ok(summary)
 }
 
-/// The first of two applies: the proxies go, and drain, while all that leads to them stays.
+/// `--remove --prepare`, the first of two applies. It removes the proxies, which then drain, but
+/// keeps the Service ports and NetworkPolicies that route to them.
 pub(super) fn prepare(stream: &mut Stream, service: Option<&str>) -> Result<Vec<String>, Error> {
     let mut summary = Vec::new();
     for index in stream.of_kind(&WORKLOADS) {
@@ -133,7 +136,7 @@ fn restore_object(object: &mut Value, record: &Value) {
             }
         }
         _ => each_mut(object, "/spec/ingress").for_each(|rule| {
-            // Never the last entry: a rule without ports admits every port.
+            // Never remove the last entry: a rule without ports admits every port.
             if list(&rule["ports"]).iter().any(|entry| entry["port"] != record["port"]) {
                 remove_items(rule, "ports", |entry| {
                     entry["port"] == record["port"] && entry["endPort"].is_null()

@@ -16,8 +16,9 @@ use crate::tools::{Error, input};
 
 const OVERWRITTEN: &str = "# Edits here are LOST at the next helm upgrade or apply. Keep rules in a file, for inject --config.\n";
 
-/// The configuration and its text. It is checked against the pod. `own` is the user's, and its name.
-/// `trusted_by` are the webhook configurations that call the Service.
+/// Builds the proxy's configuration, checks it against the pod, and returns it with its text. `own`
+/// is the name and content of the user's file. `trusted_by` lists the webhook configurations that
+/// call the Service.
 pub(super) fn for_pod(
     pod: &Value,
     target: &Target,
@@ -26,7 +27,8 @@ pub(super) fn for_pod(
     args: &Args,
 ) -> Result<(Config, String), Error> {
     let webhook_port = target.port;
-    // Ports hide in arguments and probes as well as in `ports`.
+    // A port may appear only in an argument or a probe, so any number in the pod spec counts as
+    // taken.
     let pod_text = pod.to_string();
     let is_free = |port: &u16| {
         *port != webhook_port
@@ -43,7 +45,8 @@ pub(super) fn for_pod(
             generated["tls"]["secret"][field] = json!(key);
         }
     }
-    // A webhook that fills its own Secret may replace its CA too, and the caBundle follows later.
+    // A webhook that fills its own Secret may also replace its CA, before the caBundle is updated.
+    // `trustedBy` makes the proxy keep the old certificate until then.
     if certificate.is_read_through_api && !trusted_by.is_empty() {
         generated["tls"]["trustedBy"] = json!(trusted_by);
     }
@@ -116,7 +119,8 @@ pub(super) fn for_pod(
     Ok((config, text))
 }
 
-/// The user's file, with what it lacks filled in. Its text is kept wherever that can be done.
+/// Merges the user's file over the generated configuration, `complete`. The user's text and
+/// comments are kept where possible.
 fn given(name: &str, bytes: &[u8], mut complete: Value) -> Result<(Config, String), Error> {
     let source = Source::new(name, bytes)?;
     let only_value =
@@ -142,7 +146,7 @@ fn given(name: &str, bytes: &[u8], mut complete: Value) -> Result<(Config, Strin
         .map(|(key, value)| (key.clone(), value.clone()))
         .collect();
     lay_over(&mut complete, &own);
-    // Below its text, so that its comments and line numbers hold.
+    // Missing keys go after the user's text, which keeps its comments and line numbers.
     let appended =
         Source::of_text(name, format!("{}\n{}", source.text.trim_end(), to_yaml(&lacking)?));
     let kept = [source, appended]
@@ -152,7 +156,7 @@ fn given(name: &str, bytes: &[u8], mut complete: Value) -> Result<(Config, Strin
     Ok((Config::parse(name, text.as_bytes())?.0, text))
 }
 
-/// Writes `probe` into the `upstream:` of a text that has one.
+/// Inserts `probe` as `readiness` under the text's `upstream:` key, if it has that key.
 fn with_readiness(mut source: Source, probe: &Value) -> Source {
     static UPSTREAM: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?m)^upstream: *(?<flow>\{)|^upstream:.*\n(?: *(?:#.*)?\r?\n)*(?<indent> +)")
@@ -166,7 +170,7 @@ fn with_readiness(mut source: Source, probe: &Value) -> Source {
     source
 }
 
-/// A deep merge in which, unlike in a merge patch, a blank removes nothing.
+/// Merges `own` into `base`. Unlike in a JSON merge patch, a null removes nothing.
 fn lay_over(base: &mut Value, own: &Value) {
     match (base, own) {
         (Value::Object(base), Value::Object(own)) => {

@@ -25,7 +25,7 @@ pub(super) struct Proxy<'a> {
     pub(super) service: &'a str,
     pub(super) config_map: &'a str,
     pub(super) certificate: &'a Certificate,
-    /// Some quota may refuse a container without one.
+    /// A ResourceQuota may reject a container that has no CPU limit.
     pub(super) needs_cpu_limit: bool,
 }
 
@@ -45,7 +45,8 @@ fn amount(quantity: &Value) -> Option<f64> {
         .map_or_else(|| Some(1000.0 * whole()?), |thousandths| thousandths.parse().ok())
 }
 
-/// Whether the pod's authors have had to give every container a CPU limit, or a quota asks for it.
+/// Whether a CPU limit seems to be required: every container in the pod has one, or a ResourceQuota
+/// covers `limits.cpu`.
 pub(super) fn needs_cpu_limit(pod: &Value, objects: &[Value]) -> bool {
     list(&pod["containers"]).iter().all(|it| !it["resources"]["limits"]["cpu"].is_null())
         || objects
@@ -53,13 +54,14 @@ pub(super) fn needs_cpu_limit(pod: &Value, objects: &[Value]) -> bool {
             .any(|it| it["kind"] == "ResourceQuota" && !it["spec"]["hard"]["limits.cpu"].is_null())
 }
 
-/// The drain, and then 10 s for the webhook's own shutdown.
+/// In seconds: `shutdown.timeout` for the drain, plus 10 for the webhook's own shutdown.
 pub(super) fn grace_period(config: &Config) -> u64 {
     config.shutdown.timeout.0.as_secs() + 10
 }
 
 impl Proxy<'_> {
-    /// It has no startup probe: one that waited for a certificate would hold up a webhook that makes its own.
+    /// The proxy's container. It has no startup probe: a probe that waited for the certificate
+    /// would block the start of a webhook that generates that certificate.
     pub(super) fn container(&self, config: &Config, native: bool, pod: &Value) -> Value {
         let admin = config.admin.port;
         let mut mounts = vec![
@@ -74,7 +76,8 @@ impl Proxy<'_> {
                 |_| json!({"name": CLIENT_VOLUME, "mountPath": CLIENT_FOLDER, "readOnly": true}),
             ),
         );
-        // An image that does not know a variable ignores it, which it would not do with a flag.
+        // These are environment variables because an older image ignores an unknown variable, but
+        // fails on an unknown flag.
         let field =
             |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
         let server_name =
@@ -120,11 +123,13 @@ impl Proxy<'_> {
                 container["resources"]["limits"][key] = request;
             }
         }
-        // Otherwise the image's user stands. OpenShift refuses a pod that fixes one.
+        // Set a user only if the pod would run as root, since OpenShift rejects a fixed UID.
+        // Otherwise the pod's or the image's user applies.
         if pod["securityContext"]["runAsUser"] == 0 {
             container["securityContext"]["runAsUser"] = json!(65532);
         }
-        // An ordinary container gets its SIGTERM at once. A native sidecar's comes only after the webhook has gone.
+        // A native sidecar gets SIGTERM only after the webhook has exited, so a preStop hook must
+        // start its drain. An ordinary container gets SIGTERM at once.
         if native {
             container["restartPolicy"] = json!("Always");
             let drain = json!([
@@ -148,7 +153,7 @@ impl Proxy<'_> {
             .into_iter()
             .map(|file| json!({"key": key(file), "path": file}))
             .collect();
-        // Optional, since the webhook may be the one that fills it.
+        // The volume is optional, since the webhook may create or fill the Secret after it starts.
         let pair = json!({"name": TLS_VOLUME, "secret": {"secretName": certificate.secret, "optional": true, "items": items}});
         let mut volumes = vec![json!({"name": CONFIG_VOLUME, "configMap": {"name": config_map}})];
         volumes.extend((!items.is_empty()).then_some(pair));
@@ -159,7 +164,8 @@ impl Proxy<'_> {
         volumes
     }
 
-    /// `theirs` are the pod's own. A pod that lists any no longer gets those of its `account`.
+    /// The `imagePullSecrets` to add to the pod, which already lists `theirs`. A pod that lists any
+    /// no longer inherits those of its ServiceAccount, so those are added too.
     pub(super) fn missing_pull_secrets(
         &self,
         theirs: &Value,
@@ -179,7 +185,9 @@ impl Proxy<'_> {
     }
 }
 
-/// The leaf pair, and `ca.crt` if the configuration names it. Never all: the Secret may hold the CA's key.
+/// The files to mount from the Secret: the pair unless it is watched, and any that the
+/// configuration names, such as `ca.crt`. Never the whole Secret, which may hold the CA's private
+/// key.
 fn mounted_files(config: &Config) -> Vec<&'static str> {
     let is_named =
         |file: &str| config.other_files().any(|(_, path)| path == Path::new(TLS_FOLDER).join(file));

@@ -17,17 +17,17 @@ use crate::tools::Error;
 pub(super) struct Standby<'a> {
     pub(super) replicas: u8,
     pub(super) service: &'a Value,
-    /// The webhook's, before the injection.
+    /// The webhook's workload, before the injection.
     pub(super) workload: &'a Value,
-    /// The name that the Service targets.
+    /// The port name that the Service targets.
     pub(super) port_name: &'a str,
     pub(super) proxy: &'a sidecar::Proxy<'a>,
-    /// As the standby reads it.
+    /// The configuration as it applies with `serve --standby`.
     pub(super) config: Config,
 }
 
 impl Standby<'_> {
-    /// In the order in which to apply them. `namespace` is for RBAC, which must name one.
+    /// The standby's objects, in the order in which to apply them. `namespace` is needed for RBAC.
     pub(super) fn objects(
         &self,
         stream: &Stream,
@@ -143,7 +143,8 @@ impl Standby<'_> {
         pod
     }
 
-    /// A policy isolates the pods that it selects, so these select only pods that already are.
+    /// Policies that let the standby reach the webhook and the API. A policy isolates every pod
+    /// that it selects, so these select only pods that an existing policy already isolates.
     fn network_policies(&self, stream: &Stream) -> Vec<Value> {
         let existing = discover::network_policies(stream, self.workload);
         let isolating = |direction: &str, by_default: fn(&Value) -> bool| {
@@ -168,7 +169,7 @@ impl Standby<'_> {
         });
         let egress = isolating("Egress", |spec| !list(&spec["egress"]).is_empty()).map(|_| {
             let webhooks = json!({"podSelector": {"matchLabels": self.service["spec"]["selector"]}});
-            // No selector can name the apiserver, so it goes by its usual ports.
+            // No selector can match the apiserver, so its usual ports are allowed instead.
             let rules = json!([{"to": [webhooks], "ports": [port(webhook_port)]}, {"ports": [port(443), port(6443)]}]);
             policy("-egress", json!({"podSelector": self.selector(), "policyTypes": ["Egress"], "egress": rules}))
         });

@@ -1,4 +1,5 @@
-//! A stream of manifests, in which a document that nobody changes keeps its bytes.
+//! Reads and writes a stream of manifests (multi-document YAML). Unchanged documents are written
+//! back byte for byte.
 
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
@@ -17,7 +18,7 @@ pub(super) struct Stream {
 }
 
 struct Document {
-    /// With the `---` that starts it, if any.
+    /// The original text, including its leading `---`, if any.
     text: String,
     value: Value,
     objects: std::ops::Range<usize>,
@@ -39,7 +40,8 @@ impl Stream {
         let (mut documents, mut objects) = (Vec::new(), Vec::new());
         for (lines_before, text) in texts {
             let value = read(&text).map_err(|error| {
-                // Read again in place, for the line's number. Without the snippet: it may be a Secret's.
+                // Parse again, padded with blank lines, so that the error has the line number in
+                // the whole file. Leave out the source snippet, which may be part of a Secret.
                 let placed = Source::of_text(
                     name,
                     "\n".repeat(lines_before) + text.trim_start_matches('\u{feff}'),
@@ -74,7 +76,7 @@ impl Stream {
         Ok(Self { documents, read: objects.len(), objects, newline })
     }
 
-    /// A stream that leaves out the objects that nobody changes.
+    /// A stream that renders only the objects that were changed or added.
     pub(super) fn of_changes(objects: Vec<Value>) -> Self {
         let document = |(index, value): (usize, &Value)| Document {
             text: String::new(),
@@ -122,7 +124,7 @@ impl Stream {
         Ok(out)
     }
 
-    /// Writes `value` under the marker and comments that `text` starts with.
+    /// Writes `value` as YAML, after the `---` and the comments that `text` starts with.
     fn append(&self, out: &mut String, text: &str, value: &Value) -> Result<(), Error> {
         if !out.is_empty() && !out.ends_with('\n') {
             *out += self.newline;
@@ -151,7 +153,8 @@ fn items(value: &Value) -> Option<&Vec<Value>> {
         .filter(|_| value["kind"].as_str().is_some_and(|kind| kind.ends_with("List")))
 }
 
-/// As kubectl reads it: YAML 1.1's booleans and octals, and the last of duplicate keys.
+/// Parses YAML as kubectl does: with YAML 1.1's booleans and octals, and the last duplicate key
+/// wins.
 fn read(text: &str) -> Result<Value, serde_saphyr::Error> {
     let options = serde_saphyr::options! {
         duplicate_keys: DuplicateKeyPolicy::LastWins,

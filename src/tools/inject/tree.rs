@@ -34,7 +34,7 @@ pub(super) fn title(object: &Value) -> String {
     format!("{}/{}", text(&object["kind"]), name(object))
 }
 
-/// Helm leaves the namespace out, so an absent one may be any.
+/// An empty namespace matches any, since Helm's output often omits it.
 pub(super) fn same_namespace(a: &str, b: &str) -> bool {
     a == b || a.is_empty() || b.is_empty()
 }
@@ -47,7 +47,7 @@ pub(super) fn pod_labels(workload: &Value) -> Labels {
     Labels::deserialize(&workload["spec"]["template"]["metadata"]["labels"]).unwrap_or_default()
 }
 
-/// Whether `service` takes this workload's pods.
+/// Whether `service` selects this workload's pods.
 pub(super) fn selects(service: &Value, workload: &Value) -> bool {
     let selector = Labels::deserialize(&service["spec"]["selector"]).unwrap_or_default();
     let labels = pod_labels(workload);
@@ -56,7 +56,7 @@ pub(super) fn selects(service: &Value, workload: &Value) -> bool {
         && selector.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 
-/// The name or number at which a Service's port arrives in a pod.
+/// A Service port's `targetPort`, which defaults to its `port`.
 pub(super) fn target_port(port: &Value) -> &Value {
     Some(&port["targetPort"]).filter(|target| !target.is_null()).unwrap_or(&port["port"])
 }
@@ -112,7 +112,8 @@ pub(super) fn remove_items(parent: &mut Value, key: &str, unwanted: impl Fn(&Val
     }
 }
 
-/// Takes out what the apiserver has set. Applied again, `resourceVersion` fails every later apply.
+/// Removes the fields that the apiserver sets. Once `resourceVersion` has been applied, every later
+/// apply fails with a conflict.
 pub(super) fn drop_server_fields(object: &mut Value) {
     if object["metadata"]["resourceVersion"].is_null() {
         return;
@@ -142,13 +143,14 @@ pub(super) fn is_same(a: &Value, b: &Value) -> bool {
     (&a["kind"], name(a), namespace(a)) == (&b["kind"], name(b), namespace(b))
 }
 
-/// Notes on `object` what `--remove` must know. `service` ties the objects of one injection together.
+/// Writes the [`MARK`] annotation, with the `record` that `--remove` needs. `service` identifies
+/// the injection that the object belongs to.
 pub(super) fn set_mark(object: &mut Value, service: &str, mut record: Value) {
     *slot(&mut record, &["service"]) = json!(service);
     *slot(object, &["metadata", "annotations", MARK]) = json!(record.to_string());
 }
 
-/// Adds to a list in the mark, which need not exist yet.
+/// Appends to the list `key` in the [`MARK`] annotation, creating either if needed.
 pub(super) fn extend_mark(object: &mut Value, service: &str, key: &str, items: Vec<Value>) {
     let mut record = record(object).unwrap_or_default();
     items.into_iter().for_each(|item| push(&mut record, key, item));

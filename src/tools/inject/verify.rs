@@ -1,4 +1,4 @@
-//! Refuses an injection that the stream shows cannot work.
+//! Refuses an injection if the manifests show that it cannot work.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -83,7 +83,8 @@ pub(super) fn pair(
     Ok(())
 }
 
-/// The proxy ends the apiserver's connection, so it needs a certificate of its own to go on.
+/// Fails if the webhook seems to require a client certificate and the proxy has none. The proxy
+/// terminates the apiserver's TLS connection, so it cannot pass on the apiserver's certificate.
 pub(super) fn client_certificate(
     stream: &Stream,
     target: &Target,
@@ -111,7 +112,8 @@ pub(super) fn client_certificate(
     }
 }
 
-/// Returns warnings.
+/// Checks the rules against each webhook that calls `service`, and returns warnings. A patch on a
+/// validating webhook is an error.
 pub(super) fn rules(
     stream: &Stream,
     service: &Value,

@@ -18,21 +18,22 @@ use crate::config::Config;
 use crate::config::document::Source;
 use crate::text::{self, counted};
 
-/// Less than this says little about a tail or a peak.
+/// With less traffic than this, the tail latency and the peak rate are unreliable.
 const FEWEST_SECONDS: u64 = 300;
 const FEWEST_VERDICTS: u64 = 100;
 
-/// All that a suggestion is made from.
+/// The observed traffic and current settings from which a suggestion is made.
 struct Seen {
     /// `NAMESPACE/NAME`.
     service: String,
     proxies: usize,
-    /// The longest that any has been running.
+    /// The longest uptime of any proxy.
     seconds: u64,
-    /// Every proxy's, so a kind may come more than once.
+    /// The flows of all proxies, so one kind of review may appear more than once.
     flows: Vec<Flow>,
+    /// Reviews missing from `flows` because a proxy's traffic profile was full.
     omitted: u64,
-    /// The least `timeoutSeconds` on each path that the apiserver calls.
+    /// The smallest `timeoutSeconds` for each path that the apiserver calls.
     paths: BTreeMap<String, Duration>,
     /// Some webhook has `failurePolicy: Ignore`.
     ignores: bool,
@@ -40,7 +41,7 @@ struct Seen {
     text: String,
 }
 
-/// The configuration, and warnings about what it rests on.
+/// Returns the suggested configuration, and warnings about it and the data behind it.
 pub(crate) async fn for_webhook(
     cluster: &Inventory,
     name: &str,
@@ -134,7 +135,7 @@ impl Seen {
         self.group(|kind| wanted(kind).then_some(())).pop().unwrap_or_default().1
     }
 
-    /// The flows that have a `key`, summed by it, busiest first.
+    /// Sums the flows by `key`, busiest first. Flows whose key is `None` are skipped.
     fn group<'a, K: Ord>(&'a self, key: impl Fn(&'a Kind<String>) -> Option<K>) -> Vec<(K, Tally)> {
         let mut groups = BTreeMap::<K, Tally>::new();
         for (key, flow) in self.flows.iter().filter_map(|flow| Some((key(&flow.kind)?, flow))) {
@@ -146,7 +147,8 @@ impl Seen {
     }
 }
 
-/// The lines hold text from requests, which must not get out of its comment.
+/// Formats `lines` as YAML comments. They hold text from requests, so anything that could end a
+/// comment is escaped.
 fn comment(indent: &str, lines: &[String]) -> Vec<String> {
     let line = |line: &String| {
         let line = text::inert(line).replace(['\u{feff}', '\u{fffe}', '\u{ffff}'], "?");

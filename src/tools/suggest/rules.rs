@@ -20,10 +20,11 @@ const TAIL_FACTOR: u64 = 3;
 const PEAK_FACTOR: u64 = 5;
 const MOST_OPTIONS: usize = 3;
 
-/// The shortest and the longest timeout, in milliseconds. A leader waits 5 s for its lease, and may
-/// have two hung webhooks on its way.
+/// The minimum and maximum timeout, in milliseconds. A leader waits 5 s to renew its lease, and the
+/// renewal may pass through two hung webhooks.
 const CONTROL_PLANE: [u64; 2] = [1000, 2000];
-/// The longest is what the default `timeoutSeconds` leaves, since a rule that allows is warned of past it.
+/// The maximum is the time usable under the default `timeoutSeconds`, since an allowing rule with a
+/// longer timeout gets a warning.
 const TENANTS: [u64; 2] = [2000, 9000];
 const OTHERS: [u64; 2] = [2000, 30_000];
 
@@ -66,7 +67,8 @@ fn is_heartbeat(kind: &Kind<String>) -> bool {
     matches!(kind.resource.as_str(), "leases" | "nodes")
 }
 
-/// A rule for each of the busiest resources that the preset leaves closed.
+/// Optional allow rules, one for each of the busiest resources that the control-plane preset does
+/// not match.
 fn options(seen: &Seen) -> Vec<Vec<String>> {
     let is_option = |kind: &Kind<String>| {
         !kind.meets_preset
@@ -77,7 +79,7 @@ fn options(seen: &Seen) -> Vec<Vec<String>> {
             && kind.group.parse::<ApiGroup>().is_ok()
             && is_object_name(&kind.resource)
             && kind.resource.parse::<ResourcePattern>().is_ok()
-            // These grant rights, or hold them.
+            // Never suggest opening these: they grant permissions or hold credentials.
             && !matches!(kind.resource.as_str(), "namespaces" | "secrets" | "serviceaccounts")
             && kind.group != "rbac.authorization.k8s.io"
     };
@@ -112,7 +114,8 @@ fn budget(peak: u64, least: u64) -> String {
     format!("budget: {{allows: {allows}, per: 1m}}")
 }
 
-/// The paths that get each timeout. That is one for all, unless a path's `timeoutSeconds` is too short for it.
+/// Groups the paths by their suggested timeout. All share one timeout, except paths whose
+/// `timeoutSeconds` is too short for it.
 fn timeouts<'a>(
     seen: &'a Seen,
     wanted: impl Fn(&Kind<String>) -> bool,
@@ -141,7 +144,8 @@ fn timeouts<'a>(
     if timeouts.is_empty() { [(common, Vec::new())].into() } else { timeouts }
 }
 
-/// A rule for each timeout. The one with the longest takes every path that is left.
+/// One rule for each timeout. The last has the longest timeout and no `paths`, so it matches every
+/// remaining path.
 fn rules(
     name: &str,
     keys: &[String],

@@ -1,4 +1,5 @@
-//! What was seen, and what the present rules would make of it.
+//! The comment at the top of a suggestion: the observed traffic, and what the current rules would
+//! do with it if the webhook hung.
 
 use std::time::Duration;
 

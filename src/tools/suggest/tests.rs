@@ -10,7 +10,8 @@ use crate::policy::{Action, Rule};
 const PRESENT: &str = "version: 1\nupstream: {url: 'https://127.0.0.1:8443', maxInFlight: 9}\n\
     rules: [{name: old, timeout: 1s, fallback: {action: allow, budget: {allows: 5}}}]";
 
-/// Each write is a count, its milliseconds, a user, a resource and a namespace. All are on `/slow`.
+/// Each entry of `writes` is (count, latency in ms, user, resource, namespace). All go to the path
+/// `/slow`.
 fn suggested(
     paths: &[(&str, u64)],
     writes: &[(usize, u64, &str, &str, &str)],
