@@ -18,7 +18,7 @@ use super::review::Version;
 use super::{Review, Verdict, json, protobuf};
 use crate::text;
 
-/// The most that is inflated, or parsed as YAML, to judge one answer.
+/// The most bytes that are decompressed, or parsed as YAML, to judge one answer.
 const DECODE_LIMIT: usize = 8 << 20;
 
 /// An answer that the apiserver will act on, or may.
@@ -31,7 +31,8 @@ pub(crate) enum Answer {
     TooLarge,
 }
 
-/// What makes an answer a call failure. None quotes the body, which may repeat the object.
+/// Why the apiserver would treat an answer as a failed call. The messages never quote the body,
+/// which may repeat the object.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Defect {
     #[error("its HTTP status is not 200 to 206")]
@@ -95,7 +96,7 @@ pub(super) fn pattern(source: &str) -> Regex {
     Regex::new(&format!("(?i-u){source}")).expect("a constant pattern")
 }
 
-/// The body without its gzip encoding, and whether that is all of it.
+/// The decompressed body, and whether decompression was complete.
 pub(super) fn inflate<'a>(headers: &HeaderMap, body: &'a [u8]) -> (Cow<'a, [u8]>, bool) {
     if !headers.get(CONTENT_ENCODING).is_some_and(|e| e.as_bytes().eq_ignore_ascii_case(b"gzip")) {
         return (body.into(), true);
@@ -103,7 +104,7 @@ pub(super) fn inflate<'a>(headers: &HeaderMap, body: &'a [u8]) -> (Cow<'a, [u8]>
     let mut plain = Vec::new();
     let read = MultiGzDecoder::new(body).take(DECODE_LIMIT as u64 + 1).read_to_end(&mut plain);
     let intact = read.is_ok() && plain.len() <= DECODE_LIMIT;
-    // A body that is only labelled gzip can still be searched for a denial.
+    // A body that is labelled gzip but is not compressed must still be searched for a denial.
     (if plain.is_empty() { body.into() } else { plain.into() }, intact)
 }
 
@@ -133,8 +134,9 @@ pub(super) fn decode(body: &[u8], version: Version) -> Option<Fields> {
     Fields::from_json(documents.first()?.to_string().as_bytes())
 }
 
-/// The checks of `webhook/request/admissionreview.go` and `webhook/mutating/dispatcher.go`.
-/// Nothing on the wire marks a webhook as validating, so a patch gets the mutating ones.
+/// The checks of `webhook/request/admissionreview.go` and `webhook/mutating/dispatcher.go`. The
+/// request does not show whether the webhook is validating or mutating, so any patch is checked as
+/// a mutating webhook's would be.
 pub(super) fn verify(fields: Fields, review: &Review) -> Result<Verdict, Defect> {
     let v1 = review.version == Version::V1;
     if fields.mistyped {

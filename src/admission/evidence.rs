@@ -14,7 +14,8 @@ use super::answer::{decode, inflate, is_json, pattern, verify};
 use super::{Review, Verdict};
 use crate::text;
 
-/// Either "it holds no denial", which only this file can say, or a [`Doubt`].
+/// What is known about a failed call: either it holds no denial, or there is a [`Doubt`]. The field
+/// is private so that only this file can construct the first case.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Evidence(Option<Doubt>);
 
@@ -49,7 +50,7 @@ pub(crate) enum Doubt {
 
 /// All that came from the webhook in one attempt.
 pub(crate) struct Received<'a> {
-    /// The bytes before HTTP was parsed, or the first of them.
+    /// The raw bytes from the connection, truncated unless `wire_is_whole`.
     pub(crate) wire: &'a [u8],
     pub(crate) wire_is_whole: bool,
     pub(crate) head: Option<(StatusCode, &'a HeaderMap)>,
@@ -73,15 +74,16 @@ macro_rules! patterns {
 }
 
 patterns! {
-    /// In JSON, YAML or a quoted copy of either, even if it breaks off.
+    /// `allowed: false` in JSON or YAML, even if it is inside a quoted string or truncated.
     SAYS_DENIED = r#"allowed[\\"']*\s*:\s*[\\"']*((false|no|n|off|0|deny|denied)\b|f(a(ls?)?)?\z)"#;
     SAYS_ALLOWED = r#""allowed"\s*:\s*true"#;
     HAS_STATUS = r#""status"\s*:"#;
-    /// Any 4xx but 404 and 429, which are what a webhook says of itself: no route yet, or too busy.
+    /// Any 4xx except 404 and 429. Those two describe the webhook (no route yet, or too busy)
+    /// rather than the request.
     BLAMES_REQUEST = r"\A(\s*HTTP/\S+ +)?4(0[^4]|2[^9]|[^02]\d)";
     /// A `response` with no `allowed` in it is a denial too.
     HAS_RESPONSE = r#"(["']|(\A|[\r\n{,])\s*)response["']?\s*:"#;
-    /// Its words, or a status code with more lines after it.
+    /// HTTP keywords, or a status code with more lines after it.
     LOOKS_LIKE_HTTP = r"HTTP/|content-(length|type)|transfer-encoding|(?s)\A[^{]*\d{3}.*\n.";
     HEADER_LINE = r"\A([ \t]|[-!#$%&'*+.^`|~\w]+[ \t]*:)";
     CHUNK_LINE = r"(\A|\r\n)[0-9a-f]+[ \t]*(;[^\r\n]*)?\r\n";
@@ -99,7 +101,7 @@ impl Evidence {
         self.0
     }
 
-    /// Of two attempts at one review. A doubt about either stays.
+    /// Combines two attempts at one review. A doubt about either is kept, and `Denial` comes first.
     pub(crate) fn and(self, other: Self) -> Self {
         if other.0 == Some(Doubt::Denial) { other } else { Self(self.0.or(other.0)) }
     }
@@ -124,8 +126,8 @@ fn doubt_if(holds: bool, doubt: Doubt) -> Result<(), Doubt> {
 }
 
 impl Received<'_> {
-    /// Whether this could be the start of a verdict that was framed too short, so that it is worth
-    /// waiting a moment for more.
+    /// Whether this could be the start of a verdict whose framing ended too early, such as by a
+    /// short `Content-Length`. If so, the rest is worth a brief wait.
     pub(crate) fn may_continue(&self) -> bool {
         match self.head {
             None => self.ending == Ending::Misframed,
@@ -139,11 +141,11 @@ impl Received<'_> {
     }
 
     fn inspect(&self, review: &Review) -> Result<(), Doubt> {
-        // A chunk may end in the middle of a word.
+        // Strip the chunk-size lines, since a chunk boundary can split a keyword.
         let wire = CHUNK_LINE.replace_all(self.wire, &b""[..]);
         doubt_if(SAYS_DENIED.is_match(&wire), Doubt::Denial)?;
         let Some((status, headers)) = self.head else {
-            // Go is more lenient with a head, and might have found a denial behind it.
+            // Go parses response headers more leniently, and might have found a denial after them.
             let has_response = HAS_RESPONSE.is_match(&wire);
             doubt_if(has_response && (is_json(&wire) || HAS_STATUS.is_match(&wire)), Doubt::Head)?;
             doubt_if(BLAMES_REQUEST.is_match(self.wire), Doubt::RequestBlamed)?;
@@ -179,13 +181,14 @@ fn inspect_body(body: &[u8], is_success: bool, review: &Review) -> Result<(), Do
     doubt_if(SAYS_DENIED.is_match(text), Doubt::Denial)?;
     let has_chunk_lines = CHUNK_LINE.find(body).is_some_and(|line| line.end() < body.len());
     doubt_if(has_chunk_lines, Doubt::Framing)?;
-    // Almost any text is YAML, so that it decodes says little unless a response comes of it.
+    // Almost any text parses as YAML, so a YAML result counts only if it has a response.
     let fields = decode(body, review.version)
         .filter(|f| is_json(text) || f.response.is_some() || f.explicit_denial);
     if let Some(fields) = fields {
         let verdict = fields.response.as_ref().map(|response| &response.verdict);
-        // An absent `allowed` is false. Such an answer is cleared only if it gives no reason and is
-        // plainly no verdict: JSON with no kind at all, or with a field of the wrong type.
+        // An absent `allowed` means false. Such an answer is ruled out as a denial only if it gives
+        // no reason and is clearly not a verdict: JSON with no kind at all, or with a mistyped
+        // field.
         let is_stub = is_json(text)
             && !HAS_STATUS.is_match(text)
             && (fields.mistyped || (fields.kind.is_empty() && fields.api_version.is_empty()));
@@ -207,7 +210,8 @@ fn inspect_body(body: &[u8], is_success: bool, review: &Review) -> Result<(), Do
     doubt_if(may_deny, Doubt::Denial)
 }
 
-/// Whether a whole line of the head is no header. hyper is told to skip those, as Go does.
+/// Whether the response head has a complete line that is not a valid header. hyper is configured to
+/// skip such lines, as Go does.
 fn has_stray_head_line(wire: &[u8]) -> bool {
     let lines = wire.trim_ascii_start().split_inclusive(|byte| *byte == b'\n').skip(1);
     let mut head =
@@ -219,7 +223,8 @@ fn parse_json(text: &[u8]) -> serde_json::Result<IgnoredAny> {
     serde_json::from_slice(text)
 }
 
-/// Anything but text. A character that breaks off at the end is still text.
+/// Whether `bytes` is not text. A UTF-8 character that is truncated at the end still counts as
+/// text.
 fn is_binary(bytes: &[u8]) -> bool {
     str::from_utf8(bytes).is_err_and(|error| error.error_len().is_some())
         || bytes.iter().any(|byte| *byte < b' ' && !byte.is_ascii_whitespace())

@@ -21,7 +21,7 @@ pub(super) struct Fields {
     pub(super) response: Option<Response>,
     /// A field had a type that Go refuses.
     pub(super) mistyped: bool,
-    /// Some `allowed` was `false`, whatever became of it.
+    /// The answer had `allowed: false` somewhere, even if a later duplicate key overwrote it.
     pub(super) explicit_denial: bool,
 }
 

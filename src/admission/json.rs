@@ -20,7 +20,7 @@ pub(super) struct Reader<'a> {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Place {
     pub(super) offset: usize,
-    /// A bracket has just opened, so no comma is due.
+    /// A bracket has just opened, so the next item has no comma before it.
     is_first: bool,
 }
 
@@ -84,7 +84,7 @@ impl<'a> Reader<'a> {
         Some(false)
     }
 
-    /// Hands each member of an object to `read`, which must take the member's value.
+    /// Calls `read` for each member of an object. `read` must consume the member's value.
     pub(super) fn object(
         &mut self,
         mut read: impl FnMut(&mut Self, Key<'a>) -> Option<()>,
@@ -151,7 +151,7 @@ pub(super) fn elements<'a>(
     reader.end()
 }
 
-/// The string that `text` spells. As in Go, a lone surrogate is replaced and not refused.
+/// Decodes a JSON string. As in Go, a lone surrogate is replaced rather than refused.
 pub(super) fn string(text: &[u8]) -> Option<Cow<'_, str>> {
     Some(match Reader::new(text).string()? {
         Cow::Borrowed(bytes) => String::from_utf8_lossy(bytes),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::json::{self, Reader};
 use super::review::{ENVELOPE_KEYS, Rest};
 
-/// What only a read of the whole review tells. Every piece is a part of the review's own text.
+/// The fields that need a pass over the whole review. Each `Bytes` is a slice of its body.
 pub(crate) struct Objects {
     pub(crate) dry_run: bool,
     pub(crate) new: Option<Object>,
@@ -31,7 +31,7 @@ pub(crate) struct Metadata {
 }
 
 impl Objects {
-    /// `None` if the text is no JSON, or says anything twice.
+    /// `None` if the text is not valid JSON, or repeats a key that the proxy reads.
     pub(super) fn read(body: &Bytes, rest: Rest) -> Option<Self> {
         str::from_utf8(body).ok()?;
         let json = &mut Reader::resume(body, rest.place);
@@ -61,7 +61,7 @@ impl Objects {
     }
 }
 
-/// The labels of `object` or `oldObject`, read no further than they are. `Some(None)` if there is
+/// The labels of `object` or `oldObject`. Reading stops right after them. `Some(None)` if there is
 /// no such object, or it has no metadata.
 pub(super) fn labels<'a>(body: &'a [u8], rest: Rest, object: &str) -> Option<Option<&'a [u8]>> {
     let mut json = Reader::resume(body, rest.place);
@@ -114,7 +114,7 @@ impl Metadata {
     }
 }
 
-/// Which of two values the webhook would go by is not known, so a second one is refused.
+/// Sets `field`, and fails on a duplicate key: we cannot know which value the webhook would use.
 pub(super) fn once<T>(field: &mut Option<T>, value: T) -> Option<()> {
     field.replace(value).is_none().then_some(())
 }

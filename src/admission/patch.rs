@@ -8,10 +8,10 @@ use serde::{Serialize, Serializer};
 use super::json;
 use super::tree::{Allowance, Content, DEEPEST, Node, TooComplex};
 
-/// Each `copy` can double the object. The apiserver bounds them at about this too.
+/// Each `copy` can double the object, so the total is capped. The apiserver has a similar cap.
 const MOST_COPIED_BYTES: usize = 3 << 20;
 
-/// About what a new member or element takes.
+/// Approximate memory used by a new member or element.
 const ADDED_BYTES: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
@@ -19,7 +19,7 @@ pub(crate) enum PatchError {
     /// The apiserver fails the request, even under `failurePolicy: Ignore`.
     #[error("the patch does not apply")]
     DoesNotApply,
-    /// It is past a limit of ours, so what the apiserver will make of it is not known.
+    /// The patch exceeds one of the proxy's limits, so whether it would apply is unknown.
     #[error("the patch cannot be tried")]
     Untriable,
 }
@@ -95,8 +95,8 @@ pub(crate) fn attempt(patch: &[u8], object: &[u8]) -> Result<(), PatchError> {
     apply(patch, Allowance::new(patch.len() + object.len()).node(object)).map(drop)
 }
 
-/// Where the JSON text `object` comes out otherwise after the patch `new` than after `old`. Either
-/// may be empty.
+/// The JSON pointers at which `object` patched with `new` differs from `object` patched with `old`.
+/// Either patch may be empty.
 pub(crate) fn changes(object: &[u8], old: &[u8], new: &[u8]) -> Result<Vec<String>, PatchError> {
     let allowance = Allowance::new(2 * object.len() + old.len() + new.len());
     let [old, new] = [old, new].map(|patch| {
@@ -249,13 +249,14 @@ fn pointer<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error>
     serializer.serialize_str(&spell(path))
 }
 
-/// Only a value that goes further down can make the tree deeper.
+/// Fails if moving or copying `value` would nest the tree too deeply. That can only happen when
+/// `to` is deeper than `from`.
 fn shallow<'a>(value: Node<'a>, from: &Path, to: &Path) -> Result<Node<'a>, PatchError> {
     let fits = to.len() <= from.len() || to.len() + value.depth() <= DEEPEST;
     if fits { Ok(value) } else { Err(Untriable) }
 }
 
-/// One of `length` places. A negative index counts from the end.
+/// Parses an array index below `length`. A negative index counts from the end.
 fn index(token: &str, length: usize) -> Option<usize> {
     match token.parse::<isize>().ok()? {
         negative @ ..0 => length.checked_add_signed(negative),
@@ -263,7 +264,7 @@ fn index(token: &str, length: usize) -> Option<usize> {
     }
 }
 
-/// What holds the end of `path`, and its key or index there.
+/// The container of the value at `path`, and the value's key or index in it.
 fn parent<'t, 'a, 'p>(
     object: &'t mut Node<'a>,
     path: &'p [String],
@@ -296,7 +297,7 @@ fn add<'a>(object: &mut Node<'a>, path: &[String], value: Node<'a>) -> Option<()
         }
         (Content::Array(items), token) => {
             let index = if token == "-" { items.len() } else { index(token, items.len() + 1)? };
-            // The elements behind it have to move.
+            // Shifting the later elements counts as work.
             value.allowance().spend(ADDED_BYTES, items.len() - index)?;
             items.insert(index, value);
         }

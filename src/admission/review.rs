@@ -23,7 +23,7 @@ pub(super) const ENVELOPE_KEYS: [&[u8]; 8] = [
     b"userInfo",
 ];
 
-/// No authenticator gives as many. A request with more is forwarded as if it were no review.
+/// Far more than any authenticator produces. A request with more is forwarded as a non-review.
 const MOST_GROUPS: usize = 65_536;
 
 /// One admission review. The envelope is read at once. The objects are read on first use, from
@@ -36,14 +36,14 @@ pub(crate) struct Review {
     objects: OnceLock<Option<Box<Objects>>>,
 }
 
-/// Where to go on reading.
+/// Where to resume reading after the envelope.
 #[derive(Clone, Copy)]
 pub(super) struct Rest {
     /// The offset of the request's opening brace.
     pub(super) request: usize,
-    /// Before a member of the request.
+    /// A position just before a member of the request.
     pub(super) place: Place,
-    /// The envelope's read stopped at `place`, so what follows may still contradict it.
+    /// Reading stopped at `place`, so a duplicate key further on may still contradict the envelope.
     pub(super) is_unseen: bool,
 }
 
@@ -91,7 +91,7 @@ enum Kind {
 impl Review {
     /// `None` for anything else, such as a conversion, token or access review.
     ///
-    /// A body that the apiserver wrote may be cut off anywhere after its envelope.
+    /// With the apiserver's field order, this also works on a body truncated after its envelope.
     pub(crate) fn read(body: &Bytes) -> Option<Self> {
         let json = &mut Reader::new(body);
         let (mut kind, mut version, mut found) = (None::<Kind>, None, None);
@@ -131,8 +131,8 @@ impl Review {
         self.objects.get_or_init(|| Objects::read(&self.body, self.rest).map(Box::new)).as_deref()
     }
 
-    /// The text of the new object's labels, or of the `old` one's: see [`objects::labels`]. If the
-    /// rest of the review says otherwise, [`Self::objects`] finds it unreadable.
+    /// The new object's labels as text, or with `old` the old one's: see [`objects::labels`]. A
+    /// later duplicate key is not noticed here, but makes [`Self::objects`] return `None`.
     pub(crate) fn labels(&self, old: bool) -> Option<Option<&[u8]>> {
         match old {
             true if self.request.operation == "CREATE" => Some(None),
@@ -140,7 +140,7 @@ impl Review {
         }
     }
 
-    /// About the memory that it takes beside its body.
+    /// Approximate memory used by the parsed envelope, on top of the body.
     pub(crate) fn envelope_size(&self) -> usize {
         let copied =
             if self.rest.is_unseen { self.rest.place.offset } else { self.request.name.len() };
@@ -211,7 +211,8 @@ impl Request {
         self.resource.group.is_empty() && self.resource.resource == resource
     }
 
-    /// With `may_stop`, it reads the apiserver's own layout no further than `object`.
+    /// With `may_stop`, reading stops at `object` if the envelope is complete by then, as it is in
+    /// the apiserver's field order.
     fn read(json: &mut Reader, may_stop: bool) -> Option<(Self, Rest)> {
         let text = |json: &mut Reader| json.parse().map(Option::unwrap_or_default);
         json.take(b'{')?;
@@ -219,7 +220,7 @@ impl Request {
         let (mut request, mut resource, mut operation) = (Self::default(), None, None);
         loop {
             let place = json.place;
-            // The user comes last, so with it the envelope is complete.
+            // The apiserver writes `userInfo` last of the envelope's fields.
             let is_complete = !request.user_info.username.is_empty()
                 && !request.uid.is_empty()
                 && resource.is_some()

@@ -1,4 +1,4 @@
-//! Reviews that the proxy makes up itself.
+//! Synthetic reviews that the proxy builds itself.
 
 use serde_json::{Value, json};
 
@@ -24,8 +24,9 @@ impl Review {
         around("admission.k8s.io/v1", &request).expect("a whole review")
     }
 
-    /// A dry run of the same operation on the same kind, with nothing in it that this review's
-    /// author chose: not the object, the namespace or the user. For a Secret it is a ConfigMap.
+    /// A dry run of the same operation on the same kind, with a placeholder object, namespace and
+    /// user, so that this review's author controls none of its content. A Secret becomes a
+    /// ConfigMap.
     pub(crate) fn blank_like(&self) -> Option<Self> {
         let (like, is_secret) = (&self.request, self.request.is_for_core("secrets"));
         let (group, version) = (&like.resource.group, &like.resource.version);
@@ -64,7 +65,7 @@ impl Review {
     }
 }
 
-/// Many handlers take it for granted that a pod has a container.
+/// A minimal spec for `kind`. Many webhooks assume that a pod has a container.
 fn spec_of(kind: &str) -> Value {
     let pod =
         json!({"containers": [{"name": NAME, "image": "registry.invalid/failopen-confirm:1"}]});

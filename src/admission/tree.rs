@@ -1,7 +1,8 @@
 //! A JSON tree that is parsed only where it is looked at, and only within an allowance.
 //!
-//! A whole tree takes up to a hundred times the memory of its text. Here a value stays text until
-//! its children are needed, so the cost follows the pointers and the patch, and not the object.
+//! A fully parsed tree takes up to a hundred times the memory of its text. Here a value stays text
+//! until its children are needed ("opened"), so the cost depends on which parts are accessed and
+//! not on the size of the object.
 
 use std::borrow::Cow;
 use std::cell::{Cell, OnceCell};
@@ -21,7 +22,7 @@ const MOST_MEMORY: usize = 16 << 20;
 /// In bytes scanned. It takes about a tenth of a second.
 const MOST_WORK: usize = 48 << 20;
 
-/// What a `BTreeMap` takes for its first member, and for each further one.
+/// Memory that a `BTreeMap` uses for its first member, and for each further one.
 const OBJECT_BYTES: usize = 700;
 const MEMBER_BYTES: usize = 100;
 
@@ -40,8 +41,8 @@ pub(crate) enum Content<'a> {
     Scalar,
 }
 
-/// The memory and the work left to one job's trees. Once it is spent they read as scalars, so every
-/// result must pass through [`Allowance::check`].
+/// The remaining memory and work limits, shared by all trees of one job. Once either runs out,
+/// unopened nodes read as scalars, so every result must pass through [`Allowance::check`].
 #[derive(Clone)]
 pub(crate) struct Allowance(Rc<Cell<Option<(usize, usize)>>>);
 
@@ -77,7 +78,7 @@ impl Allowance {
 }
 
 impl<'a> Node<'a> {
-    /// A part of the text that the tree was made from, unless it has been edited.
+    /// This node's slice of the source text. Empty if the node has been edited.
     pub(crate) fn text(&self) -> &'a [u8] {
         self.text
     }
@@ -186,7 +187,7 @@ impl<'a> Node<'a> {
         1 + deepest.unwrap_or(0)
     }
 
-    /// About the length of its text.
+    /// Approximate length of the node as JSON text.
     pub(super) fn size(&self) -> usize {
         match self.text.len() {
             0 => {

@@ -31,7 +31,8 @@ impl Verdict {
         !self.allowed && self.code >= 500
     }
 
-    /// Its message, for a record. Webhooks quote the values that they refuse.
+    /// The message, for logging. It is withheld for Secrets, as webhooks quote the values they
+    /// refuse.
     pub(crate) fn message_about(&self, review: &Review) -> &str {
         if review.request.is_for_core("secrets") {
             "(withheld: it may quote the Secret)"

@@ -92,8 +92,8 @@ scalar!(Action);
 scalar!(Cause);
 
 impl Fallback {
-    /// `timeout` and `matcher` are the rule's, and so are the paths in errors. `room` is the memory
-    /// that is left for expressions.
+    /// `timeout` and `matcher` come from the enclosing rule, and field paths in errors are relative
+    /// to that rule. `room` is the memory that is left for expressions.
     pub(super) fn compile(
         self,
         timeout: Option<Duration>,

@@ -37,8 +37,8 @@ pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
     found
 }
 
-/// The file does not say what its webhook is called for. So only a rule that meets these on every
-/// path is warned of, and `doctor` does the rest.
+/// The configuration does not say which resources each webhook path receives. So this warns only
+/// about rules that match heartbeats on every path, and `doctor` checks the rest.
 fn refused_heartbeats(rules: &[Rule]) -> Option<(String, String)> {
     let refused = HEARTBEATS.iter().filter_map(|heartbeat| {
         let (action, index) = heartbeat.under(rules, "/");
@@ -59,7 +59,7 @@ pub(crate) const KEEP_HEARTBEATS: &str = "start the rules with {name: control-pl
 pub(crate) const NARROW: &str =
     "add `scope: Namespaced` to the rule's match, or name its `resources`";
 
-/// The matchers that open more than they seem to: each one's field, and what else it opens.
+/// Rules that can admit more than they appear to: the field at fault, and a warning for it.
 pub(crate) fn wide_matchers(rules: &[Rule]) -> Vec<(String, String)> {
     const CLUSTER: &str = "cluster-scoped objects such as ClusterRoleBindings, for which a `namespaceSelector` always holds";
     const THEMSELVES: &str =

@@ -8,7 +8,7 @@ use super::{Config, lint, validate};
 /// The key of the configuration in the ConfigMaps that this project ships and injects.
 pub(crate) const KEY: &str = "config.yaml";
 
-/// These may be left blank at the top, and the next anywhere.
+/// `SECTIONS` may be blank at the top level. `MAY_BE_EMPTY` keys may be blank at any level.
 const SECTIONS: [&str; 5] = ["tls", "upstream", "limits", "shutdown", "record"];
 const MAY_BE_EMPTY: [&str; 8] =
     ["rules", "except", "waive", "protect", "trustedBy", "matchExpressions", "values", "patch"];
@@ -122,7 +122,8 @@ fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
             map.retain(|key, value| {
                 !(is_blank(value) && may_be_empty(key) || top && key.starts_with("x-"))
             });
-            // A patch's values are the user's data. A blank left at the top is refused by its name.
+            // A patch's values are the user's data, so they may be blank. A remaining top-level
+            // blank is left to the deserializer, whose error names the key.
             for (key, value) in
                 map.iter_mut().filter(|(key, value)| *key != "patch" && !(top && is_blank(value)))
             {

@@ -183,8 +183,8 @@ impl Limits {
 }
 
 impl Config {
-    /// `limits.connections`, or what the process's `descriptors` allow. Callers must never take
-    /// those that the webhook's connections and the probes need.
+    /// `limits.connections`, lowered if the file descriptor limit requires it. Descriptors are
+    /// reserved for connections to the webhook and for probes.
     pub(crate) fn connection_limit(&self, descriptors: usize) -> usize {
         let kept =
             self.upstream.max_in_flight.0.saturating_mul(2).saturating_add(descriptors / 8 + 32);
@@ -200,8 +200,8 @@ impl Config {
         schema
     }
 
-    /// What a sidecar's configuration means to a standby of `service`. The standby listens on the
-    /// webhook's own port, so that all that leads to the webhook by number leads to it too.
+    /// Adapts a sidecar's configuration for a standby of `service`. The standby listens on the
+    /// webhook's own port, so that anything that targets that port by number reaches it too.
     pub(crate) fn for_standby(mut self, service: &str) -> Result<Self, &'static str> {
         let upstream = &mut self.upstream;
         if !upstream.url.is_loopback() {
@@ -229,7 +229,7 @@ impl Config {
         }
     }
 
-    /// The files that it names besides the serving pair, each with its key.
+    /// The files named besides the serving pair, each with its configuration key.
     pub(crate) fn other_files(&self) -> impl Iterator<Item = (&'static str, &Path)> {
         let files = [
             ("tls.clientCAFile", &self.tls.client_ca_file),

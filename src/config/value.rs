@@ -46,7 +46,8 @@ macro_rules! scalar {
 
 pub(crate) use scalar;
 
-/// Schemas for these words: as they are, for an editor to offer, or in any case.
+/// Two schemas for these words: an enum, for an editor's completions, and a case-insensitive
+/// pattern.
 pub(crate) fn any_case<'a>(words: impl Iterator<Item = &'a str> + Clone) -> serde_json::Value {
     let letter = |c: char| format!("[{}{}]", c.to_ascii_lowercase(), c.to_ascii_uppercase());
     let patterns: Vec<String> =

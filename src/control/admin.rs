@@ -18,7 +18,8 @@ use crate::net::{ConnectionGuard, Connections, Listener};
 use crate::proxy::Proxy;
 use crate::telemetry::metrics::METRICS;
 
-/// The kubelet also runs preStop before a liveness restart, when no drain is coming.
+/// How long `/drained` waits for a drain to start. The kubelet also runs preStop before a liveness
+/// restart, when no drain is coming.
 const WAIT_FOR_A_DRAIN: Duration = Duration::from_secs(5);
 
 pub(crate) struct Admin {
@@ -33,7 +34,8 @@ pub(crate) struct Admin {
 }
 
 impl Admin {
-    /// Connections here make way for newer ones, so waiters cannot starve a probe.
+    /// At the connection limit the oldest is evicted, so clients waiting on `/drained` cannot lock
+    /// out a probe.
     pub(crate) async fn run(self: Arc<Self>, listener: Listener, descriptors: usize) {
         let limit = || (descriptors / 8).clamp(4, 1024);
         listener.run(limit, |tcp, guard| self.clone().serve(tcp, guard)).await;

@@ -22,7 +22,7 @@ impl Supervisor {
         self.names.insert(self.tasks.spawn(work).id(), name);
     }
 
-    /// For work that may finish. Only a panic counts.
+    /// For work that may finish. Only a panic counts as a failure.
     pub(crate) fn job(&mut self, name: &'static str, work: impl Future + Send + 'static) {
         self.task(name, async {
             work.await;
@@ -45,7 +45,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// The name of the next one to end.
+    /// Waits for a task or thread to fail, and returns its name.
     pub(crate) async fn failure(&mut self) -> &'static str {
         let Some(ended) = self.tasks.join_next_with_id().await else {
             return std::future::pending().await;

@@ -1,6 +1,7 @@
 //! Notices connections that stall or stay idle.
 //!
-//! hyper has one timeout for both, and arms a timer for every request. This samples instead.
+//! hyper has one timeout for both, and arms a timer for every request. This module checks counters
+//! periodically instead.
 
 use std::cmp::Reverse;
 use std::io::{self, IoSlice};
@@ -14,12 +15,13 @@ use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
 
-/// A connection this young has its first request on the way.
+/// A connection younger than this is assumed to be about to send its first request.
 pub(super) const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
 const SAMPLE: Duration = Duration::from_millis(2500);
 const LONGEST_HEAD: Duration = Duration::from_secs(10);
-/// Longer than the apiserver's 90 s: a call that meets our close is lost, so it must close first.
+/// Longer than the apiserver's 90 s idle timeout, so that the apiserver closes first. A call that
+/// races with our close would be lost.
 const LONGEST_IDLE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
@@ -35,18 +37,19 @@ pub(crate) struct Activity {
     mid_write: AtomicBool,
     /// It is to be closed once no request is in progress.
     pub(super) closing: AtomicBool,
-    /// One more than `begun` was when [`Self::leave_if_idle`] last found no request in progress.
+    /// `begun + 1` as of the last time that [`Self::leave_if_idle`] found no request in progress. 0
+    /// means never.
     idle_at: AtomicU64,
     /// Closes the connection, gracefully.
     pub(super) leave: Notify,
 }
 
-/// How much a connection is needed, least first.
+/// How much a connection is needed, for eviction. The lowest is evicted first.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Need {
     /// It has never sent a whole request.
     Stalled,
-    /// For this many seconds.
+    /// Idle for this many seconds.
     Idle(Reverse<u64>),
     /// Its first request is on the way.
     New,
@@ -74,7 +77,7 @@ impl Activity {
         }
     }
 
-    /// Whether a whole sample has passed since its last request.
+    /// Whether the connection has been idle for at least one `SAMPLE` interval.
     pub(super) fn is_quiet(&self) -> bool {
         self.idle_seconds.load(Relaxed) > 0
     }
@@ -86,7 +89,7 @@ impl Activity {
             && !self.mid_write.load(Relaxed)
     }
 
-    /// Closes the connection if it has had no request since the last call of this.
+    /// Closes the connection if it has had no request since this was last called.
     pub(super) fn leave_if_idle(&self) {
         let begun = self.begun.load(Relaxed);
         if begun == self.ended.load(Relaxed) && self.idle_at.swap(begun + 1, Relaxed) == begun + 1 {

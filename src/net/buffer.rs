@@ -7,13 +7,13 @@ use bytes::Bytes;
 
 use crate::config::Limits;
 
-/// A body's room grows by this factor, up to its announced length. So a sender that stalls holds
-/// little more than it has sent, and few bytes are copied twice.
+/// A body's buffer grows by this factor, up to its announced length. So a sender that stalls
+/// reserves memory in proportion to what it has sent, and few bytes are copied twice.
 const GROWTH: usize = 8;
 
-/// From this size the allocator gives pages that cost nothing until they are written
-/// (`oversize_threshold` in `.cargo/config.toml`), so such a body gets all of its room at once. The
-/// smaller steps on the way there would stay resident for a moment, beside the body.
+/// From this size the allocator maps fresh pages, which use no memory until they are written
+/// (`oversize_threshold` in `.cargo/config.toml`). So such a body is allocated in full at once.
+/// Growing it in steps would briefly keep the smaller buffers resident too.
 const FRESH_PAGES: usize = 2 << 20;
 
 #[derive(Default)]
@@ -66,7 +66,8 @@ impl Buffers {
 }
 
 impl Charge {
-    /// A body must leave room in proportion to its `whole` size, so large ones cannot crowd out small.
+    /// Grows the charge to `to` bytes. A body must leave free headroom in proportion to its `whole`
+    /// size, so that large bodies cannot crowd out small ones.
     fn grow(&mut self, to: usize, whole: usize, limits: Limits) -> Result<(), Full> {
         let more = to.saturating_sub(self.bytes);
         let (limit, largest) = (limits.buffer_bytes.0, limits.body_bytes.0);

@@ -1,7 +1,8 @@
 //! Serves HTTP on one caller's connection, in as little memory as will do.
 //!
-//! hyper's buffers grow with the largest request and never shrink. So few connections may have large
-//! ones, and a connection at rest is taken from hyper until its next byte comes.
+//! hyper's buffers grow with the largest request and never shrink. So only a limited number of
+//! connections get large buffers, and an idle connection is taken back from hyper, which frees
+//! them, until its next byte arrives.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -31,7 +32,7 @@ use super::{Activity, READ_BUFFER};
 
 /// How many connections may have a buffer of [`READ_BUFFER`] at once.
 const MOST_LARGE_BUFFERS: usize = 256;
-/// What the others have. It is the least that hyper takes.
+/// The buffer size of all other connections. It is the smallest that hyper accepts.
 const SMALL_BUFFER: usize = 8 << 10;
 
 pub(super) type Stream = Box<TlsStream<TcpStream>>;
@@ -65,8 +66,8 @@ pub(super) async fn serve(
         }
     });
     let mut watching = pin!(watch(&shared.drain, activity, born));
-    // The watch seldom has news, and to ask it takes locks that all connections share. hyper wakes
-    // itself over each request's body.
+    // Each future has its own wake filter. `watch` is rarely ready, and polling it takes locks that
+    // all connections share, while hyper wakes itself for every request body.
     let (watch_wakes, own_wakes) = (WakeFilter::new(), WakeFilter::new());
     poll_fn(|task| {
         let stalled = watch_wakes.poll(task, |cx| {
@@ -82,8 +83,8 @@ pub(super) async fn serve(
     .await;
 }
 
-/// Returns when the connection has stalled. What it notes in `activity` wakes nothing, so the
-/// connection is polled after each poll of this.
+/// Returns when the connection has stalled. It sets flags in `activity` without waking anything, so
+/// the connection must be polled after each poll of this future.
 async fn watch(drain: &Drain, activity: &Activity, born: Instant) {
     let closing = async {
         tokio::select! {
@@ -133,8 +134,9 @@ async fn serve_h1(
     }
 }
 
-/// `None` once the connection has ended. One with a large buffer keeps it until it has been idle for
-/// a while, unless those run short.
+/// Serves requests until the connection is idle, and returns its stream; `None` if it has ended. A
+/// connection with a large buffer stays with hyper until it has been idle for a while, unless large
+/// buffers are running out.
 async fn serve_until_at_rest(
     shared: &Shared<impl Handler>,
     io: Watched<Stream>,

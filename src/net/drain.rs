@@ -1,7 +1,8 @@
 //! The shutdown, as a state machine.
 //!
-//! The apiserver never retries a call that meets a closing connection, and it keeps calling for a
-//! while after the pod is deleted. So callers are asked to leave, and only then closed on.
+//! The apiserver never retries a call that hits a closing connection, and it keeps calling for a
+//! while after the pod is deleted. So responses first ask callers to disconnect, and the proxy
+//! closes connections itself only afterwards.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -13,20 +14,20 @@ use tokio_util::sync::CancellationToken;
 use crate::config::Shutdown;
 use crate::telemetry::log;
 
-/// Counters are sampled, so that a request pays nothing to keep a drain informed.
+/// The drain polls the counters at this interval, so that requests never have to notify it.
 const SAMPLE: Duration = Duration::from_millis(10);
 
 /// Each token is a phase, entered once and in this order.
 #[derive(Default)]
 pub(crate) struct Drain {
-    /// Unready, and every response asks its caller to leave.
+    /// The proxy is unready, and every response has `Connection: close`.
     pub(crate) started: CancellationToken,
     /// No longer accepting; finishing what is in flight.
     pub(crate) stop_accepting: CancellationToken,
     /// Closing idle connections.
     pub(crate) closing: CancellationToken,
     pub(crate) finished: CancellationToken,
-    /// At any point: time is up, and what is in flight gets its fallback.
+    /// Can fire in any phase: time is up, and calls in flight get their fallback.
     pub(crate) cut: CancellationToken,
     arrived: AtomicU64,
     ended: AtomicU64,
@@ -41,7 +42,7 @@ impl Drain {
         InFlight(self)
     }
 
-    /// Takes a drain that has started as far as closed connections. `open` counts those.
+    /// Runs a started drain until its connections are closed. `open` returns how many are open.
     pub(crate) async fn run(&self, settings: Shutdown, open: impl Fn() -> usize) {
         let start = Instant::now();
         log::info("draining", json!({}));

@@ -1,5 +1,5 @@
-//! Accepts connections up to a limit. At the limit one that is doing nothing makes way, so that
-//! stalled and idle connections cannot lock out callers that work.
+//! Accepts connections up to a limit. At the limit, a stalled or idle connection is evicted, so
+//! that such connections cannot lock out real callers.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -111,12 +111,12 @@ impl Connections {
         self.0.lock().len()
     }
 
-    /// Closes those that have had no request since the last call of this.
+    /// Closes the connections that have had no request since this was last called.
     pub(crate) fn close_idle(&self) {
         self.0.lock().values().for_each(|entry| entry.activity.leave_if_idle());
     }
 
-    /// Closes the connection that is least needed, and the oldest of equals, if any can be spared.
+    /// Closes the connection with the lowest `Need`, the oldest on a tie. False if all are busy.
     async fn evict(&self) -> bool {
         let task = {
             let (mut entries, now) = (self.0.lock(), Instant::now());

@@ -54,7 +54,7 @@ words!(
     }
 );
 
-/// Accepts callers until the drain says to stop. `limit` and `tls` are asked anew for each.
+/// Accepts connections until the drain says to stop. `limit` and `tls` are called for each one.
 pub(crate) async fn run(
     listener: Listener,
     limit: impl Fn() -> usize,

@@ -22,7 +22,7 @@ impl WakeFilter {
         Self { waker: signal.clone().into(), signal }
     }
 
-    /// There is new work, of which nothing that was polled can know.
+    /// Marks the work as woken, for a change that none of its registered wakers would report.
     pub(crate) fn wake(&self) {
         self.signal.woken.store(true, SeqCst);
     }
@@ -32,13 +32,15 @@ impl WakeFilter {
         self.signal.woken.swap(false, SeqCst).then(|| work(&mut Context::from_waker(&self.waker)))
     }
 
-    /// Polls `work` for a task. What happens while `work` finishes does not wake the task.
+    /// Polls `work` if it has been woken, and passes its later wakeups on to `task`. Wakeups during
+    /// the poll that completes `work` are not passed on.
     pub(crate) fn poll<T>(
         &self,
         task: &Context<'_>,
         mut work: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
-        // Work that wakes itself goes again while it is in the processor's cache, but only once.
+        // If the work wakes itself, poll it once more right away, while it is still in the CPU
+        // cache.
         for _ in 0..2 {
             match self.if_woken(&mut work) {
                 Some(Poll::Ready(outcome)) => return Poll::Ready(outcome),

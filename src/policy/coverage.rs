@@ -1,15 +1,17 @@
-//! What can be told of a matcher without a review, for warnings.
+//! Static analysis of matchers, for configuration warnings.
 
 use std::collections::HashMap;
 
 use super::pattern::{Glob, Operation, ResourcePattern, Scope};
 use super::{Matcher, Selector};
 
-/// Matchers, filed so that one that covers another is found without trying them all.
+/// An index of matchers, to find one that covers another (matches all that it does) without trying
+/// them all.
 #[derive(Default)]
 pub(crate) struct Coverage<T> {
     matchers: Vec<(Matcher, T)>,
-    /// Each is under the stems of one of its keys, or under no key if it has no stem.
+    /// Positions in `matchers`, by key and stem (see `Matcher::stems`). Each matcher is indexed by
+    /// one of its keys, or by the empty key if it has no stems.
     filed: HashMap<(&'static str, String), Vec<usize>>,
 }
 
@@ -26,7 +28,7 @@ impl<T> Coverage<T> {
         self.matchers.push((matcher, value));
     }
 
-    /// Of the first that surely holds wherever `other` does.
+    /// The value of the first matcher that is certain to match every review that `other` matches.
     pub(crate) fn covering(&self, other: &Matcher) -> Option<&T> {
         let firsts = other
             .stems()
@@ -45,8 +47,8 @@ impl<T> Coverage<T> {
 }
 
 impl Matcher {
-    /// For each key that tells rules apart, each entry up to its first `*`. An entry covers only
-    /// those whose stem starts with its own.
+    /// The stems of each indexed key. An entry's stem is its text up to the first `*`. An entry can
+    /// only cover entries whose stem starts with its own.
     fn stems(&self) -> [(&'static str, Vec<String>); 12] {
         let stem = |text: &str| text.split('*').next().unwrap_or_default().to_owned();
         let globs = |list: &[Glob]| list.iter().map(|glob| stem(glob.as_str())).collect();
@@ -71,7 +73,7 @@ impl Matcher {
         ]
     }
 
-    /// Whether this surely holds wherever `other` does.
+    /// Whether this is certain to match every review that `other` matches.
     pub(crate) fn covers(&self, other: &Self) -> bool {
         self.without_stars().covers_as_written(other)
     }
@@ -102,7 +104,8 @@ impl Matcher {
                 || self.namespace_selector == other.namespace_selector)
     }
 
-    /// Whether it holds for every write that matters: subresources and a `*` namespace aside.
+    /// Whether this matches practically every write. Leaving out subresources, or having `*` as the
+    /// namespace, does not count as narrowing it.
     pub(crate) fn is_universal(&self) -> bool {
         let mut me = self.without_stars();
         clear_if(&mut me.resources, |r| r.resource == "*" && r.sub_resource.is_empty());
@@ -110,7 +113,8 @@ impl Matcher {
         me == Self::default()
     }
 
-    /// Whether anyone who may write an object can make it hold, by how they write it.
+    /// Whether anyone who may write an object can make this match, by choosing the object's name,
+    /// labels or fields.
     pub(crate) fn rests_on_tenant_input(&self) -> bool {
         let me = self.without_stars();
         let chosen = !me.names.is_empty() || !me.changed.is_empty() || me.object_selector.is_some();
@@ -122,7 +126,8 @@ impl Matcher {
         chosen && !anchored
     }
 
-    /// Its part that holds for cluster-scoped objects only because a `namespaceSelector` always does.
+    /// This matcher narrowed to cluster-scoped objects, if it matches those by accident: a
+    /// `namespaceSelector` always matches them.
     pub(crate) fn past_its_selector(&self) -> Option<Self> {
         let me = self.without_stars();
         let is_open = me.namespace_selector.is_some()
@@ -131,7 +136,8 @@ impl Matcher {
         is_open.then_some(Self { scope: Scope::Cluster, ..me })
     }
 
-    /// Its part that holds for the Namespaces that it names, and not for what is in them.
+    /// This matcher narrowed to Namespace objects, if its `namespaces` also matches those and not
+    /// only the objects in them.
     pub(crate) fn namespaces_themselves(&self) -> Option<Self> {
         let me = self.without_stars();
         let is_open = !me.namespaces.is_empty()
@@ -143,7 +149,7 @@ impl Matcher {
         is_open.then_some(Self { scope: Scope::Cluster, resources, ..me })
     }
 
-    /// A resource that is named is taken to be meant.
+    /// False if the matcher names its resources: any cluster-scoped ones are then intentional.
     fn may_be_cluster_scoped(&self) -> bool {
         let is_any = |it: &ResourcePattern| {
             it.resource == "*" && matches!(it.sub_resource.as_str(), "" | "*")

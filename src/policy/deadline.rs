@@ -24,7 +24,7 @@ pub(crate) fn usable(caller: Duration) -> Duration {
     caller.saturating_sub((caller / 5).clamp(Duration::from_millis(200), Duration::from_secs(1)))
 }
 
-/// The least `timeoutSeconds` that leaves a rule all of `timeout`.
+/// The smallest `timeoutSeconds` under which a rule gets its full `timeout`.
 pub(crate) fn seconds_needed(timeout: Duration) -> u64 {
     let least = timeout.as_secs();
     (least..least + 2)
@@ -33,14 +33,14 @@ pub(crate) fn seconds_needed(timeout: Duration) -> u64 {
 }
 
 impl Rule {
-    /// The time from a request's arrival to its fallback, and the cause if it comes to that.
+    /// The time from a request's arrival to its fallback, and the cause to report if it expires.
     pub(crate) fn deadline(&self, caller: Duration) -> Option<(Duration, Cause)> {
         let usable = usable(caller);
         match self.timeout() {
             Some(timeout) if timeout <= usable => Some((timeout, Cause::Timeout)),
             Some(_) => Some((usable, Cause::CallerDeadline)),
             None if self.fallback.action() == Action::Defer => None,
-            // With no timeout of its own, a denying rule has no earlier time to fall short of.
+            // `CallerDeadline` means less time than the rule's `timeout`, and this rule has none.
             None => Some((usable, Cause::Timeout)),
         }
     }

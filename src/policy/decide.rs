@@ -29,10 +29,10 @@ pub(crate) struct Plan {
     pub(crate) decision: Option<Decision>,
     /// It takes one of `budget.allows`.
     pub(crate) spend: bool,
-    /// The review is to be put to the webhook again.
+    /// The review is to be sent to the webhook again later.
     pub(crate) recheck: bool,
     pub(crate) health: Option<Health>,
-    /// What to keep under a key from now on. `None` there drops what was kept.
+    /// The verdict to remember under a key. An inner `None` removes the key's entry.
     pub(crate) remember: Option<(Key, Option<Remembered>)>,
 }
 
@@ -43,7 +43,7 @@ pub(crate) enum Health {
     Answering,
 }
 
-/// `selected` is the rule that the review met, if any.
+/// `selected` is the rule that the review matched, if any.
 pub(crate) fn decide(
     selected: Option<Selected<&Rule>>,
     subject: &Subject,
@@ -59,7 +59,7 @@ pub(crate) fn decide(
         Outcome::Verdict(verdict) => case.on_verdict(verdict),
         Outcome::NoVerdict(cause) => case.on_failure(cause, case.clear()),
         Outcome::Unreadable(cause, doubt) => {
-            // One request can bring this about, so it is no sign of an outage.
+            // A single crafted request can cause this, so it is not evidence of an outage.
             let remember = doubt.is_about_the_answer().then(|| case.forget_allow()).flatten();
             Plan { health: None, remember, ..case.on_failure(cause, Err(doubt.into())) }
         }
@@ -71,7 +71,7 @@ pub(crate) fn decide(
     Plan { decision: plan.decision.map(|decision| decision.of(subject.review)), ..plan }
 }
 
-/// One review before one rule.
+/// One review, and the rule that decides it.
 struct Case<'a> {
     rule: &'a Rule,
     /// Why it is not certain that this is the review's rule.
@@ -80,8 +80,8 @@ struct Case<'a> {
     state: StateView<'a>,
 }
 
-/// Proof that nothing about the review is in doubt. Each way to admit a review that the webhook
-/// did not admit takes one, and only [`Case::clear`] makes one.
+/// Proof that nothing about the review is in doubt. Every code path that admits a review without
+/// the webhook's allow requires this value, and only [`Case::clear`] creates it.
 #[derive(Clone, Copy)]
 struct Cleared;
 
@@ -106,14 +106,15 @@ impl Case<'_> {
         } else if decision.is_none() && fallback.covers(Cause::InternalError) {
             self.on_failure(Cause::InternalError, self.clear())
         } else {
-            // A panic says nothing of the next review, so it is not remembered.
+            // A webhook's internal error does not predict its next verdict, so it is not
+            // remembered.
             Plan { decision, ..Plan::default() }
         }
     }
 
     fn on_failure(&self, cause: Cause, cleared: Result<Cleared, Reason>) -> Plan {
         let (fallback, trigger) = (&self.rule.fallback, Trigger::Failure(cause));
-        // An override that allows leaves a review in doubt to the rule as it is written.
+        // An `allow` override does not apply to a review in doubt. The configured rule decides it.
         let forced = self.rule.overridden.as_ref();
         let forced =
             forced.filter(|it| it.covers(fallback, cause) && (!it.allows || cleared.is_ok()));
@@ -199,19 +200,19 @@ impl Case<'_> {
         }
     }
 
-    /// What the review is remembered by, if the rule remembers.
+    /// The review's identity for `remember`. `None` if it is not to be remembered.
     fn identity(&self) -> Result<Option<Identity<'_>>, Reason> {
         self.rule.fallback.remember().map_or(Ok(None), |_| Identity::of(self.subject))
     }
 
-    /// The webhook may have denied what it once allowed.
+    /// Drops a remembered allow for this review, because the unreadable answer may be a denial.
     fn forget_allow(&self) -> Option<(Key, Option<Remembered>)> {
         self.clear().ok()?;
         let key = self.identity().ok()??.key;
         (self.state.recall)(&key)?.allows().then_some((key, None))
     }
 
-    /// A remembered verdict passes through `waive` and `protect` as they stand today.
+    /// The remembered verdict, after applying the rule's current `waive` and `protect`.
     fn recall(&self, identity: Option<Identity>, _: Cleared) -> Option<Verdict> {
         let identity = identity?;
         let verdict = (self.state.recall)(&identity.key)?.fit_to(identity)?;
@@ -237,7 +238,8 @@ impl Case<'_> {
         }
         let trimmed =
             protect::trim(&self.rule.protect, self.subject, &verdict.patch).transpose()?;
-        // In doubt of the rule, neither the trimmed patch nor the whole one is known to be right.
+        // If the rule's match is uncertain, neither the trimmed patch nor the whole one is known to
+        // be right, so refuse.
         Some(match trimmed.and_then(|trimmed| self.clear().map(|Cleared| trimmed)) {
             Err(reason) => self.refuse(Trigger::Patch, Some(reason)),
             Ok(protect::Trimmed { patch, held_back }) => {
@@ -248,7 +250,7 @@ impl Case<'_> {
         })
     }
 
-    /// True only if that is certain. A patch that cannot be tried is left to the apiserver.
+    /// True only if the patch certainly does not apply. If unsure, it is left to the apiserver.
     fn has_bad_patch(&self, verdict: &Verdict) -> bool {
         let tried = || {
             let objects = self.subject.objects_to_parse().map_err(|_| PatchError::Untriable)?;

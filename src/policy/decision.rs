@@ -1,4 +1,4 @@
-//! An answer that is not the webhook's own, and the words that it carries.
+//! An answer that is not the webhook's own, with its message, warning and audit annotations.
 
 use std::fmt;
 
@@ -23,13 +23,13 @@ words!(
     Taken { Allow = "allow", Deny = "deny", Defer = "defer", Remembered = "remembered", Waive = "waive", Protect = "protect" }
 );
 
-/// Their `cause`.
+/// The `cause` of a log record, a metric and an audit annotation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Trigger {
     Failure(Cause),
-    /// A denial that meets `waive`.
+    /// A denial that matches `waive`.
     Denial,
-    /// A patch that meets `protect`.
+    /// A patch that `protect` applies to.
     Patch,
 }
 
@@ -38,7 +38,7 @@ impl Decision {
         self.verdict.as_ref().is_some_and(|verdict| verdict.allowed)
     }
 
-    /// Tells the caller and the audit log that an operator has had a hand in it.
+    /// Tells the caller and the audit log that an operator's override made this decision.
     pub(super) fn under(mut self, Override { note, .. }: &Override) -> Self {
         if let Some(verdict) = &mut self.verdict {
             let said = verdict.warnings.first_mut().into_iter();

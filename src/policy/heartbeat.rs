@@ -50,12 +50,13 @@ impl Heartbeat {
         Review::of_write(self.user, "UPDATE", self.resource, self.namespace)
     }
 
-    /// Those that every cluster gives its namespace.
+    /// The labels that this heartbeat's namespace has in every cluster.
     pub(crate) fn namespace_labels(&self) -> Labels {
         [("kubernetes.io/metadata.name".into(), self.namespace.into())].into()
     }
 
-    /// What a hang on `path` makes of it, and under which of the rules.
+    /// The action taken on this heartbeat if the webhook hangs on `path`, and the index of the
+    /// matching rule.
     pub(crate) fn under(&self, rules: &[Rule], path: &str) -> (Taken, Option<usize>) {
         let (review, labels) = (self.review(), self.namespace_labels());
         let subject =

@@ -1,4 +1,4 @@
-//! Whether a review meets a rule.
+//! Whether a review matches a rule.
 //!
 //! The keys shared with webhook configurations follow `webhook/predicates` in the apiserver.
 
@@ -10,11 +10,11 @@ use super::subject::Parsed;
 use super::{Pointer, Preset, Reason, Rule, Selector, Subject};
 use crate::admission::{Request, Resource};
 
-/// Every key given must hold. A list holds if any entry does, or if it is empty.
+/// Every key that is set must match. A list matches if any entry does, or if it is empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Matcher {
     pub(crate) preset: Option<Preset>,
-    /// With a preset: where the proxy runs, if that is known.
+    /// The proxy's own namespace, if known. Only set together with `preset`.
     pub(crate) own_namespace: Option<String>,
     pub(crate) paths: Vec<Glob>,
     pub(crate) operations: Vec<Operation>,
@@ -35,9 +35,9 @@ pub(crate) struct Matcher {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fit {
     Holds,
-    /// This key does not hold.
+    /// The named key does not match.
     Misses(&'static str),
-    /// It cannot be told, for this reason.
+    /// Whether it matches cannot be determined, for this reason.
     Unknown(Reason),
 }
 
@@ -65,7 +65,7 @@ impl Fit {
             .map_or_else(Self::Unknown, |holds| if holds { Self::Holds } else { Self::Misses(key) })
     }
 
-    /// A certain miss outweighs a doubt.
+    /// Three-valued AND: `Misses` wins over `Unknown`.
     fn and(self, next: impl FnOnce() -> Self) -> Self {
         match self {
             Self::Misses(_) => self,
@@ -77,7 +77,8 @@ impl Fit {
     }
 }
 
-/// An empty list holds. `Iterator::any` would not be inlined, and this runs for each key of each rule.
+/// True for an empty list too. Written as a loop because `Iterator::any` would not be inlined, and
+/// this runs for each key of each rule.
 #[inline(always)]
 fn any<T>(list: &[T], holds: impl Fn(&T) -> bool) -> bool {
     for entry in list {
@@ -107,7 +108,7 @@ impl Matcher {
             || self.namespace_selector.is_some()
     }
 
-    /// The first key that misses, of those that are never in doubt.
+    /// The first key that does not match, among those that need only the envelope.
     #[inline(always)]
     pub(super) fn missed_in_envelope(&self, subject: &Subject) -> Option<&'static str> {
         let request = &subject.review.request;

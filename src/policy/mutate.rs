@@ -1,4 +1,4 @@
-//! Builds the patch that marks a fallback's allow, trying each step against the object.
+//! Builds the `fallback.mutate` patch for an allow, checking each step against the object.
 //!
 //! A patch that does not apply fails the request even under `Ignore`, and one that is applied
 //! twice (`reinvocationPolicy: IfNeeded`) must change nothing the second time.
@@ -38,8 +38,8 @@ impl Mutate {
     }
 }
 
-/// Whether the review's `object` is what the apiserver will store. Any other, such as a Scale, an
-/// Eviction or an access review, either loses a mark or is refused for having one.
+/// Whether the review's `object` is what the apiserver will store. On other objects, such as a
+/// Scale, an Eviction or an access review, an added label or annotation is either lost or refused.
 fn is_stored(request: &Request) -> bool {
     let writes_the_object = matches!(
         request.sub_resource.as_str(),
@@ -82,7 +82,8 @@ impl<'a> Draft<'a> {
         operation.apply(&mut self.document).ok()
     }
 
-    /// Brings about what `operation` is for, unless that is so already.
+    /// Applies `operation` idempotently: nothing is added to the patch if its effect is already
+    /// there.
     fn ensure(&mut self, operation: Operation<'a>) -> Option<()> {
         let get = |path: &[String]| self.document.at(path);
         match &operation {
@@ -105,7 +106,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// With `lists`, a missing parent of `-` or `0` becomes a list.
+    /// Adds `value`, creating missing parents. With `lists`, the parent of `-` or `0` is a list.
     fn add(&mut self, path: &[String], value: Node<'a>, lists: bool) -> Option<()> {
         let (last, parent) = path.split_last()?;
         let Some(holder) = self.document.at(parent).filter(|holder| !holder.is_null()) else {

@@ -1,4 +1,4 @@
-//! The entries of a matcher's lists. Each refuses what could never match.
+//! The entries of a matcher's lists. Parsing rejects an entry that could never match.
 
 use std::str::FromStr;
 
@@ -21,7 +21,7 @@ impl Glob {
         &self.text
     }
 
-    /// Nothing matches an absent value, such as the namespace of a ClusterRole.
+    /// No glob, not even `*`, matches an empty value, such as the namespace of a ClusterRole.
     #[inline(always)]
     pub(super) fn matches(&self, value: &str) -> bool {
         let Some((first, last)) = self.stars else { return self.text == value };

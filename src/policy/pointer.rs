@@ -27,7 +27,7 @@ impl Pointer {
     }
 }
 
-/// The field's segments, last first.
+/// The path of the first field that differs, in reverse order.
 fn difference<'a>(
     path: &[String],
     old: Option<&Node<'a>>,

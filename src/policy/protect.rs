@@ -58,7 +58,8 @@ fn put_back<'a>(
     if held_back.is_empty() {
         return Ok(None);
     }
-    // Moving one element home can shift another, so a second pass goes by position alone.
+    // Moving one element back to its index can shift another, so a second pass restores values by
+    // position without reordering.
     for reorder in [true, false] {
         for pointer in protected {
             restore(Some(original), &mut patched, &pointer.0, reorder);
@@ -71,13 +72,14 @@ fn put_back<'a>(
     Ok(Some(Trimmed { patch, held_back }))
 }
 
-/// False only if `path` leaves the pointer's at a key that is no list index.
+/// Whether an operation at `path` may affect `protected`. False only if the two diverge at a
+/// segment that is not a list index, since editing a list can shift its other elements.
 fn may_reach(path: &[String], protected: &Pointer) -> bool {
     let fork = path.iter().zip(&protected.0).find(|(token, segment)| token != segment);
     fork.is_none_or(|(_, segment)| segment.parse::<usize>().is_ok())
 }
 
-/// Makes `path` under `current` lead to what it leads to under `original`, or to nothing.
+/// Sets `path` in `current` to its value in `original`, or removes it if `original` has none.
 fn restore<'a>(
     original: Option<&Node<'a>>,
     current: &mut Node<'a>,
@@ -133,7 +135,8 @@ fn restore<'a>(
 }
 
 /// Puts the user's element back at `index` if the patch shifted or removed it, so that its
-/// protected field is not written into a stranger. Kubernetes knows elements by `name`.
+/// protected field is not written into a different element. Elements are matched by `name`, as in
+/// Kubernetes.
 fn bring_home<'a>(originals: &[Node<'a>], items: &mut Vec<Node<'a>>, index: usize) {
     let original = &originals[index];
     let name = original.get("name").filter(|name| name.as_str().is_some());

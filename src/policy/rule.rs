@@ -1,4 +1,4 @@
-//! A rule. The types leave no room for one that makes no sense, such as an allow with no timeout.
+//! A compiled rule. The types cannot represent an invalid one, such as an allow with no timeout.
 
 use std::time::Duration;
 
@@ -92,7 +92,7 @@ impl Rule {
         std::iter::once(&self.matcher).chain(&self.except)
     }
 
-    /// Whether it has more to do with a verdict than to pass it on.
+    /// Whether this rule inspects the webhook's verdicts, rather than only passing them on.
     pub(crate) fn looks_into_verdicts(&self) -> bool {
         !(self.waive.is_empty() && self.protect.is_empty())
             || self.fallback.remember().is_some()
@@ -115,7 +115,8 @@ impl Override {
     /// For a rule that has no `timeout`. Without one, a caller could choose how long the webhook gets.
     pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
 
-    /// The causes that a denying rule names may be a tenant's doing, so they are never opened.
+    /// Whether the override applies to `cause`. An `allow` override does not take on the extra
+    /// causes of a rule that denies or defers, since a tenant may be able to provoke those.
     pub(super) fn covers(&self, fallback: &Fallback, cause: Cause) -> bool {
         covers_by_default(if self.allows { Action::Allow } else { Action::Deny }, cause)
             || (fallback.covers(cause) && (!self.allows || fallback.action() == Action::Allow))
@@ -178,7 +179,7 @@ impl Fallback {
         }
     }
 
-    /// What it does where it may not allow.
+    /// What the fallback does when it may not allow.
     pub(super) fn refusal(&self) -> Refusal {
         match self.mode {
             Mode::Closed { refusal, .. }
@@ -191,11 +192,12 @@ impl Fallback {
         self.covers_for(self.action(), cause)
     }
 
-    /// Whether `cause` may end in `action`. An allow has its own defaults under any rule.
+    /// Whether `cause` may end in `action`. Without explicit `causes`, this uses the defaults of
+    /// `action`, even if the rule's own action is another.
     pub(super) fn covers_for(&self, action: Action, cause: Cause) -> bool {
         let names = |cause| self.causes.contains(&cause);
         match action {
-            // To a rule that denies, a shutdown is one more way for time to run out.
+            // For a denying rule, `timeout` also covers a shutdown: either way, time ran out.
             Action::Deny if cause == Cause::Shutdown && names(Cause::Timeout) => true,
             _ if !self.causes.is_empty() => names(cause),
             _ => covers_by_default(action, cause),

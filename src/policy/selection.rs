@@ -1,32 +1,32 @@
-//! Finds the rule that a review meets.
+//! Finds the rule that a review matches.
 
 use super::subject::Parsed;
 use super::{Action, Fit, Outcome, Reason, Rule, Subject};
 
-/// A rule that a review meets, or may meet. `R` is the rule, or its index.
+/// A rule that a review matches, or may match. `R` is the rule, or its index.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Selected<R = usize> {
     pub(crate) rule: R,
-    /// Why it is not certain. A rule in doubt never allows.
+    /// Why the match is uncertain, if it is. A rule with an uncertain match never allows.
     pub(crate) doubt: Option<Reason>,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Selection {
     pub(crate) first: Option<Selected>,
-    /// The shadow rules on the way there.
+    /// The matching shadow rules that come before `first`.
     pub(crate) shadows: Vec<Selected>,
-    /// If `first` is in doubt: a later rule that may be the right one, and that has `protect`.
+    /// If `first` is uncertain: the first rule with `protect` that may be the real match.
     protector: Option<usize>,
-    /// The same, for one that denies, if the review was too much to parse. Padding must not get a
-    /// review past it.
+    /// If the review was too costly to parse: the first denying rule that may be the real match.
+    /// Otherwise a user could evade that rule by padding the object.
     denier: Option<usize>,
 }
 
 impl Selection {
     pub(crate) fn of(rules: &[Rule], subject: &Subject) -> Self {
         let mut shadows = Vec::new();
-        // Apart, so that no shadow rule can spend the allowance of a real one.
+        // Parsed separately, so that a shadow rule cannot use up the real rules' parsing allowance.
         let (real, shadow) = (Parsed::new(subject), Parsed::new(subject));
         for (index, rule) in rules.iter().enumerate() {
             // Most rules miss here, at a few instructions each.
@@ -53,7 +53,8 @@ impl Selection {
         Self { first: None, shadows, ..Self::default() }
     }
 
-    /// The rule that decides on `outcome`. A doubt about the first must not switch off `protect`.
+    /// The rule that decides on `outcome`. An uncertain first match must not bypass a later rule's
+    /// `protect` or denial.
     pub(crate) fn deciding(&self, outcome: Outcome) -> Option<Selected> {
         let first = self.first?;
         let other = if outcome.cause().is_none() { self.protector } else { self.denier };
@@ -67,7 +68,7 @@ impl Selected {
     }
 }
 
-/// The first rule that is `wanted`, of those that may be the review's.
+/// The first `wanted` rule, starting at `from`, that may be the review's real match.
 fn possible(
     rules: &[Rule],
     from: usize,

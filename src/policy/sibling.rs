@@ -1,6 +1,7 @@
-//! Tells which reviews are equivalent: those that differ only as Kubernetes varies siblings.
+//! Identifies equivalent reviews ("siblings"), such as those for two pods of one ReplicaSet. They
+//! differ only in fields that Kubernetes generates.
 //!
-//! The list is documented under `remember` in docs/configuration.md. Keep the two in step.
+//! Those fields are listed under `remember` in docs/configuration.md. Keep that list in step.
 
 use aws_lc_rs::digest;
 
@@ -24,13 +25,13 @@ pub(super) struct Identity<'a> {
     pub(super) key: Key,
     /// The random name of the service account token's volume, which a patch may repeat.
     token_volume: Option<String>,
-    /// Whether a generated name was set aside.
+    /// Whether a generated name was left out of the key.
     generated_name: bool,
     object: &'a [u8],
 }
 
 impl<'a> Identity<'a> {
-    /// `None` for a review that is never remembered, and an error if it cannot be told what was.
+    /// `None` for a review that is never remembered. An error if its key cannot be computed.
     pub(super) fn of(subject: &Subject<'a>) -> Result<Option<Self>, Reason> {
         if subject.review.request.operation == "CONNECT" {
             return Ok(None);
@@ -70,9 +71,9 @@ impl<'a> Identity<'a> {
         Some(Self { key, token_volume, generated_name, object: object.text() })
     }
 
-    /// `None` if the verdict is of no use to a sibling.
+    /// `None` if the verdict cannot be reused for a sibling.
     pub(super) fn remember(self, verdict: &Verdict) -> Option<Remembered> {
-        // A patch may have worked the name into anything, such as a hash.
+        // A patch may contain values derived from the generated name, such as a hash.
         (!self.generated_name || verdict.patch.is_empty())
             .then(|| Remembered { verdict: verdict.clone(), token_volume: self.token_volume })
     }
@@ -83,7 +84,7 @@ impl Remembered {
         self.verdict.allowed
     }
 
-    /// The verdict as it fits a sibling; `None` if its patch does not apply there.
+    /// The verdict adapted to a sibling; `None` if its patch does not apply to that object.
     pub(super) fn fit_to(self, sibling: Identity) -> Option<Verdict> {
         let mut verdict = self.verdict;
         if verdict.patch.is_empty() {
@@ -112,8 +113,8 @@ impl From<Verdict> for Remembered {
     }
 }
 
-/// Hashes the text around `gaps`, which are parts of it. Each piece goes in with its length, so that
-/// no real value passes for a gap.
+/// Hashes `text` without `gaps`, which are slices of it. Each remaining piece is prefixed with its
+/// length, so that texts with gaps in different places cannot collide.
 fn hash_without(path: &str, text: &[u8], mut gaps: Vec<&[u8]>) -> Option<Key> {
     let mut hash = digest::Context::new(&digest::SHA256);
     let mut add = |piece: &[u8]| {

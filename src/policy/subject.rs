@@ -6,14 +6,15 @@ use super::{Labels, Pointer, Reason, Selector};
 use crate::admission::tree::{Allowance, Node};
 use crate::admission::{Objects, Review};
 
-/// A review and what is known around it.
+/// A review and its context.
 #[derive(Clone, Copy)]
 pub(crate) struct Subject<'a> {
     pub(crate) review: &'a Review,
     pub(crate) path: &'a str,
     /// `None` if the namespace is not known.
     pub(crate) namespace_labels: Option<&'a Labels>,
-    /// Why its objects are not compared, remembered or patched. Nothing admits such a review.
+    /// If set, why the objects must not be parsed (too large, or no time left). They are then not
+    /// compared, remembered or patched, and no fallback admits the review.
     pub(crate) too_heavy: Option<Reason>,
 }
 

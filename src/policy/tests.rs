@@ -9,7 +9,7 @@ use crate::fixtures;
 
 const FRESH: StateView = StateView { spent: None, recall: &|_| None, date: Timestamp::UNIX_EPOCH };
 
-/// As after the webhook has allowed an equivalent review.
+/// A remembered allow, as if the webhook had allowed an equivalent review.
 const ALLOWED_BEFORE: StateView = StateView { recall: &|_| Some(Verdict::allow().into()), ..FRESH };
 
 fn subject(review: &Review) -> Subject<'_> {

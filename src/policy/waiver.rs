@@ -23,10 +23,10 @@ impl Waiver {
     }
 }
 
-/// A regular expression for all of a message.
+/// A regular expression that must match the whole message.
 ///
-/// Compiled for all of Unicode, `\w{1,63}` takes megabytes. So it is compiled for ASCII, and again
-/// for each message that has other characters, with those.
+/// Compiled for all of Unicode, `\w{1,63}` takes megabytes. So the pattern is compiled for ASCII
+/// only. For a message with other characters, it is recompiled for ASCII plus those.
 #[derive(Clone, Debug)]
 pub(crate) struct WholeMessage {
     source: String,
@@ -34,10 +34,10 @@ pub(crate) struct WholeMessage {
 }
 
 impl WholeMessage {
-    /// For all of a configuration's patterns together.
+    /// The memory limit for all of a configuration's patterns together.
     pub(crate) const MOST_BYTES: usize = 16 << 20;
 
-    /// It takes its memory from `room`.
+    /// Subtracts the compiled pattern's size from `room`, the memory that is left.
     pub(crate) fn new(source: &str, room: &mut usize) -> Result<Self, String> {
         let ascii = compile(source, "", *room)?;
         *room = room.saturating_sub(ascii.get_nfa().memory_usage());
@@ -49,7 +49,8 @@ impl WholeMessage {
         source.contains(".*") || source.contains(".+")
     }
 
-    /// False too if the message has so many different characters that the pattern does not fit.
+    /// Also false if the message has so many distinct characters that recompiling exceeds the
+    /// memory limit.
     fn matches(&self, message: &str) -> bool {
         let input = Input::new(message).anchored(Anchored::Yes);
         let run = |regex: &PikeVM| regex.is_match(&mut regex.create_cache(), input);
@@ -66,7 +67,7 @@ impl PartialEq for WholeMessage {
     }
 }
 
-/// For ASCII and the characters of `message`, in at most `room` bytes.
+/// Compiles `source` for ASCII plus the characters of `message`, in at most `room` bytes.
 fn compile(source: &str, message: &str, room: usize) -> Result<PikeVM, String> {
     let pattern = regex_syntax::parse(source).map_err(|error| {
         let error = error.to_string();
@@ -89,7 +90,8 @@ fn compile(source: &str, message: &str, room: usize) -> Result<PikeVM, String> {
     })
 }
 
-/// The same pattern for any text in `alphabet`.
+/// Restricts the pattern's character classes to `alphabet`. On text in that alphabet, the result
+/// matches exactly as the original does.
 fn narrow(pattern: Hir, alphabet: &ClassUnicode) -> Hir {
     let each = |parts: Vec<Hir>| parts.into_iter().map(|part| narrow(part, alphabet)).collect();
     match pattern.into_kind() {

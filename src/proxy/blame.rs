@@ -1,4 +1,5 @@
-//! Blames the webhook for a call that was lost in the queue, if it gave no verdict at all meanwhile.
+//! Reports a call that failed in the queue as the webhook's `timeout`, rather than `overloaded`, if
+//! the webhook gave no verdict at all meanwhile.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,8 @@ use crate::net::drain::until;
 use crate::policy::Cause;
 use crate::upstream::{Answered, Called, Failed, Failure};
 
-/// A witness that arrived just before a call may end just after it.
+/// How long to wait for the result of a witness (see `state/silences.rs`). One that arrived just
+/// before a queued call may end just after it.
 const WITNESS_GRACE: Duration = Duration::from_millis(100);
 
 pub(super) async fn blame(
@@ -48,7 +50,8 @@ fn is_sign_of_life(failed: &Failed) -> bool {
         || (failed.reply.is_some() && failed.failure.cause() == Cause::Overloaded)
 }
 
-/// The calls that wait behind this one get no more than it does. A dry run costs a tenant nothing.
+/// Whether this failure shows that the calls queued behind it would have failed too. Dry runs do
+/// not count, because a tenant can send them at no cost.
 fn shows_an_outage(call: &Call, failed: &Failed) -> bool {
     let cause = failed.failure.cause();
     matches!(cause, Cause::Timeout | Cause::Unavailable | Cause::BadResponse)
@@ -62,8 +65,9 @@ fn shows_an_outage(call: &Call, failed: &Failed) -> bool {
 async fn reconsider(silences: &Silences, call: &Call, failed: Failed) -> Failed {
     // A caller's short deadline is never the webhook's fault.
     let Some((allowed, Cause::Timeout)) = call.deadline() else { return failed };
-    // A call that found the queue full is judged by the time that it would have waited. The path may
-    // have been idle then, so only a timeout shows that the webhook was asked and said nothing.
+    // A call that found the queue full never waited, so look back over the last `timeout`. The path
+    // may have been idle for most of that time, so only a witness that timed out, not one that
+    // failed quickly, shows that the webhook was silent throughout.
     let has_waited = matches!(failed.failure, Failure::QueueTooSlow);
     let from = Instant::now().checked_sub(allowed).map_or(call.arrived, |it| it.min(call.arrived));
     let witnessed = || silences.is_witnessed(call.path(), call.share(), from, !has_waited);
@@ -166,7 +170,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn so_is_one_that_finds_the_queue_full_once_the_hang_is_known() {
-        // 400 come before the first timeout, and 150 of those have a place.
+        // 400 calls arrive before the first timeout, and 150 of those get a slot or a place in the
+        // queue.
         let endings = endings(HANG, 10, steady(5)).await;
         assert!((249..=251).contains(&endings["overloaded"]) && endings.len() == 2, "{endings:?}");
     }

@@ -29,14 +29,16 @@ pub(super) async fn breaker(
         {
             breakers.close(path)
         }
-        // The webhook may be denying, so the reviews that it is not asked about cannot be cleared.
+        // The probe's answer may be a denial. Close the breaker, or reviews that the webhook might
+        // deny would get the fallback without being sent.
         (Err(failed), _)
             if position == Position::HalfOpen
                 && failed.evidence.doubt().is_some_and(Doubt::is_about_the_answer) =>
         {
             breakers.close(path);
         }
-        // A half-open call that fails after a later one has succeeded says nothing of the present.
+        // Only calls made while closed count. A half-open probe can fail after a later one has
+        // succeeded, and its failure is then out of date.
         (Err(failed), Some((rule, breaker)))
             if position == Position::Closed
                 && failed.evidence.doubt().is_none()

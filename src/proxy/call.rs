@@ -13,7 +13,7 @@ use crate::policy::{Cause, Labels, Reason, Rule, Selection, Subject, deadline};
 pub(super) struct Call {
     pub(super) snapshot: Arc<Snapshot>,
     pub(super) arrived: Instant,
-    /// The time that finding its rule took on the parsing thread. The webhook is not charged for it.
+    /// Time spent on the parsing thread to find the rule. It does not count against `timeout`.
     pub(super) parsing: Duration,
     /// The caller's `?timeout=`.
     pub(super) caller_timeout: Duration,
@@ -51,7 +51,7 @@ impl Call {
         }
     }
 
-    /// Finds its rule. `too_heavy` is why the objects must not be parsed for that.
+    /// Finds the call's rule. `too_heavy`, if set, is why the objects must not be parsed.
     pub(super) fn with_rule(mut self, too_heavy: Option<Reason>) -> Self {
         if let Some(subject) = self.subject(too_heavy) {
             self.selection = Selection::of(&self.snapshot.config.rules, &subject);
@@ -59,13 +59,13 @@ impl Call {
         self
     }
 
-    /// Its rule's share of the gate.
+    /// The ID of its rule's share in the `Gate`.
     pub(super) fn share(&self) -> u64 {
         self.snapshot.state(self.selection.first.map(|selected| selected.rule)).share
     }
 
-    /// Whether its failure would say something of the webhook. A huge review or a short deadline
-    /// can make a healthy one fail.
+    /// Whether this call's failure would be evidence of an outage. It is not with a huge review or
+    /// a short deadline, which can make a healthy webhook fail.
     pub(super) fn can_witness(&self) -> bool {
         matches!(self.deadline(), Some((_, Cause::Timeout)))
             && self.snapshot.config.limits.oversized(&self.body).is_none()
@@ -79,7 +79,7 @@ impl Call {
         self.selection.first.map(|selected| &self.snapshot.config.rules[selected.rule])
     }
 
-    /// The time from its arrival to its rule's fallback, and the cause if it comes to that.
+    /// The time from arrival to the rule's fallback, and the cause to report if it expires.
     pub(super) fn deadline(&self) -> Option<(Duration, Cause)> {
         self.rule()?.deadline(self.caller_timeout)
     }

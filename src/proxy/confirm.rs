@@ -1,7 +1,8 @@
-//! `fallback.confirm`: tells an outage from a failure that one review has brought on itself.
+//! `fallback.confirm`: tells an outage from a failure that only one review causes.
 //!
-//! It is an outage only if, once the review is failing, the path gives no verdict to any other
-//! review, nor to a replay that no tenant had a hand in.
+//! It is an outage only if, while the review is failing, the path gives no verdict to any other
+//! review, nor to a replay. A replay is a dry run that the proxy sends itself, with content that no
+//! tenant controls.
 
 use std::hash::BuildHasher;
 use std::pin::pin;
@@ -21,7 +22,8 @@ use crate::policy::{Cause, Preset};
 use crate::telemetry::metrics::METRICS;
 use crate::upstream::{Answered, Called, Failed, Failure, Outgoing, headers};
 
-/// Between the replays for one kind of write on one path, unless a quarter of the rule's `timeout` is less.
+/// The minimum gap between replays for one kind of write on one path. A quarter of the rule's
+/// `timeout` is used if that is shorter.
 const GAP: Duration = Duration::from_millis(100);
 const LARGEST_SAMPLE: usize = 16 << 10;
 
@@ -51,8 +53,8 @@ impl Confirmer {
         let Some(allowed) = confirming.and_then(|rule| rule.timeout()) else {
             return noted(&pulse, call, called.await);
         };
-        // A hang shows itself only at the deadline, which would be too late to ask. The replay gets
-        // half of the time, or more from a webhook that needs it.
+        // A hang is certain only at the deadline, which is too late to start a replay. So the
+        // replay starts halfway through the timeout, or earlier if the webhook has been slow.
         let start = call.arrived + call.parsing;
         let due = call.last_moment().min(start + allowed);
         let lead = (pulse.latency() * 3 / 2).clamp(allowed / 2, allowed);
@@ -73,7 +75,8 @@ impl Confirmer {
             .shutdown
             .run_until_cancelled(timeout_at(due, pulse.is_down(kind(call), since)))
             .await;
-        // Silence counts only if the replay had time. A caller can leave it next to none.
+        // An unanswered replay counts as an outage only if it had enough time. A caller with a
+        // short deadline can leave it almost none.
         let had_time = due.saturating_duration_since(since) >= allowed * 2 / 5;
         if found.is_some_and(|found| found.unwrap_or(had_time)) {
             return called;
@@ -87,15 +90,16 @@ impl Confirmer {
         })
     }
 
-    /// Sees to it that a replay starts at `since` or soon after. It passes the queue, which a
-    /// tenant can fill, and has a task of its own, since others wait for it and a caller can leave.
+    /// Ensures that a replay starts at `since` or soon after. The replay bypasses the queue, which
+    /// a tenant can fill. It runs in its own task, because other calls wait for its result even if
+    /// this caller disconnects.
     fn replay(self: &Arc<Self>, pulse: &Pulse, call: &Call, since: Instant, allowed: Duration) {
         let Some((start, sample)) = pulse.book(kind(call), since, GAP.min(allowed / 4)) else {
             return;
         };
         let blank =
             || call.review.as_ref()?.blank_like().filter(|it| it.body().len() <= LARGEST_SAMPLE);
-        // Without a replay, nothing shows that this is an outage.
+        // If no replay can be built, the outage cannot be confirmed, so record it as answered.
         let Some(sample) = sample.or_else(|| blank().map(Arc::new)) else {
             return pulse.note_replay(kind(call), since, true);
         };
@@ -178,8 +182,9 @@ fn noted(pulse: &Pulse, call: &Call, called: Called) -> Called {
     called
 }
 
-/// The review as a dry run, if no tenant can have had a say in it. An object that is fine today
-/// can name an image or a URL that its author will make hang tomorrow. An Event quotes others.
+/// The review as a dry run, if no tenant can have influenced it. A tenant's object could name an
+/// image or a URL that works today and is made to hang later. Events are excluded because they
+/// quote other objects.
 fn sample(review: &Review) -> Option<Review> {
     let request = &review.request;
     let is_safe = SYSTEM_NAMESPACES.contains(&request.namespace.as_str())

@@ -12,7 +12,7 @@ use crate::admission::Doubt;
 use crate::policy::Cause;
 use crate::upstream::{Failed, Failure};
 
-/// A stopped call ends at its next poll. One that did not would be given up on after this long.
+/// A stopped call should end at its next poll. If it does not, it is abandoned after this long.
 const GRACE: Duration = Duration::from_millis(50);
 
 pub(super) struct Attempt {
@@ -21,7 +21,8 @@ pub(super) struct Attempt {
     pub(super) retried: Option<Instant>,
 }
 
-/// A call that is stopped and not dropped, so that it can say what it has read.
+/// A call that is cancelled through `stop` rather than dropped, so that it can still report the
+/// bytes it has read.
 pub(super) struct Stoppable {
     pub(super) call: Arc<Call>,
     pub(super) stop: CancellationToken,
@@ -54,7 +55,7 @@ pub(super) async fn deadline<T>(
     let stopped = stopped.unwrap_or_else(|_| Err(Failure::ProxyFault.in_doubt(Doubt::ProxyFault)));
     stopped.map_err(|failed| match (&failed.failure, expired) {
         (Failure::Stopped(_) | Failure::QueueTooSlow, None) => failed.because(Failure::Shutdown),
-        // `timeout` blames the webhook, so the webhook must have had the time.
+        // `timeout` blames the webhook, which is wrong if the upload took most of the time.
         (Failure::Stopped(_), Some((after, _))) if upload > after / 2 => {
             failed.because(Failure::SlowUpload)
         }

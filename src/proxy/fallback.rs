@@ -20,7 +20,7 @@ use crate::policy::{
 };
 use crate::upstream::{Answered, Called, Failed, Failure, Stage};
 
-/// All that a decision changes.
+/// The shared state that a decision updates.
 pub(super) struct Ledger {
     pub(super) budgets: Arc<Budgets>,
     pub(super) rechecks: Arc<Rechecks>,
@@ -47,7 +47,7 @@ pub(super) async fn fallback(
     Ok(Box::pin(heavy.run(call.last_moment(), |too_heavy| waiting.end(called, too_heavy))).await)
 }
 
-/// Whether the decision may take long.
+/// Whether the decision may be slow enough to need the parsing thread.
 fn is_heavy(call: &Call, called: &Called) -> bool {
     let answer_bytes = called.as_ref().map_or(0, |answered| answered.reply.body().len());
     let is_large = call.body.len() + answer_bytes >= HEAVY_BYTES;
@@ -145,8 +145,8 @@ fn fault() -> Failed {
     Failure::ProxyFault.in_doubt(Doubt::ProxyFault)
 }
 
-/// If `decide` panics, a denial stands and comes back as the error. Anything else is decided again
-/// as a failure in doubt.
+/// Runs `decide` and catches a panic. After a panic, a webhook's denial is returned as `Err` so
+/// that it still stands. Any other outcome is decided again as a proxy fault, which never allows.
 fn contained<T>(
     called: Called,
     decide: impl Fn(Outcome) -> T,
@@ -201,13 +201,14 @@ impl Case<'_> {
         if let Some((key, verdict)) = plan.remember.take() {
             memory.store(key, verdict, call.snapshot.remembered_bytes);
         } else if subject.too_heavy == Some(Reason::NoTimeToParse) && may_deny(outcome) {
-            // Which remembered allow this answer contradicts is not known.
+            // This may be a denial, but its key was not computed, so drop all remembered allows.
             memory.forget_allows();
         }
         plan
     }
 
-    /// Records what each shadow rule would have done. Without an outcome, the caller has left.
+    /// Records what each shadow rule would have done. `outcome` is `None` if the caller
+    /// disconnected.
     fn shadow(&self, outcome: Option<Outcome>) {
         let call = self.call;
         for &selected in &call.selection.shadows {
@@ -245,7 +246,7 @@ impl Case<'_> {
     }
 }
 
-/// A call that is yet to be decided. If it is dropped, its caller has left first.
+/// A call that is not decided yet. Dropping it records that the caller disconnected first.
 struct Waiting {
     ledger: Arc<Ledger>,
     call: Arc<Call>,

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::policy::Reason;
 
-/// Less than this is parsed in about the time that it takes to receive.
+/// Smaller bodies are parsed inline, which takes about as long as receiving them.
 pub(super) const HEAVY_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
@@ -23,7 +23,8 @@ impl Default for Heavy {
 }
 
 impl Heavy {
-    /// If its turn has not come `by` then, `job` runs here, and is told why it must not parse.
+    /// Runs `job` on the parsing thread. If that is still busy at `by`, `job` runs on the current
+    /// task instead, with a `Reason` that tells it not to parse.
     pub(super) async fn run<T: Send + 'static>(
         &self,
         by: Instant,

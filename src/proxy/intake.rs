@@ -36,7 +36,7 @@ pub(super) async fn intake(
     let (arrived, snapshot) = (Instant::now(), snapshot.load_full());
     let (mut head, mut incoming) = request.into_parts();
     let caller_timeout = deadline::of_caller(head.uri.query());
-    // The apiserver has left by its timeout. This bounds anyone else.
+    // The apiserver disconnects at its own timeout. This deadline is for any other client.
     let last_byte_by = arrived + caller_timeout.clamp(deadline::DEFAULT, Duration::from_secs(30));
     let (body, refusal, unread) =
         match read(&mut incoming, buffers, snapshot.config.limits, last_byte_by).await {
@@ -54,12 +54,14 @@ pub(super) async fn intake(
     headers::keep_end_to_end(&mut head.headers);
     let must_close = unread && head.version != Version::HTTP_2;
     let call = Call::new(snapshot, (arrived, caller_timeout), head, body);
-    // Names are not validated before admission, so the copy of one can be as large as the body.
+    // The parsed envelope counts against the buffer limit if it is large: names are not validated
+    // before admission, so the copy of a name can be as large as the body.
     let copied = call.review.as_ref().map(Review::envelope_size).filter(|size| *size > ENVELOPE);
     let charge = copied.map(|size| buffers.charge(call.snapshot.config.limits, size));
     let refusal = refusal.or(matches!(charge, Some(Err(_))).then_some(Failure::NoRoomForRequest));
     let call = if call.body.len() >= HEAVY_BYTES && call.snapshot.matches_on_objects {
-        // The webhook's verdict needs no rule, so half of the caller's time is kept for that.
+        // Wait at most half of the caller's time for the parsing thread. The rest is kept for the
+        // webhook, which can give a verdict even if the rule is unknown.
         let by = arrived + deadline::usable(caller_timeout) / 2;
         let start = Instant::now();
         let mut call = Box::pin(heavy.run(by, |too_heavy| call.with_rule(too_heavy))).await;
@@ -75,7 +77,7 @@ pub(super) async fn intake(
     Ok(response)
 }
 
-/// The whole body, or its start and why there is no more.
+/// The whole body, or its first bytes and why reading stopped.
 async fn read(
     incoming: &mut (impl Body<Data = Bytes> + Unpin),
     buffers: &Arc<Buffers>,

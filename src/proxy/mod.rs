@@ -75,7 +75,7 @@ impl Proxy {
         }
     }
 
-    /// The whole stack, outermost first. `descriptors` is the process's limit.
+    /// The whole stack, outermost first. `descriptors` is the process's file descriptor limit.
     pub(crate) fn stack(&self, drain: &Arc<Drain>, descriptors: usize) -> impl Handler + use<> {
         let (buffers, heavy, silences) =
             (self.buffers.clone(), Heavy::default(), Arc::<Silences>::default());
@@ -107,7 +107,8 @@ impl Proxy {
             ))
             // The one place where a failure becomes a response.
             .layer(layer!(fallback::fallback, (ledger.clone(), heavy.clone())))
-            // Outside the breaker, whose failures never get to the webhook.
+            // Outside the breaker, so that it also sees the calls that an open breaker fails at
+            // once.
             .layer(layer!(reach::reach, ()))
             // Outside the deadline, so that it counts timeouts and spares callers the wait.
             .layer(layer!(breaker::breaker, self.breakers.clone()))
@@ -115,7 +116,8 @@ impl Proxy {
             .layer(layer!(confirm::confirm, confirmer.clone()))
             // Outside the deadline and the queue, so that a wait holds no slot.
             .layer(layer!(retry::retry, drain.cut.clone()))
-            // Outside the deadline, which tells a timeout of the webhook's from one of the caller's.
+            // Outside the deadline, since it needs to know whether the rule's or the caller's time
+            // ran out.
             .layer(layer!(blame::blame, silences.clone()))
             // Outside the queue, because time spent there is the caller's time too.
             .layer(layer!(deadline::deadline, drain.cut.clone()))
@@ -157,8 +159,8 @@ impl Proxy {
         Worker { snapshot, gate, breakers, budgets, rechecks, failures }.run().await;
     }
 
-    /// Gives the rechecks, and then the Events, what time a drain has left. It ends early if they
-    /// cannot be done, and names each review that will never be rechecked.
+    /// Uses the rest of the drain, until `by`, to finish pending rechecks and then Events. Ends
+    /// early if they cannot be done, and logs each review that will never be rechecked.
     pub(crate) async fn finish_records(&self, by: Instant, cut: &CancellationToken) {
         let finish = async {
             self.rechecks.hurry(by).await;

@@ -1,5 +1,5 @@
-//! Tells the drain of each request, asks callers to leave when they should, and answers even after
-//! a panic.
+//! Counts each request for the drain, adds `Connection: close` when callers should reconnect
+//! elsewhere, and answers even after a panic.
 
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;

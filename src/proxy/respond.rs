@@ -14,7 +14,7 @@ pub(super) fn decided(review: &Review, decision: &Decision, called: Called) -> R
     let reason = decision.reason.map(|reason| reason.to_string());
     match (&decision.verdict, called) {
         (Some(verdict), _) => json(StatusCode::OK, verdict.encode(review)),
-        // To pass this answer on would let its patch through.
+        // Forwarding the webhook's answer would let its patch change protected fields.
         (None, _) if decision.trigger == Trigger::Patch => {
             status(StatusCode::BAD_GATEWAY, &reason.unwrap_or_default())
         }

@@ -1,8 +1,8 @@
 //! Honours the webhook's `Retry-After` on the apiserver's behalf.
 //!
-//! Passed on, it would have the apiserver call again until its own time ran out, and no rule would
-//! ever apply. Each of those calls claims the full timeout, and may reach another proxy, so only
-//! the first can tell how much time is left.
+//! If the header were passed on, the apiserver would retry until its own time ran out, and no rule
+//! would ever apply. Each retry claims the full timeout again, and may reach another proxy, so the
+//! real time left is known only during the first call.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Holds calls to `upstream.maxInFlight`, and refuses those that cannot wait.
+//! Limits concurrent calls to `upstream.maxInFlight`. The rest are queued, or refused if they
+//! cannot wait.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ pub(super) struct Queue {
     pub(super) gate: Arc<Gate>,
     pub(super) silences: Arc<Silences>,
     pub(super) buffers: Arc<Buffers>,
-    /// The process's limit.
+    /// The process's file descriptor limit.
     pub(super) descriptors: usize,
 }
 
@@ -34,7 +35,8 @@ pub(super) async fn shed<T>(
     let witness =
         || call.can_witness().then(|| queue.silences.witness(call.path(), share)).flatten();
     let mut as_witness = witness();
-    // Each call that waits has a witness ahead of it, which ends first and shows whose fault that was.
+    // A rule's only witness (see `state/silences.rs`) skips the queue. So a queued call has a
+    // witness ahead of it, whose result shows whether the webhook was hung or only busy.
     let is_urgent = as_witness.as_ref().is_some_and(|witness| witness.is_alone());
     let place = queue.gate.enter(Claim { share, bytes: call.body.len(), is_urgent }, capacity);
     let mut place = place.ok_or_else(|| Failure::QueueFull.unsent())?;
@@ -56,7 +58,8 @@ pub(super) async fn shed<T>(
     let called = next.call(attempt).await;
     place.ran_out = matches!(called, Err(Failed { failure: Failure::Stopped(_), .. }));
     drop((as_witness, charge));
-    // Otherwise a flood could leave a healthy webhook too little time, and call that `timeout`.
+    // A call that queued for long and then ran out of time is blamed on the queue. Otherwise a
+    // flood could leave a healthy webhook too little time and so provoke a `timeout`.
     called.map_err(|failed| {
         if held_up && place.ran_out { failed.because(Failure::QueueTooSlow) } else { failed }
     })

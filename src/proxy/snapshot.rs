@@ -25,7 +25,7 @@ pub(crate) struct Snapshot {
     pub(super) matches_on_objects: bool,
     /// Some rule has `fallback.confirm`.
     pub(super) confirms: bool,
-    /// What each rule that remembers may keep.
+    /// The memory limit of each rule that has `remember`.
     pub(super) remembered_bytes: usize,
     /// `None` until the certificate files are usable.
     pub(crate) server_tls: Option<Arc<rustls::ServerConfig>>,
@@ -45,7 +45,7 @@ pub(crate) struct ConfigFile {
 
 #[derive(Clone)]
 pub(super) struct RuleState {
-    /// Its share of the gate. The same across reloads for as long as the rule keeps its name.
+    /// The ID of the rule's share in the `Gate`. Stable across reloads unless the rule is renamed.
     pub(super) share: u64,
     /// Emptied when the rule is edited.
     pub(super) memory: Arc<Memory>,
@@ -93,7 +93,7 @@ impl Snapshot {
         self.indexes.get(name).map(|index| &self.config.rules[*index])
     }
 
-    /// Of the rule at `index`, or of reviews that meet none.
+    /// The state of the rule at `index`, or with `None` that of reviews that match no rule.
     pub(super) fn state(&self, index: Option<usize>) -> &RuleState {
         index.map_or(&self.unmatched, |index| &self.states[index])
     }

@@ -1,6 +1,7 @@
 //! Log records on standard output, written by a thread of their own so that none blocks a request.
 //!
-//! Each is numbered, and a `checkpoint` follows every burst, so that `report` can tell of any loss.
+//! Each record is numbered, and a `checkpoint` follows every burst, so that `report` can detect
+//! lost records.
 //!
 //! Only this module writes them. No dependency has a logger, so none can print an object or a key.
 
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 use crate::telemetry::metrics::METRICS;
 use crate::text;
 
-/// Lines waiting for a blocked output. Past this they are dropped and counted.
+/// The most bytes that may wait for a blocked output. Further lines are dropped and counted.
 const MOST_PENDING_BYTES: usize = 4 << 20;
 /// A checkpoint is written this long after the last other record, and then at this interval.
 const AFTER_A_BURST: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ pub(crate) enum Format {
 struct Logger {
     level: Level,
     as_text: bool,
-    /// The members that tell this process's records from any other's.
+    /// The JSON fields that identify this process in each record.
     origin: String,
     pending: Mutex<Pending>,
     changed: Condvar,
@@ -53,15 +54,16 @@ struct Pending {
     /// The latest record's number.
     seq: u64,
     dropped: u64,
-    /// Since the start, with those that could not be written.
+    /// Total lines lost since the start: dropped, or in a write that failed.
     lost: u64,
-    /// The lines that the writer has in hand.
+    /// How many lines the writer thread is writing now.
     writing: u64,
 }
 
 static LOGGER: OnceLock<Logger> = OnceLock::new();
 
-/// Until this is called, records are discarded. What it returns writes them, and needs a thread.
+/// Starts logging; earlier records are discarded. Returns the writer loop, which the caller must
+/// run on a thread of its own.
 pub(crate) fn start(level: Level, format: Format) -> impl FnOnce() + Send {
     let as_text = match format {
         Format::Auto => std::io::stdout().is_terminal(),
@@ -97,7 +99,7 @@ pub(crate) fn info(event: &str, fields: Value) {
     emit(Level::Info, event, fields);
 }
 
-/// Always written: whatever tells of a bypass is at this level.
+/// Never filtered out. Every record of a request that bypassed the webhook has this level.
 pub(crate) fn warn(event: &str, fields: Value) {
     emit(Level::Warn, event, fields);
 }

@@ -1,7 +1,7 @@
 //! One HTTP/1.1 connection to a webhook.
 //!
-//! It has no task of its own: the request that holds it drives it. That saves a hand-off each
-//! way, and a caller that leaves takes the webhook's call with it.
+//! It has no task of its own: the request that holds it polls it. That saves a hand-off between
+//! tasks in each direction, and cancels the webhook's call when the caller disconnects.
 
 use std::error::Error;
 use std::future::poll_fn;
@@ -30,15 +30,16 @@ use crate::net::READ_BUFFER;
 use crate::net::buffer::Collector;
 use crate::net::wake::WakeFilter;
 
-/// How long to wait for the rest of what may be a verdict with too short a length. It is Linux's
-/// least retransmission time, and only a bad answer ever pays it.
+/// How long to wait for more bytes when an answer may be a verdict whose declared length is too
+/// short. This is Linux's minimum TCP retransmission timeout. Only bad answers incur the wait.
 const LINGER: Duration = Duration::from_millis(200);
 
 pub(super) struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
     driver: Driver,
     tap: Arc<Mutex<Tap>>,
-    /// hyper's parts wake one another. Were those wakes the task's, each answer would cost it a poll.
+    /// hyper's sender and connection wake each other. Filtering those wakeups saves one poll of the
+    /// whole task per answer.
     wakes: WakeFilter,
     _counted: Arc<()>,
 }
@@ -49,7 +50,7 @@ struct Driver {
     ended: Option<(Stream, Bytes)>,
 }
 
-/// An answer so far. It outlives the reading, which may be cut short.
+/// The part of an answer read so far. Kept outside the reading future, which may be cancelled.
 #[derive(Default)]
 struct Partial {
     message: Option<(Parts, Collector)>,
@@ -60,7 +61,8 @@ impl Connection {
     pub(super) async fn new(io: Box<dyn Duplex>, counted: Arc<()>) -> Result<Box<Self>, Failure> {
         let tap = Arc::<Mutex<Tap>>::default();
         let (sender, driver) = http1::Builder::new()
-            // Go reads past these, so a denial may come with them.
+            // Go's client tolerates these header defects, so an answer that has them may be a
+            // denial.
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
             .ignore_invalid_headers_in_responses(true)
@@ -123,7 +125,7 @@ impl Connection {
         Err(Failed { failure, evidence, reply })
     }
 
-    /// Looks for a denial in all that came, and in all that follows it on the connection.
+    /// Looks for a denial in the bytes received, and in any that follow on the connection.
     async fn examine(
         &mut self,
         failure: &Failure,
@@ -178,7 +180,7 @@ impl Driver {
         }
     }
 
-    /// This is what fails a request that is still waiting.
+    /// Takes the connection back from hyper, which fails any request that is still waiting.
     fn end(&mut self) {
         if let Some(running) = self.running.take() {
             let parts = running.into_parts();

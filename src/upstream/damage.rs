@@ -60,7 +60,7 @@ pub(crate) async fn check(choices: &[u8]) -> bool {
     rank == Rank::Denial
 }
 
-/// Every input is valid: one that has run out chooses the first of everything.
+/// Turns fuzzer bytes into choices. Any input is valid: once it runs out, every choice is 0.
 struct Choices<'a>(std::slice::Iter<'a, u8>);
 
 impl Choices<'_> {
@@ -222,7 +222,7 @@ mod tests {
             },
         );
         checked.unwrap();
-        // Neither side of the property is empty.
+        // Check that the cases include both readable and unreadable denials.
         assert!((cases / 10..cases / 2).contains(&verdicts.get()), "{verdicts:?} of {cases}");
     }
 }

@@ -25,7 +25,7 @@ type Lookup = Shared<BoxFuture<'static, Result<Vec<SocketAddr>, Arc<io::Error>>>
 pub(super) struct Dialer {
     host: String,
     port: u16,
-    /// For the lookup, and again for the connection.
+    /// Applies separately to the DNS lookup and to connecting.
     timeout: Duration,
     resolver: fn(&str, u16) -> io::Result<Vec<SocketAddr>>,
     /// Callers share a lookup for as long as it runs. There is no cache.
@@ -109,7 +109,8 @@ async fn race(addresses: Vec<SocketAddr>) -> io::Result<(SocketAddr, TcpStream)>
             () = sleep(STAGGER), if waiting.len() > 0 => {}
         }
     }
-    // An address of a family that this host lacks says least, and our own exhaustion most.
+    // Report the most informative error: running out of descriptors first, and last an address
+    // family that this host lacks.
     let weight = |error: &io::Error| {
         (is_out_of_descriptors(error), error.kind() != io::ErrorKind::AddrNotAvailable)
     };

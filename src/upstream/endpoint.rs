@@ -94,7 +94,7 @@ impl Endpoint {
             if let Some((local, failed)) = self.local.as_ref().zip(called.as_ref().err())
                 && failed.failure.is_mismatch()
             {
-                // So that it is checked, and the proxy leaves its Service.
+                // Trigger a check, which makes the proxy unready if the mismatch persists.
                 local.note_disconnected();
             }
             match called.as_ref().map_err(|failed| &failed.failure) {
@@ -117,7 +117,7 @@ impl Endpoint {
         self.dialer.connect(self.dialer.resolve().await?).await
     }
 
-    /// Makes a handshake and leaves in good order, so that the webhook has no error to log.
+    /// Tests the TLS handshake, then closes cleanly so that the webhook has no error to log.
     pub(super) async fn greet(&self, tcp: TcpStream) -> Result<(), Failure> {
         let handshake = timeout(LONGEST_GREETING, self.secure(tcp)).await;
         let mut stream = handshake.unwrap_or(Err(Failure::Stopped(Stage::Handshake)))?;
@@ -138,13 +138,15 @@ impl Endpoint {
         if idle.len() < count {
             self.note_close();
         }
-        // A sidecar keeps its newest, whose end is what shows a restart.
+        // A sidecar keeps its newest connection open, because its closing reveals a webhook
+        // restart.
         let witness = self.local.as_ref().and_then(|_| idle.pop());
         idle.retain(|(_, since)| since.elapsed() < LONGEST_IDLE);
         idle.extend(witness);
     }
 
-    /// The webhook has closed an idle connection. While another is open, it has not restarted.
+    /// Called when the webhook has closed an idle connection. That suggests a restart only if no
+    /// other connection is still open.
     fn note_close(&self) {
         if let Some(local) = self.local.as_ref().filter(|_| Arc::strong_count(&self.open) == 1) {
             local.note_disconnected();
@@ -209,9 +211,9 @@ fn is_last(reply: &Reply) -> bool {
     }
 }
 
-/// Holds the time at which a pooled connection was reused. If that call is given up on without an
-/// answer, the connections that have been idle since before it are closed too: a lost NAT entry or
-/// a replaced pod silences them all at once, and each would otherwise cost one review its timeout.
+/// Holds the time at which a pooled connection was reused. If that call is abandoned without an
+/// answer, dropping this guard closes the connections that were already idle then. A lost NAT entry
+/// or a replaced pod kills them all silently, and each would otherwise make one review time out.
 struct Suspicion<'a>(Option<(&'a Endpoint, Instant)>);
 
 impl Drop for Suspicion<'_> {

@@ -74,7 +74,7 @@ pub(crate) enum Failure {
     #[error("the webhook denied it with a server error's code")]
     InternalError,
 
-    /// The attempt was told to stop. Whoever told it knows why, and puts that in its place.
+    /// The attempt was cancelled. The layer that cancelled it replaces this with the real reason.
     #[error("no answer{0}")]
     Stopped(Stage),
     #[error("no answer within {}{stage}", Span(*after))]
@@ -129,7 +129,8 @@ impl Failure {
         matches!(self, Self::Connect { error, .. } if error.kind() == io::ErrorKind::ConnectionRefused)
     }
 
-    /// A refusal of our certificate comes after the handshake in TLS 1.3, so a call can meet it too.
+    /// The TLS error behind this failure, if any. In TLS 1.3 a client certificate is rejected after
+    /// the handshake, so an HTTP error can hold one too.
     pub(super) fn tls_error(&self) -> Option<&rustls::Error> {
         let error = match self {
             Self::Handshake(error) => error,
@@ -139,7 +140,8 @@ impl Failure {
         error.get_ref()?.downcast_ref()
     }
 
-    /// Whether a healthy webhook fails in this way too, behind wrong DNS, a firewall or wrong TLS files.
+    /// Whether this could also happen with a healthy webhook, because of wrong DNS, a firewall or
+    /// wrong TLS files on the proxy's side.
     pub(super) fn may_be_ours(&self) -> bool {
         match self {
             Self::Lookup { .. } | Self::Http2Only => true,
@@ -159,9 +161,10 @@ impl Failure {
         }
     }
 
-    /// Whether the webhook is there, and it and the proxy cannot agree on TLS or on a protocol.
+    /// Whether the webhook is reachable but disagrees with the proxy on TLS or on the protocol.
     pub(super) fn is_mismatch(&self) -> bool {
-        // Go says that it does not know the name when it has lost its certificate, which is an outage.
+        // A Go server that has lost its certificate sends `unrecognized_name`. That is an outage,
+        // not a mismatch.
         let no_certificate = rustls::Error::AlertReceived(AlertDescription::UnrecognisedName);
         matches!(self, Self::Http2Only)
             || (self.tls_error().is_some_and(|it| *it != no_certificate) && self.may_be_ours())
@@ -206,12 +209,12 @@ impl Failure {
 }
 
 impl Failed {
-    /// The same evidence under another failure.
+    /// Replaces the failure and keeps the evidence.
     pub(crate) fn because(self, failure: Failure) -> Self {
         Self { failure, evidence: self.evidence, reply: None }
     }
 
-    /// With what another attempt at the same review has read.
+    /// Merges in more evidence, such as that of another attempt at the same review.
     pub(crate) fn with(self, other: Evidence) -> Self {
         Self { evidence: self.evidence.and(other), ..self }
     }

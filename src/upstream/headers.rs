@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName};
 
 /// Removes the hop-by-hop headers of RFC 9110, section 7.6.1.
 pub(crate) fn keep_end_to_end(headers: &mut HeaderMap) {
-    // The body is in hand before the webhook hears of it, which settles `Expect`.
+    // `Expect` is dropped too: the proxy has read the whole body before it calls the webhook.
     let is_hop = |name: &&HeaderName| {
         matches!(
             name.as_str(),
@@ -35,8 +35,8 @@ pub(crate) fn keep_end_to_end(headers: &mut HeaderMap) {
     }
 }
 
-/// A request's head, for sending another body later. Parsed headers point into the connection's
-/// read buffer, which a clone would keep alive.
+/// A deep copy of a request's head, for sending another body later. Parsed headers point into the
+/// connection's read buffer, which a plain clone would keep alive.
 pub(crate) fn for_replay(head: &http::request::Parts) -> http::request::Parts {
     let mut copy = http::Request::new(()).into_parts().0;
     copy.method = head.method.clone();

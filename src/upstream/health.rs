@@ -39,7 +39,7 @@ impl Health {
         self.state.lock().last_failed
     }
 
-    /// Whether it is ejected and due a review. True for one caller only.
+    /// Whether the replica is ejected and a probe is due. Only one caller per interval gets true.
     pub(super) fn take_probe(&self) -> bool {
         let (now, mut state) = (Instant::now(), self.state.lock());
         let due = state.next_probe.as_mut().filter(|due| **due <= now);
@@ -56,7 +56,8 @@ impl Health {
         self.state.lock().last_failed = true;
     }
 
-    /// A failure that is this replica's own: it is unreachable, or another gave the verdict.
+    /// Counts a failure towards ejection. Only for failures specific to this replica: it is
+    /// unreachable, or another replica gave a verdict on the same review.
     pub(super) fn strike(&self) {
         let mut state = self.state.lock();
         state.strikes = state.strikes.saturating_add(1);

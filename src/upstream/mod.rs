@@ -49,7 +49,7 @@ pub(crate) struct Outgoing<'a> {
     pub(crate) body: &'a Bytes,
     /// `None` for anything but an admission review.
     pub(crate) review: Option<&'a Review>,
-    /// The rule takes `allowed: false` with a code of 500 or more for a failure.
+    /// The rule treats `allowed: false` with a code of 500 or more as a failure.
     pub(crate) internal_error_is_failure: bool,
     pub(crate) buffers: &'a Arc<Buffers>,
     pub(crate) limits: Limits,

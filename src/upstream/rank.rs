@@ -11,8 +11,8 @@ pub(super) enum Rank {
     BadAnswer,
     /// `allowed: false` with a code of 500 or more, under a rule that takes it for a failure.
     InternalError,
-    /// It might yet have denied. This cause and the next are ones that a caller can bring about,
-    /// so another replica's failure must not stand in for them.
+    /// Cancelled before it answered, so it might still have denied. A caller can provoke this and
+    /// `Overloaded`, so both outrank another replica's failure, on which a rule might allow.
     Stopped,
     Overloaded,
     Unreadable,

@@ -19,7 +19,8 @@ use crate::config;
 use crate::telemetry::metrics::METRICS;
 use crate::words::words;
 
-/// The first choice may be a Service that leads to the same bad replica as the second.
+/// Three, because `upstream.url` may be a Service that routes to the same bad replica as the second
+/// attempt.
 const MOST_ATTEMPTS: usize = 3;
 /// How long an ejected replica gets before another is asked.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
@@ -136,7 +137,8 @@ impl Replicas {
         loop {
             let next = order.get(ranks.len()).map(|endpoint| &endpoint.health);
             let next = next.filter(|_| !stop.is_cancelled());
-            // Leaving an ejected endpoint adds no load to those that work.
+            // If only ejected endpoints are still being waited for, a hedge adds no extra load to
+            // the healthy ones, so it needs no budget.
             let is_probing =
                 ranks.iter().zip(&order).all(|(rank, at)| rank.is_some() || at.health.is_ejected());
             let hedge_after =
@@ -182,8 +184,8 @@ impl Replicas {
         }
     }
 
-    /// An ejected endpoint that is due a probe, the first choice, the replicas in turn with those
-    /// that last failed behind, and as a last resort the other ejected ones.
+    /// The endpoints to try, in order: an ejected one that is due a probe; `first`; the replicas in
+    /// round-robin order, with those whose last attempt failed at the end; the other ejected ones.
     fn order(&self, first: Option<&Arc<Endpoint>>) -> Vec<Arc<Endpoint>> {
         let mut order = self.endpoints();
         let turn = self.turn.fetch_add(1, Relaxed) % order.len().max(1);
@@ -206,7 +208,8 @@ fn weight((rank, called): &(Rank, Called)) -> (Rank, bool) {
     (*rank, !called.as_ref().is_err_and(|failed| failed.failure.may_be_ours()))
 }
 
-/// The last of `asked` has ended with `called`. `ranks` are of the attempts that ended before it.
+/// Updates replica health after the attempt at the last endpoint in `asked` ended with `called`.
+/// `ranks` holds the results of the attempts that ended before it.
 fn note_health(asked: &[Arc<Endpoint>], ranks: &[Option<Rank>], rank: Rank, called: &Called) {
     let Some((ended, earlier)) = asked.split_last() else { return };
     match called {

@@ -17,7 +17,8 @@ pub(super) struct Stream {
     pub(super) tap: Arc<Mutex<Tap>>,
 }
 
-/// The start of an answer as it came. hyper discards what it cannot parse, and a denial may be there.
+/// A copy of an answer's first raw bytes. hyper discards what it cannot parse, which may include a
+/// denial.
 #[derive(Default)]
 pub(super) struct Tap {
     pub(super) bytes: Vec<u8>,
@@ -42,7 +43,7 @@ impl Tap {
 }
 
 impl AsyncRead for Stream {
-    /// Go takes a close without TLS's `close_notify` for the end of the data, and webhooks that
+    /// Go treats a close without TLS's `close_notify` as a normal end of data, and webhooks that
     /// answer in HTTP/1.0 rely on it. HTTP's own framing still shows a body that was cut short.
     fn poll_read(
         mut self: Pin<&mut Self>,

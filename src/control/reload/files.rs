@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
-/// A file that is being written in place may be half there. It must stay the same for this long.
+/// A file that is written in place may be incomplete, so it is used only after staying unchanged
+/// for this long.
 const SETTLE: Duration = Duration::from_millis(250);
 /// Four times what a ConfigMap or a Secret can hold.
 const LARGEST: u64 = 4 << 20;
@@ -53,8 +54,9 @@ impl Files {
         let now = read_all(&self.paths);
         let pairs = || now.iter().zip(&self.taken);
         let changed = pairs().any(|(now, taken)| now.content != taken.content);
-        // The kubelet writes a whole folder and then moves one link. A second read shows that the
-        // move did not fall between two of the files.
+        // The kubelet writes a whole folder and then swaps one symlink, so such a change needs no
+        // wait. A second read confirms that the swap did not happen between reading two of the
+        // files.
         let swapped = changed
             && pairs().all(|(now, taken)| {
                 now.target.is_some() && taken.target.is_some() && now.target != taken.target
@@ -78,7 +80,8 @@ impl Files {
         self.unsettled.as_ref().map(|(_, since)| *since + SETTLE)
     }
 
-    /// A watch on a file dies with it, so its folder is watched, and that of a link's target.
+    /// The folders to watch: each file's, and its symlink target's. A watch on the file itself
+    /// would end when the file is replaced.
     pub(super) fn folders(&self) -> impl Iterator<Item = &Path> {
         let targets = self.taken.iter().filter_map(|reading| reading.target.as_ref());
         self.paths.iter().chain(targets).filter_map(|path| path.parent())

@@ -14,7 +14,7 @@ use crate::telemetry::log;
 /// The backstop for file systems without events, and for folders that do not exist yet.
 const POLL: Duration = Duration::from_millis(500);
 
-/// Gathers the events of one update, and bounds the work that a busy folder can cause.
+/// A debounce: it merges the events of one update, and limits the work that a busy folder causes.
 const PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) struct Hints {

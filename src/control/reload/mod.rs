@@ -225,8 +225,9 @@ impl Reloader {
             .is_some()
     }
 
-    /// A standby takes what the apiserver would, whichever pod sees a renewal first. It also takes
-    /// its own certificates, which is all there is to go by for a conversion webhook.
+    /// A standby trusts the Service's caBundles, as the apiserver does, so it does not matter which
+    /// pod sees a renewal first. It also trusts its own certificates, which are the only trust
+    /// anchor available for a conversion webhook.
     fn refresh_standby_trust(&mut self) -> bool {
         if self.placement.standby.is_none() {
             return false;
@@ -241,7 +242,8 @@ impl Reloader {
         changed
     }
 
-    /// With new pools, so that no connection outlives the trust that it was made under.
+    /// Replaces the upstream and its pools, so that no connection verified under old trust is
+    /// reused.
     fn replace_upstream(&mut self, is_same_webhook: bool) {
         let Self { config, sources, watches, .. } = self;
         let files = usable(&sources.upstream_ca).zip(usable(&sources.upstream_certificate));
@@ -334,7 +336,7 @@ mod tests {
             let mut ticks = 0;
             while proxy.snapshot().config.upstream.max_in_flight.0 != n {
                 assert!(ticks < 3000, "update {n} never came");
-                // Repeated, since one may come before its folder is watched.
+                // Repeated, since an update may happen before its folder is watched.
                 if ticks % 100 == 0 {
                     update(n).unwrap();
                 }

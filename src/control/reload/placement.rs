@@ -1,5 +1,5 @@
-//! What the proxy is told of its pod. It is not in the configuration, which its users own and a
-//! standby shares.
+//! Flags that describe the proxy's own pod. They are not in the configuration file, because users
+//! own that file and a standby shares it with the sidecars.
 
 use std::net::IpAddr;
 
@@ -20,7 +20,8 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
-    /// From the Service's name, since the pod may have no service account to tell it.
+    /// The pod's namespace, taken from `--server-name`, since the pod may have no service account
+    /// mounted to read it from.
     pub(super) fn namespace(&self) -> Option<String> {
         let name = self.server_name.as_ref()?.0.to_str();
         Some(name.strip_suffix(".svc")?.split_once('.')?.1.into())

@@ -94,7 +94,8 @@ impl<T> Source<T> {
         Self { kind, value: read(kind, &files, parse), files, parse }
     }
 
-    /// Takes up a change to the files, if it parses and `accept` agrees. Says whether it did.
+    /// Applies a change to the files, if it parses and `accept` agrees. Returns whether `value` was
+    /// replaced.
     pub(super) fn refresh(&mut self, accept: impl FnOnce(&T) -> Result<(), tls::Error>) -> bool {
         if !self.files.refresh() {
             return false;

@@ -1,4 +1,4 @@
-//! Holds the last few serving pairs and chooses the one to present.
+//! Holds the last few certificate and key pairs, and chooses the one to serve.
 
 use jiff::Timestamp;
 use rustls::pki_types::ServerName;
@@ -27,7 +27,7 @@ pub(crate) struct Caller {
 }
 
 words!(
-    /// What the caBundles make of the pairs.
+    /// Whether the caBundles trust any of the pairs.
     Standing { Trusted = "trusted", Untrusted = "untrusted", Unknown = "unknown" }
 );
 
@@ -64,7 +64,7 @@ impl Keyring {
         Ok(())
     }
 
-    /// One that is not valid yet waits, unless there is no other.
+    /// Chooses the newest pair whose validity has started, or the newest of all if none has.
     pub(crate) fn choose_newest(&mut self, now: Timestamp) {
         let started = self.pairs.iter().rfind(|pair| pair.chain.starts <= now);
         self.current = started.or(self.pairs.last()).cloned();
@@ -76,7 +76,7 @@ impl Keyring {
         let names = |pair: &Pair, caller: &Caller| {
             caller.name.as_ref().is_some_and(|name| pair.chain.names(name))
         };
-        // A configuration may also hold webhooks of other Services, which have no say here.
+        // Webhooks of other Services, whose name is in none of our certificates, are ignored.
         let ours = |caller: &&&Caller| self.pairs.iter().any(|pair| names(pair, caller));
         let concerned: Vec<&&Caller> = callers.unwrap_or_default().iter().filter(ours).collect();
         let trusts = |pair: &Pair, caller: &Caller| {

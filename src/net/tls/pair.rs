@@ -102,7 +102,7 @@ pub(crate) fn usual_keys(has: impl Fn(&str) -> bool) -> Option<(&'static str, &'
     USUAL_KEYS.into_iter().find(|(certificate, key)| has(certificate) && has(key))
 }
 
-/// With an error in the place of each damaged block.
+/// The certificates in PEM `text`, with an error in place of each damaged block.
 pub(super) fn certificates(
     text: &[u8],
 ) -> impl Iterator<Item = Result<CertificateDer<'static>, Error>> {
@@ -112,7 +112,7 @@ pub(super) fn certificates(
     })
 }
 
-/// Each is parsed alone, so that a damaged one does not take the next with it.
+/// The PEM blocks in `text`. Each is parsed separately, so a damaged one does not hide the next.
 fn blocks(text: &[u8]) -> Vec<Result<pem::Pem, pem::PemError>> {
     const BEGIN: &str = "-----BEGIN ";
     text::decode(text)

@@ -1,7 +1,8 @@
 //! Judges a certificate against a CA bundle as Go's `crypto/x509` would.
 //!
-//! webpki does the work. Go differs from it in three ways that webhooks meet: it takes a leaf
-//! that is itself in the bundle, it takes a leaf marked `CA:TRUE`, and it checks the root too.
+//! webpki does the work. Go differs from it in three ways that matter for webhooks: it accepts a
+//! leaf that is itself in the bundle, it accepts a leaf marked `CA:TRUE`, and it checks the root
+//! too.
 
 use rustls::CertificateError;
 use rustls::pki_types::{CertificateDer, UnixTime};
@@ -41,7 +42,7 @@ impl Trust {
         if roots.is_empty() { Err(Error::NoneIsX509) } else { Ok(Self { roots }) }
     }
 
-    /// Takes all that any of `bundles` takes, and the leaves of `chains` themselves.
+    /// Trusts everything that any of `bundles` trusts, and also the leaves of `chains`.
     pub(crate) fn union<'a>(bundles: Vec<Self>, chains: impl Iterator<Item = &'a Chain>) -> Self {
         let leaves = chains.map(|chain| chain.certificates[0].clone());
         let mut roots: Vec<_> = bundles.into_iter().flat_map(|of| of.roots).chain(leaves).collect();
@@ -76,7 +77,7 @@ impl Trust {
                 check_dates(root, now).is_ok() && may_issue(root) && may_act_as(root, role)
             });
         if parsed.is_ca() {
-            // webpki builds no path for such a leaf, so only the simplest one is taken.
+            // webpki rejects a leaf marked as a CA, so accept it only if a root signed it directly.
             let signed = issuers.map(|(_, root)| root).any(|root| {
                 root.subject() == parsed.issuer()
                     && !SHA1.contains(&parsed.signature_algorithm.algorithm.to_id_string().as_str())

@@ -25,7 +25,8 @@ macro_rules! handshake_signatures {
             certificate: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            // Where any certificate will do, so will one that webpki cannot parse, such as X.509 v1.
+            // With verification off, also accept certificates that webpki cannot parse, such as
+            // X.509 v1.
             if self.0.is_none() {
                 return Ok(HandshakeSignatureValid::assertion());
             }

@@ -14,16 +14,15 @@ pub(super) const INPUTS: [&str; 3] = ["object", "oldObject", "request"];
 pub(super) const VARIABLE_PREFIX: &str = "variables.";
 const TYPES: [&str; 10] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
-/// What the crate's macros call the result so far.
+/// The name of the accumulator variable in the `cel` crate's macros.
 const ACCUMULATOR: &str = "@result";
 
 const LONGEST: usize = 8 << 10;
 const DEEPEST: usize = 48;
-/// About what a node takes once it is rewritten.
+/// Approximate memory used by one rewritten node.
 const NODE_BYTES: usize = 512;
 
-/// The functions that are shown to agree with Kubernetes', and whose work is in proportion to their
-/// operands...
+/// Supported functions, tested to agree with Kubernetes, whose cost is linear in their operands.
 const LINEAR: [&str; 20] = [
     "charAt",
     "contains",
@@ -46,7 +45,7 @@ const LINEAR: [&str; 20] = [
     "upperAscii",
     "value",
 ];
-/// ...or to the product of two.
+/// Supported functions whose cost is the product of two operands' sizes.
 const STEEP: [&str; 5] = ["indexOf", "join", "lastIndexOf", "replace", "split"];
 
 #[derive(Debug)]
@@ -79,7 +78,7 @@ impl Program {
         })?;
         let (bound, patterns, inputs) = Default::default();
         let mut rewriter = Rewriter { variables, room, bound, patterns, inputs, steps: 0 };
-        // The variables keep their values, and the conditions' are cheap.
+        // Charge for the result too: a variable's value is stored, and a condition's costs little.
         rewriter.operand(&mut tree, meter::CHARGE, 0)?;
         let Rewriter { patterns, inputs, steps, .. } = rewriter;
         *room = room.checked_sub(steps * NODE_BYTES).ok_or(
@@ -99,11 +98,11 @@ impl PartialEq for Program {
 struct Rewriter<'a> {
     variables: &'a [&'a str],
     room: &'a mut usize,
-    /// The variables of the macros around the node at hand.
+    /// The loop variables of the macros that enclose the current node.
     bound: Vec<String>,
     patterns: Vec<Pattern>,
     inputs: Vec<&'static str>,
-    /// What it takes to go through the nodes so far, once each.
+    /// The steps needed to evaluate each node seen so far once.
     steps: usize,
 }
 
@@ -144,7 +143,7 @@ impl Rewriter<'_> {
                     )?;
                 }
             }
-            // A loop pays for all of its turns before the first, so that it cannot outrun the meter.
+            // A loop is charged for all iterations up front, so that it cannot run past the limit.
             Expr::Comprehension(each) => {
                 self.node(&mut each.iter_range, depth)?;
                 let before = self.steps;
@@ -161,9 +160,11 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    /// A value that is about to be copied or read through, for which `charge` takes payment.
+    /// Rewrites a value that is about to be copied or scanned, and wraps it in the meter function
+    /// named by `charge`.
     fn operand(&mut self, node: &mut IdedExpr, charge: &str, depth: usize) -> Result<(), String> {
-        // These are paid for as they are built. The crate knows `map` and `filter` by the last two.
+        // Literals, lists and the accumulator are charged as they are built. The last two must stay
+        // unwrapped, because the `cel` crate recognises `map` and `filter` by them.
         let is_paid =
             matches!(&node.expr, Expr::Literal(_) | Expr::List(_)) || is_name(node, ACCUMULATOR);
         self.node(node, depth)?;
@@ -260,7 +261,7 @@ impl Rewriter<'_> {
     }
 }
 
-/// The parser spells them as no function can be named: `_+_`, `-_`, `@in`.
+/// The parser gives operators names that no function can have: `_+_`, `-_`, `@in`.
 fn is_operator(name: &str) -> bool {
     name.contains(|c: char| c.is_ascii_punctuation() && !matches!(c, '_' | '.'))
 }

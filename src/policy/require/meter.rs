@@ -1,4 +1,4 @@
-//! Bounds an evaluation, which the `cel` crate does not.
+//! Limits the cost of evaluating an expression, which the `cel` crate does not.
 //!
 //! A rewritten expression passes every value through one of these functions before it is copied or
 //! read through. They count steps and not time, so that `explain` gives the proxy's answer. They
@@ -20,7 +20,7 @@ use super::pattern::Pattern;
 /// For all of a rule's expressions on one review. A step is one node evaluated, or about 50 bytes copied.
 const MOST_STEPS: isize = 500_000;
 
-// No expression can spell these names.
+// These are not valid CEL identifiers, so a user's expression cannot refer to them.
 pub(super) const METER: &str = "@meter";
 pub(super) const CHARGE: &str = "@charge";
 pub(super) const STEEP: &str = "@steep";
@@ -37,11 +37,11 @@ pub(super) static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let functions: [(_, _, Function); 10] = [
         (CHARGE, 2, |args| charge(args, |_, _| Some(0))),
         (STEEP, 2, |args| charge(args, |value, _| Some(length(value).saturating_pow(2) / 64))),
-        // The crate would add a map's keys to a list.
+        // Refuses `list + map`, for which the crate would append the map's keys.
         (ADDEND, 2, |args| {
             charge(args, |it, _| it.downcast_ref::<CelMap>().is_none().then_some(0))
         }),
-        // Go writes 1e+06.
+        // Refuses `string(double)`: Go formats doubles differently, as in 1e+06.
         (PRINTABLE, 2, |args| {
             charge(args, |it, _| it.downcast_ref::<CelDouble>().is_none().then_some(0))
         }),
@@ -79,7 +79,7 @@ impl Default for Meter {
 }
 
 impl Meter {
-    /// The same count, as a value for the expression that has these patterns.
+    /// A CEL value that shares this meter's count and holds one expression's regex patterns.
     pub(super) fn with(&self, patterns: &Arc<[Pattern]>) -> Box<dyn Val> {
         Box::new(Self { left: self.left.clone(), patterns: patterns.clone() })
     }
@@ -88,7 +88,8 @@ impl Meter {
         self.left.load(Relaxed) < 0
     }
 
-    /// `steps` may take long to count, so it is not called once all are spent.
+    /// Charges `steps()`; `None` if that exceeds the limit. Computing the cost can itself be slow,
+    /// so `steps` is not called once the limit is exceeded.
     pub(super) fn spend(&self, steps: impl FnOnce() -> usize) -> Option<()> {
         if !self.is_spent() {
             self.left.store(self.left.load(Relaxed).saturating_sub_unsigned(steps()), Relaxed);
@@ -134,7 +135,8 @@ fn meter<'a>(operands: &'a [CowVal]) -> Result<&'a Meter, ExecutionError> {
     operands[0].downcast_ref().ok_or_else(refused)
 }
 
-/// Gives back its operand, for its weight and what `extra` adds. `None` from that refuses it.
+/// Charges the operand's `weight` plus `extra`, and returns the operand unchanged. Fails if `extra`
+/// returns `None`.
 fn charge<'b, 'v>(
     mut operands: Operands<'b, 'v>,
     extra: fn(&dyn Val, Option<&dyn Val>) -> Option<usize>,

@@ -18,20 +18,21 @@ use super::{Reason, Subject};
 use crate::admission::tree::{Allowance, TooComplex};
 use crate::text;
 
-/// Shared, since a reload copies the rules.
+/// The compiled variables and conditions. Programs are in an `Arc` since a reload clones the rules.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Require {
     variables: Vec<(String, Arc<Program>)>,
     conditions: Vec<(Arc<Program>, Option<String>)>,
 }
 
-/// What a condition gave, or why it gave no boolean.
+/// A condition's result, or why it did not evaluate to a boolean.
 type Evaluated = Result<bool, String>;
 
 impl Require {
     pub(crate) const MOST_EXPRESSIONS: usize = 64;
 
-    /// Later expressions can read it as `variables.NAME`. It takes its memory from `room`.
+    /// Defines a variable that later expressions can read as `variables.NAME`. Its compiled size is
+    /// subtracted from `room`, the memory that is left.
     pub(crate) fn define(
         &mut self,
         name: &str,
@@ -76,8 +77,8 @@ impl Require {
         first(Result::is_err).map_or(Ok(()), |index| Err(Reason::Unevaluable(index)))
     }
 
-    /// The condition that `reason` is about, and what came of it. It may name a key of the object,
-    /// so it is for `explain` and `test`, and never for a log.
+    /// The source of the condition that `reason` is about, and its error if any. The text may name
+    /// a key of the object, so it is for `explain` and `test`, and never for a log.
     pub(crate) fn describe(&self, reason: Reason, subject: &Subject) -> Option<String> {
         let (Reason::Unmet(index) | Reason::Unevaluable(index) | Reason::TooCostly(index)) = reason
         else {
@@ -99,7 +100,7 @@ impl Require {
         Program::new(source, &variables, room).map(Arc::new)
     }
 
-    /// Each condition's result up to the first false one, and why there are no more, if a bound is.
+    /// Each condition's result up to the first false one, and an error if a limit ended the run.
     fn evaluate(&self, subject: &Subject) -> (Vec<Evaluated>, Result<(), Reason>) {
         let mut results = Vec::new();
         let ending = self.evaluate_into(subject, &mut results);
@@ -122,7 +123,7 @@ impl Require {
             context.add_variable_as_val(input, value.ok_or(TooComplex)?);
         }
 
-        // One that fails stays undefined, which fails only the conditions that read it.
+        // A variable that fails stays undefined, so only the conditions that read it fail.
         for (name, program) in &self.variables {
             context.add_variable_as_val(METER, meter.with(&program.patterns));
             let value = Value::resolve_val(&program.tree, &context).map(|it| it.into_owned());
@@ -133,7 +134,7 @@ impl Require {
         for (index, (program, _)) in (0..).zip(&self.conditions) {
             context.add_variable_as_val(METER, meter.with(&program.patterns));
             let value = Value::resolve_val(&program.tree, &context);
-            // CEL's `||` and `all` absorb errors, so a result says nothing of the meter.
+            // CEL's `||` and `all` absorb errors, so a result can hide that the steps ran out.
             if meter.is_spent() {
                 return Err(Reason::TooCostly(index));
             }

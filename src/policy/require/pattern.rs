@@ -11,7 +11,7 @@ use regex_syntax::ast::{
 pub(super) struct Pattern(PikeVM);
 
 impl Pattern {
-    /// It takes its memory from `room`.
+    /// Subtracts the compiled pattern's size from `room`, the memory that is left.
     pub(super) fn new(source: &str, room: &mut usize) -> Result<Self, String> {
         let invalid = |why: &dyn ToString| {
             format!("the pattern `{source}` cannot be used: {}", why.to_string())

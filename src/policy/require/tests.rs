@@ -1,4 +1,4 @@
-//! What expressions give, and their bounds. The cluster tests compare them with the apiserver's.
+//! The results and limits of CEL expressions. The cluster tests compare them with the apiserver's.
 
 use serde_json::{Value, json};
 
@@ -35,7 +35,7 @@ fn a_condition_is_true_false_or_in_doubt() {
         ("object.spec.extra.digit", error),
         (r"object.spec.extra.digit.matches(r'^[\d]$|\w')", unmet),
         (r"object.spec.extra.digit.matches(r'^\D$')", holds),
-        // The crate alone would make each of these true.
+        // Without our rewriting, the `cel` crate would evaluate each of these to true.
         ("!object.spec.extra.list.?key.hasValue()", error),
         ("!object.spec.extra.large[?[]].hasValue()", error),
         ("size([1] + object.spec.extra) > 0", error),

@@ -14,7 +14,7 @@ use crate::admission::tree::{Content, DEEPEST, Node};
 /// `object`, `oldObject` or `request`. `None` if it is too large or too deep.
 pub(super) fn input<'v>(name: &str, request: &'v Node, meter: &Meter) -> Option<Box<dyn Val + 'v>> {
     if name == "request" {
-        // A policy's `request` has none of these.
+        // A ValidatingAdmissionPolicy's `request` has none of these keys.
         return map(request, &["uid", "object", "oldObject"], meter, DEEPEST);
     }
     request.get(name).map_or(Some(Box::new(CelNull)), |object| value(object, meter, DEEPEST))

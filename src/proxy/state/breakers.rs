@@ -7,7 +7,7 @@ use super::{ByPath, has_room};
 use crate::audit::{self, Event};
 use crate::policy::{Breaker, Cause};
 
-/// The breakers that have seen a failure. A path for which there is no room has none.
+/// The breakers that have seen a failure. A path that does not fit in the map gets no breaker.
 #[derive(Default)]
 pub(crate) struct Breakers(Mutex<ByPath<State>>);
 

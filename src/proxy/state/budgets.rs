@@ -25,14 +25,14 @@ pub(crate) struct Budgets {
 #[derive(Default)]
 struct Allows {
     real: VecDeque<Instant>,
-    /// As a shadow, the rule spends only on paper.
+    /// Allows that the rule would have made in shadow mode. They do not use the real budget.
     shadow: VecDeque<Instant>,
 }
 
-/// It starts at a rule's failure on a path, and ends at the rule's next verdict there.
+/// One rule's outage on one path. It starts at a failure and ends at the rule's next verdict.
 ///
-/// A rule with little traffic may not see one for hours. So other rules' verdicts on the path end
-/// it too, once the rule has gone for `per` without failing.
+/// A rule with little traffic may not see a verdict for hours. So another rule's verdict on the
+/// path also ends the outage, once this rule has had no failure for `per`.
 struct Outage {
     start: Instant,
     quiet_at: Instant,
@@ -56,7 +56,8 @@ impl Budgets {
         self.with_room(rule, budget, |_| {}).err()
     }
 
-    /// On the path whose outage is the longest.
+    /// What is left of the rule's budget. The time left is that of the path with the longest
+    /// outage.
     pub(crate) fn left(&self, rule: &Rule) -> Option<BudgetLeft> {
         let budget = rule.fallback.budget()?;
         let mut used = budget.allows.unwrap_or(0);
@@ -146,7 +147,7 @@ impl Outage {
     }
 }
 
-/// The paths for which there is no room share one outage, so that none goes without the limit.
+/// Paths that do not fit in the map share one entry, so that `budget.outage` still applies to them.
 fn key<'a>(outages: &ByPath<Outage>, path: &'a str) -> &'a str {
     if has_room(outages, path) { path } else { "" }
 }

@@ -1,5 +1,5 @@
-//! The paths whose latest review got no verdict, for `status`. A webhook that hangs looks well in
-//! every other way.
+//! The paths whose latest review got no verdict, for `status`. Nothing else there would reveal a
+//! webhook that hangs.
 
 use std::collections::BTreeMap;
 

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 /// About what a waiting call's connection and state take.
 pub(crate) const WAITING_BYTES: usize = 32 << 10;
 
-/// A rule may hold this many times the connections, and the memory, that are still free.
+/// A rule may hold up to this multiple of the connections, and of the memory, that are still free.
 const GREED: usize = 3;
 /// A rule may queue this many calls whatever the connection limit, since HTTP/2 needs only one.
 const SHORTEST_QUEUE: usize = 32;
@@ -27,7 +27,7 @@ pub(crate) struct Capacity {
     pub(crate) connections: usize,
     /// What is left of `limits.bufferBytes`.
     pub(crate) free_bytes: usize,
-    /// Without rules there is one share, and nobody to leave anything for.
+    /// False without rules: all calls are then in one share, so nothing needs to be reserved.
     pub(crate) is_shared: bool,
 }
 
@@ -36,7 +36,7 @@ pub(crate) struct Capacity {
 pub(crate) struct Claim {
     pub(crate) share: u64,
     pub(crate) bytes: usize,
-    /// It may pass the queue and take a reserved slot.
+    /// The call may skip the queue and take a reserved slot.
     pub(crate) is_urgent: bool,
 }
 
@@ -45,10 +45,10 @@ pub(crate) struct Place {
     gate: Arc<Gate>,
     claim: Claim,
     number: u64,
-    /// Set if the call has to wait. It says when the slot is the call's.
+    /// Set if the call has to wait. It resolves when the call gets a slot.
     pub(crate) turn: Option<oneshot::Receiver<()>>,
-    /// Set if the call ran out of time at the webhook. The oldest waiter has even less time and
-    /// would waste the slot, so it goes to the newest.
+    /// Set if the call timed out at the webhook. Its slot then goes to the newest waiter, because
+    /// the oldest has too little time left to use it.
     pub(crate) ran_out: bool,
 }
 
@@ -76,7 +76,8 @@ impl Capacity {
         if self.is_shared { self.slots.div_ceil(8) } else { 0 }
     }
 
-    /// A reserved slot is open to a rule that holds fewer than are free.
+    /// Whether a rule with `of_share` calls in flight may take a slot. It may take a reserved slot
+    /// only if it holds fewer slots than are free.
     fn admits(self, in_flight: usize, of_share: usize) -> bool {
         self.slots.saturating_sub(in_flight) > self.reserved().min(of_share)
     }
@@ -87,7 +88,7 @@ impl Gate {
     pub(crate) fn enter(self: &Arc<Self>, mut claim: Claim, capacity: Capacity) -> Option<Place> {
         let state = &mut *self.0.lock();
         state.capacity = capacity;
-        // A reload may have raised it.
+        // A reload may have raised the capacity.
         state.hand_out(false);
         let State { in_flight, waiting, next_number, shares, .. } = state;
         let index = shares.iter().position(|share| share.id == claim.share).unwrap_or_else(|| {
@@ -141,7 +142,7 @@ impl State {
         {
             let share = &mut shares[index];
             let next = if to_newest { share.queue.pop_last() } else { share.queue.pop_first() };
-            // A waiter that has just left frees the slot when its place is dropped.
+            // If the waiter has just gone, dropping its `Place` frees the slot again.
             let _ = next.map(|(_, waiter)| waiter.send(()));
             share.in_flight += 1;
             (*in_flight, *waiting) = (*in_flight + 1, *waiting - 1);

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::policy::{Key, Remembered};
 
-/// One rule's. The oldest verdict goes first.
+/// One rule's remembered verdicts. The oldest is evicted first.
 pub(crate) struct Memory(Mutex<Entries>);
 
 struct Entries {
@@ -23,7 +23,7 @@ impl Default for Memory {
 }
 
 impl Memory {
-    /// What each may keep, if this many rules remember.
+    /// The byte limit for each rule, when this many rules have `remember`.
     pub(crate) fn share(rules: usize) -> usize {
         (32 << 20) / rules.max(8)
     }
@@ -36,7 +36,8 @@ impl Memory {
         }
     }
 
-    /// Whatever was kept under `key` goes, even if nothing takes its place.
+    /// Replaces the entry under `key`. The old one is removed even if `verdict` is `None` or too
+    /// large.
     pub(crate) fn store(&self, key: Key, verdict: Option<Remembered>, most_bytes: usize) {
         let Entries { verdicts, bytes } = &mut *self.0.lock();
         *bytes -= verdicts.pop(&key).map_or(0, |(old, _)| old.size());

@@ -13,34 +13,35 @@ use tokio::time::Instant;
 use super::LONGEST_PATH;
 use crate::admission::Review;
 
-/// Each may keep a review of 16 KiB.
+/// Kept low because each path may hold a sample review of 16 KiB.
 const MOST_PATHS: NonZero<usize> = NonZero::new(256).expect("not zero");
 const MOST_KINDS: usize = 64;
 
 pub(crate) struct Pulses(Mutex<LruCache<String, Pulse>>);
 
-/// One path's.
+/// One path's recent verdicts and replays. A replay is a dry run sent to test the webhook.
 #[derive(Clone, Default)]
 pub(crate) struct Pulse(watch::Sender<State>);
 
-/// What a blank replay is made from. Its failure says nothing of another kind, which a tenant could
-/// otherwise get in behind one that the webhook cannot take blank.
+/// A hash of a review's resource and operation, from which a blank replay is built. Replays are
+/// tracked per kind: otherwise a kind whose blank replay always fails would let a tenant fake an
+/// outage for other kinds.
 pub(crate) type Kind = u64;
 
 #[derive(Default)]
 struct State {
     answered_at: Option<Instant>,
-    /// What the latest verdict took, and the latest that a replay got.
+    /// The latency of the latest verdict, and of the latest answered replay.
     latencies: [Duration; 2],
-    /// A review of the control plane's that the webhook has answered.
+    /// A control-plane review that the webhook has answered, kept for use as a replay.
     sample: Option<Arc<Review>>,
     replays: HashMap<Kind, Replays>,
 }
 
 struct Replays {
-    /// The start of the latest, which may be still to come.
+    /// When the latest replay starts. This may be in the future.
     at: Instant,
-    /// The start of the latest that has failed.
+    /// When the latest failed replay started.
     failed_at: Option<Instant>,
 }
 
@@ -71,7 +72,7 @@ impl Pulse {
             if is_answered {
                 (state.answered_at, state.latencies[1]) = (Some(Instant::now()), start.elapsed());
             } else if let Some(replays) = state.replays.get_mut(&kind) {
-                // The sample may be what the webhook has stopped liking.
+                // Drop the sample, in case the sample itself is what makes the webhook fail.
                 (replays.failed_at, state.sample) = (replays.failed_at.max(Some(start)), None);
             }
         });
@@ -83,8 +84,8 @@ impl Pulse {
         verdict.max(replay)
     }
 
-    /// When to start a replay, and the sample for it. `None` if one starts after `since` already, or
-    /// the path has answered since.
+    /// Schedules a replay, and returns its start time and the sample to send. `None` if one is
+    /// already scheduled for `since` or later, or the path has answered since then.
     pub(crate) fn book(
         &self,
         kind: Kind,
@@ -108,7 +109,8 @@ impl Pulse {
         booked
     }
 
-    /// Waits for a verdict after `since`, or for the failure of a replay that started after it.
+    /// Waits for a verdict after `since` (false), or for the failure of a replay that started after
+    /// `since` (true).
     pub(crate) async fn is_down(&self, kind: Kind, since: Instant) -> bool {
         let failed_at = |state: &State| state.replays.get(&kind)?.failed_at;
         let is_known = |state: &State| state.answered_at.max(failed_at(state)) >= Some(since);

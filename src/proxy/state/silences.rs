@@ -1,7 +1,8 @@
 //! Tells a webhook that gives no verdict on a path from one that is only busy.
 //!
-//! That no verdict has come does not show it: in a flood, calls can reach a healthy webhook too late
-//! to be answered. It takes a witness, which is a call that had all of its rule's time, and failed.
+//! A lack of verdicts is not enough: in a flood, calls can reach a healthy webhook too late to be
+//! answered. The proof is a failed "witness": a call that was given its rule's full `timeout`,
+//! without a long wait in the queue.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -25,13 +26,13 @@ struct Silence {
     rules: Vec<Witnesses>,
 }
 
-/// One rule's on one path.
+/// The witnesses of one rule on one path.
 struct Witnesses {
     share: u64,
-    /// Each that is in flight holds a clone.
+    /// Each witness in flight holds a clone, so the reference count counts them.
     in_flight: Arc<()>,
     failed_at: Option<Instant>,
-    /// The same, of those that failed only after all of their time.
+    /// When a witness last failed by timing out.
     timed_out_at: Option<Instant>,
 }
 
@@ -109,7 +110,7 @@ impl Silences {
 }
 
 impl Witness {
-    /// Whether its rule has no other on this path.
+    /// Whether this is its rule's only witness in flight on this path.
     pub(crate) fn is_alone(&self) -> bool {
         Arc::strong_count(&self.0) <= 2
     }

@@ -16,7 +16,7 @@ use crate::telemetry::log;
 use crate::upstream::Failure;
 use crate::upstream::endpoint::Endpoint;
 
-/// A probe's result this recent is current. It is also the longest that a review waits for a newer one.
+/// A probe result is reused for this long. A review also waits at most this long for a new one.
 const MOMENT: Duration = Duration::from_millis(100);
 /// Between checks of a webhook that is not up.
 const CHECK_EVERY: Duration = Duration::from_millis(300);
@@ -33,15 +33,16 @@ pub(in crate::upstream) struct Local {
 struct Facts {
     /// The webhook's port has accepted a connection since it last refused one.
     is_listening: bool,
-    /// A probe that has never passed may be mistyped, so until it has, it holds nothing back.
+    /// The probe has passed at least once. Until then it may be misconfigured, so its failures do
+    /// not hold reviews back.
     has_passed: bool,
     probed: Option<(Instant, Result<(), probe::Error>)>,
-    /// When the webhook closed the last connection to it, unless it has been checked since.
+    /// When the webhook closed the proxy's last connection. Cleared by the next check.
     disconnected: Option<Instant>,
-    /// The webhook has restarted, or so it seems, since the probe last passed.
+    /// The webhook appears to have restarted since the probe last passed, so reviews are held back.
     is_held: bool,
-    /// Why the latest handshake shows that no call of this proxy can work. Until one has worked, any
-    /// failure does.
+    /// The latest handshake's error, if it means that no call from this proxy can work. Before the
+    /// first successful handshake, any handshake error counts.
     mismatch: Option<String>,
 }
 
@@ -93,7 +94,7 @@ impl Local {
             let wait = match (self.presence.state(), &self.probe) {
                 (State::Up, Some(probe)) => probe.config.period(),
                 (State::Up, None) => Duration::MAX,
-                // The webhook logs each failed handshake.
+                // Check less often, because the webhook logs each failed handshake.
                 (State::Unreached, _) => 4 * CHECK_EVERY,
                 _ => CHECK_EVERY,
             };
@@ -118,7 +119,7 @@ impl Local {
         if self.facts.lock().is_held { Err(Failure::WebhookUnready) } else { Ok(()) }
     }
 
-    /// This is all that shows of a restart between two calls.
+    /// Triggers a check. A closed connection is the only sign of a restart between two calls.
     pub(in crate::upstream) fn note_disconnected(&self) {
         self.facts.lock().disconnected = Some(Instant::now());
         self.check_now.notify_one();

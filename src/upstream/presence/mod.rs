@@ -62,8 +62,8 @@ impl Presence {
         (is_waiting || *state == State::Unreached).then(|| reason.clone())
     }
 
-    /// The apiserver keeps calling on the connections that it has, even after their pod has left the
-    /// Service. Without a proxy they would die with the webhook.
+    /// Whether callers' connections should be closed. The apiserver keeps using its connections
+    /// even after their pod has left the Service. Without a proxy they would die with the webhook.
     pub(crate) fn sends_callers_away(&self) -> bool {
         matches!(self.state(), State::Unready | State::Gone | State::Unreached)
     }

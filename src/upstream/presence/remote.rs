@@ -35,7 +35,7 @@ struct Facts {
     any_ready: Result<bool, String>,
     /// Why the latest check reached no pod.
     cut_off: Option<String>,
-    /// Since when the ready pods have done nothing but refuse.
+    /// Since when the ready pods have refused every connection.
     refused: Option<Instant>,
 }
 
@@ -90,7 +90,8 @@ impl Remote {
         }
     }
 
-    /// A sidecar hides its webhook's expired certificate from the apiserver, so that is no outage.
+    /// For a standby, no TLS error counts as an outage. Even with an expired certificate the
+    /// webhook may still be serving the apiserver, through its sidecar.
     fn may_be_ours(&self, failure: &Failure) -> bool {
         failure.may_be_ours() || (self.is_standby && failure.tls_error().is_some())
     }
@@ -124,7 +125,7 @@ impl Remote {
         }
     }
 
-    /// Whether a check that failed still shows that the way to the webhook is open.
+    /// Whether a failed check still shows that the network path to the webhook works.
     fn shows_contact(&self, failure: &Failure) -> bool {
         let mut facts = self.facts.lock();
         let is_rejected = failure.is_refusal()
