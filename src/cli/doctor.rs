@@ -12,7 +12,7 @@ pub(super) struct Args {
     /// Text for people, JSON for scripts
     #[arg(long, short, default_value = "text")]
     output: Output,
-    /// Only these webhook configurations
+    /// The webhook configurations to check [default: all]
     #[arg(value_name = "NAME")]
     configurations: Vec<String>,
 }

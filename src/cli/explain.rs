@@ -14,7 +14,7 @@ use crate::tools::input;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// A configuration, bare or in a ConfigMap
+    /// The configuration file, or a manifest with the configuration in a ConfigMap
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
     /// The path that the apiserver calls
@@ -23,13 +23,14 @@ pub(super) struct Args {
     /// How the webhook fails: timeout, unavailable, badResponse, callerDeadline, overloaded, internalError, shutdown or badPatch
     #[arg(long, conflicts_with = "patch")]
     cause: Option<Cause>,
-    /// The webhook denies with this message (for `waive`); with --cause internalError, under code 500
+    /// Assume that the webhook denies with this message (to try `waive`). With --cause
+    /// internalError, the denial has code 500
     #[arg(long, value_name = "MESSAGE", conflicts_with = "patch")]
     denial: Option<String>,
-    /// Instead of failing, the webhook allows with this JSON Patch (for `protect`)
+    /// Assume that the webhook allows with this JSON Patch instead of failing (to try `protect`)
     #[arg(long, value_name = "JSON")]
     patch: Option<String>,
-    /// The webhook has lately allowed an equivalent review (for `remember`)
+    /// Assume that the webhook recently allowed an equivalent review (to try `remember`)
     #[arg(long)]
     remembered: bool,
     /// The labels of the review's namespace (for `namespaceSelector`)
@@ -58,7 +59,7 @@ pub(super) fn run(args: &Args) -> Outcome {
     let patch =
         patch.map_err(|error| format!("--patch: {error}; give a JSON array of operations"))?;
     let Some(webhook) = Webhook::new(args.cause, verdict(args.denial.clone(), patch)) else {
-        let message = "--denial goes with no --cause but internalError\n";
+        let message = "--denial cannot be used with a --cause other than internalError\n";
         clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, message).exit()
     };
     let scenario = Scenario {

@@ -16,7 +16,7 @@ pub(super) struct Args {
     /// How much to log; records of fallbacks are written at every level
     #[arg(long, env = "FAILOPEN_LOG_LEVEL", default_value = "info")]
     log_level: log::Level,
-    /// How to write the log; `failopen report` reads JSON
+    /// The log format; `failopen report` needs JSON
     #[arg(long, env = "FAILOPEN_LOG_FORMAT", default_value = "auto")]
     log_format: log::Format,
 }

@@ -10,7 +10,7 @@ pub(super) struct Args {
     /// Use this configuration instead of the one that each file names
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Files of cases
+    /// YAML files of test cases
     #[arg(required = true)]
     files: Vec<PathBuf>,
 }

@@ -102,7 +102,9 @@ pub(super) fn any_ready(slices: &[Arc<Slice>], for_standby: bool) -> Result<bool
     if slices.is_empty() {
         Err("it has no EndpointSlices, so it may not exist")
     } else if for_standby && !pods().any(|pod| pod.is_this_pod && pod.is_standby) {
-        Err("it does not list this pod as a standby, which takes its labels and `subdomain`")
+        Err(
+            "it does not list this pod as a standby; the pod needs the labels that the Service selects, and the Service's name as its `subdomain`",
+        )
     } else {
         Ok(pods().any(Pod::serves))
     }

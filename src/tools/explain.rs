@@ -95,7 +95,7 @@ impl Scenario {
                 (Fit::Misses(key), _) => format!("`{key}` does not hold"),
                 (Fit::Unknown(why), None) => why.to_string(),
                 (_, shadow) => format!(
-                    "a shadow, which would {}",
+                    "a shadow rule, which would {}",
                     action(shadow.and_then(|shadow| decide(Some(*shadow))).as_ref())
                 ),
             };
@@ -201,7 +201,7 @@ impl Explanation<'_> {
         rows.push((
             "deadline",
             self.deadline(scenario)
-                .map_or("none of the proxy's".into(), |after| Span(after).to_string()),
+                .map_or("none set by the proxy".into(), |after| Span(after).to_string()),
         ));
         rows.push((
             "action",

@@ -117,7 +117,7 @@ impl TestCase {
             review: self.review(folder)?,
             path: self.path.clone().unwrap_or("/".into()),
             webhook: Webhook::new(self.failure, verdict(&self.answer)).ok_or(
-                "give `failure` or `answer`, not both; only `internalError` goes with a `denial`",
+                "give `failure` or `answer`, not both; the one exception is `failure: internalError` with a `denial`",
             )?,
             earlier: verdict(&self.remembered),
             namespace_labels: self.namespace_labels.clone(),

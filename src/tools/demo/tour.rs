@@ -73,9 +73,10 @@ impl Tour<'_> {
         self.create("payments", "card-limits", true, None).await?;
         self.create("kube-system", "deny-me", false, None).await?;
 
-        step(print, "4. The certificate is replaced under eight callers.").await?;
+        step(print, "4. The certificate is replaced while eight callers send reviews.").await?;
         self.rotate().await?;
-        step(print, "5. The proxy drains under eight callers, who take 2 s to hear of it.").await?;
+        step(print, "5. The proxy drains while eight callers keep sending reviews for 2 s more.")
+            .await?;
         self.drain().await?;
 
         print(&if self.wrong == 0 {

@@ -37,20 +37,21 @@ type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Where reviews arrive: /validate, /mutate and /convert
+    /// The address on which to serve /validate, /mutate and /convert
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9443")]
     pub(super) listen: Listen,
-    /// Plain HTTP: POST /?fault=hang&latency=50ms&percent=30 sets the behaviour, GET / shows it,
-    /// and GET /readyz is a readiness probe
+    /// The address of the plain HTTP control port: POST /?fault=hang&latency=50ms&percent=30 sets
+    /// the behaviour, GET / shows it, and GET /readyz is a readiness probe
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9080")]
     pub(super) control: Listen,
     /// Serve TLS with this certificate, read anew for each connection
     #[arg(long, value_name = "FILE", requires = "key_file")]
     pub(super) cert_file: Option<PathBuf>,
-    /// The certificate's key
+    /// The certificate's private key
     #[arg(long, value_name = "FILE", requires = "cert_file")]
     pub(super) key_file: Option<PathBuf>,
-    /// For this long after it starts it is unready and, as if it had no policies yet, allows everything
+    /// Stay unready for this long after starting, and meanwhile allow everything, like a webhook
+    /// that has not loaded its policies
     #[arg(long, value_name = "DURATION", default_value = "0")]
     pub(super) warm_up: Span,
     #[command(flatten)]
@@ -59,13 +60,14 @@ pub(crate) struct Args {
 
 #[derive(Clone, Copy, clap::Args)]
 pub(super) struct Behaviour {
-    /// none, hang, drip, refuse, reset, error, html, wrong-uid, throttle or internal-error
+    /// The fault to start with: none, hang, drip, refuse, reset, error, html, wrong-uid, throttle
+    /// or internal-error
     #[arg(long, default_value = "none")]
     pub(super) fault: Fault,
-    /// Added to every answer
+    /// A delay to add to every answer
     #[arg(long, value_name = "DURATION", default_value = "0")]
     latency: Span,
-    /// The share of calls that meet the fault
+    /// The percentage of calls that get the fault
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u8).range(..=100))]
     percent: u8,
 }

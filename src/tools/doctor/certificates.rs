@@ -110,7 +110,8 @@ impl Examination {
     pub(super) fn check_certificate(&mut self, webhook: &Webhook, backend: &Backend) {
         let caller = caller(&webhook.client_config);
         if caller.trust.is_none() {
-            let fix = "put the CA's certificate in it, or check the controller that injects it";
+            let fix =
+                "put the CA's certificate in the caBundle, or check the controller that injects it";
             self.find("ca-bundle", "the caBundle is empty or is not PEM", fix);
         }
         let (name, certificates) = match (&caller.name, &backend.certificates) {
@@ -140,7 +141,7 @@ impl Examination {
             let it = format!("the certificate in Secret {secret}");
             if !chain.names(name) {
                 let fix = format!(
-                    "issue one with the subjectAltName DNS:{name_text}; if this is the CA's, give the proxy the Secret with the leaf"
+                    "issue one with the subjectAltName DNS:{name_text}; if this is the CA's certificate, give the proxy the Secret with the serving certificate"
                 );
                 self.find("certificate-name", format!("{it} is not for {name_text}"), fix);
             }
@@ -152,7 +153,7 @@ impl Examination {
             if chain.expires >= now
                 && caller.trust.as_ref().is_some_and(|trust| !trust.accepts(chain))
             {
-                let fix = "put the CA that signed it into the caBundle; tls.trustedBy bridges such a change";
+                let fix = "put the CA that signed it into the caBundle; with tls.trustedBy, the proxy keeps serving its old certificate until the caBundle trusts the new one";
                 self.find("ca-bundle", format!("the caBundle does not trust {it}"), fix);
             }
         }

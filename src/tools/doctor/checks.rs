@@ -21,11 +21,11 @@ impl Examination {
     ) {
         let ignores = webhook.failure_policy.as_deref() == Some("Ignore");
         if ignores {
-            let problem = "failurePolicy is Ignore, so a call that fails or is deferred admits the request without a word";
+            let problem = "failurePolicy is Ignore, so a call that fails or is deferred admits the request silently";
             self.find(
                 "failure-policy",
                 problem,
-                "set failurePolicy: Fail, and open only what a failopen rule names",
+                "set failurePolicy: Fail, and allow only what a failopen rule names",
             );
         }
         let backend = match backend {
@@ -62,7 +62,7 @@ impl Examination {
                 Ok(Err(problem)) => self.find(
                     "config",
                     problem,
-                    "fix it: running proxies keep the last good one, but a new pod will not start",
+                    "fix the configuration: running proxies keep the last valid one, but a new pod will not start",
                 ),
                 Ok(Ok(config)) => {
                     self.check_route(backend, member, config, &target);
@@ -141,13 +141,13 @@ impl Examination {
                 .push("whether it gates its own pods, which is up to its matchConditions".into());
         }
         let problem = format!(
-            "it must admit the pods behind Service {}, so once none is ready none can be created",
+            "the webhook must admit the pods behind Service {}, so once none is ready none can be created",
             backend.name
         );
         self.find(
             "own-pods",
             problem,
-            "leave them out with the webhook's namespaceSelector or objectSelector",
+            "exclude those pods with the webhook's namespaceSelector or objectSelector",
         );
     }
 
@@ -175,7 +175,7 @@ impl Examination {
             self.find(
                 "bypassed",
                 problem,
-                "point its targetPort at the name of the proxy's port; `failopen inject` does",
+                "point its targetPort at the name of the proxy's port; `failopen inject` does this",
             );
         }
     }
@@ -194,7 +194,7 @@ impl Examination {
                 format!("give it the preStop hook `failopen drain --admin 127.0.0.1:{admin}`");
             self.find(
                 "hooks",
-                "the native sidecar does not start its drain until the webhook has gone",
+                "the native sidecar does not start its drain until the webhook has exited",
                 fix,
             );
         }

@@ -66,7 +66,7 @@ impl Examination {
                 Ok(record) if record["state"] == "unreached" => self.find(
                     "unreached",
                     format!("the proxy in pod {pod} does not reach the webhook: {}", reason(record)),
-                    "let it through NetworkPolicies and firewalls to the webhook's pods and the API, and check its RBAC, URL and CA; until then it admits nothing",
+                    "allow its traffic to the webhook's pods and the API in NetworkPolicies and firewalls, and check its RBAC, URL and CA; until then it admits nothing",
                 ),
                 Ok(record) if record["state"] == "starting" => self.find(
                     "unreached",
@@ -80,7 +80,7 @@ impl Examination {
         match &backend.neighbours {
             None if backend.members.iter().any(leaves_with_its_rules) => self.warn(
                 "no-standby",
-                "rules allow, but the webhook has a readiness probe, so in an outage its pods leave the Service and take the rules with them",
+                "some rules allow, but the webhook has a readiness probe, so in an outage its pods leave the Service and no proxy is left to apply the rules",
                 "add proxy-only pods with `failopen inject --standby`",
             ),
             None => {}
@@ -131,7 +131,7 @@ impl Examination {
             self.find(
                 "standby-selected",
                 format!("the standby's pods are in several PodDisruptionBudgets ({}), so they cannot be evicted", names.join(", ")),
-                format!("add {{key: {STANDBY_LABEL}, operator: DoesNotExist}} to the matchExpressions of the webhook's"),
+                format!("add {{key: {STANDBY_LABEL}, operator: DoesNotExist}} to the matchExpressions of the webhook's PodDisruptionBudget"),
             );
         }
     }

@@ -54,13 +54,13 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
             .find(is_it)
             .and_then(|it| Some((title(it), it["data"][KEY].as_str()?.into())));
         own = Some(found.ok_or(format!(
-            "ConfigMap/{} is not in the stream; add it, or give the rules with --config",
+            "ConfigMap/{} is not in the input; add it, or give the rules with --config",
             config_map(workload)
         ))?);
     }
     let mut summary = inject(stream, service, own, &args)?;
     if let Some(image) = args.image.filter(|_| keeps_image) {
-        summary.push(format!("warning: the image stays {image}; if that is older than this command it may not start, so name a new one with --image"));
+        summary.push(format!("warning: the image stays {image}; an image older than this command may not start, so name a newer one with --image"));
     }
     Ok(summary)
 }
@@ -186,7 +186,7 @@ fn inject(
         summary.retain(|line| !line.starts_with("Service/"));
         summary.push("note: this leaves the Services as they are. Once it has rolled out, run the same command without --prepare".into());
     } else if needs_two_applies {
-        summary.push("warning: the running pods lack a port name that a Service now targets, so they leave it before the first new pod is ready. To lose no call, first apply the output of this command with --prepare, unless you have".into());
+        summary.push("warning: the running pods lack a port name that a Service now targets, so they drop out of that Service before the first new pod is ready. To lose no call, first apply the output of this command with --prepare, if you have not done so already".into());
     } else if args.prepare {
         summary.push("note: this change takes only one apply".into());
     }
@@ -215,7 +215,7 @@ fn put(
     let (title, has_rules) = (title(&object), object["kind"] == "ConfigMap");
     if stream.objects.iter().any(|other| is_same(other, &object)) {
         let rest = if has_rules { ", and pass its content with --config" } else { "" };
-        return Err(format!("{title} is already in the stream; rename it{rest}").into());
+        return Err(format!("{title} is already in the input; rename it{rest}").into());
     }
     let (earlier, rules) =
         (before.iter().position(|it| is_same(it, &object)), counted(rules, "rule"));

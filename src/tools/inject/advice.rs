@@ -29,19 +29,19 @@ pub(super) fn lines(
     });
     let unprotected = discover::other_services(stream, service, workload).join(", ");
     let advice = [
-        (!unprotected.is_empty(), format!("warning: the pod also serves the webhook behind {unprotected}, which stays without a proxy; put the chart in front of that")),
+        (!unprotected.is_empty(), format!("warning: the pod also serves the webhook behind {unprotected}, which stays without a proxy; put the failopen Helm chart in front of that Service (docs/survival.md)")),
         (can_empty(workload), format!("warning: a rollout of {} can take down its last ready pod before a new one is ready, so a wrong injection would be an outage; try it elsewhere first", tree::title(workload))),
-        (mesh::is_built_in(pod), format!("warning: a mesh's proxy is written into the pod; its policy must let the apiserver reach port {listen}")),
+        (mesh::is_built_in(pod), format!("warning: a mesh's proxy is written into the pod; the mesh's policy must let the apiserver reach port {listen}")),
         (target.port == 10250, format!("warning: the apiserver will call port {listen} in place of 10250. A private GKE cluster admits only 443 and 10250 from the control plane, so every call will fail until a firewall rule admits {listen}")),
         (!ignoring.is_empty(), format!("warning: failurePolicy is Ignore for {ignoring}, which admits whatever the proxy defers; set Fail and write rules")),
         (!others.is_empty(), format!("warning: the Service also selects {others}, whose pods get no proxy")),
-        (needs_api && !args.rbac, "warning: the configuration needs the API; add --rbac unless the pod may already".into()),
+        (needs_api && !args.rbac, "warning: the configuration needs the API; add --rbac unless the pod's ServiceAccount already has the permissions".into()),
         (needs_api && pod["automountServiceAccountToken"] == false, "warning: the configuration needs the API, but automountServiceAccountToken is false".into()),
         (pod["hostNetwork"] == true, format!("warning: with hostNetwork, ports {listen} and {admin} must be free on each node, and any process there can start a drain")),
-        (!has_standby && config.can_allow() && !webhook["readinessProbe"].is_null(), "warning: the webhook has a readiness probe, so in an outage its pods leave the Service and take the rules with them; add --standby".into()),
+        (!has_standby && config.can_allow() && !webhook["readinessProbe"].is_null(), "warning: the webhook has a readiness probe, so in an outage its pods leave the Service and no proxy is left to apply the rules; add --standby".into()),
         (uncopied.is_some(), format!("warning: the webhook's readiness probe {}, so the proxy cannot tell when a restarted webhook is ready; set upstream.readiness", uncopied.unwrap_or_default())),
         (has_standby && is_scaled, "warning: the HorizontalPodAutoscaler counts the standby's pods among the webhook's, which lowers its averages; lower its targets".into()),
-        (has_standby && pod["imagePullSecrets"].is_null() && discover::account(stream, workload).is_none(), format!("note: the standby has its own ServiceAccount; if ServiceAccount/{} has pull secrets, add it to the stream", discover::account_name(pod))),
+        (has_standby && pod["imagePullSecrets"].is_null() && discover::account(stream, workload).is_none(), format!("note: the standby has its own ServiceAccount; if ServiceAccount/{} has pull secrets, add it to the input", discover::account_name(pod))),
         (target.port != 10250, format!("note: a firewall between the control plane and the nodes must admit port {listen}")),
     ];
     advice.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line)

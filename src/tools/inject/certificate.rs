@@ -65,7 +65,9 @@ pub(super) fn find(
     {
         let leaf = evidence.secret().map_or_else(
             |why| why,
-            |(name, why)| format!("the webhook's own is in Secret/{name}, because {why}"),
+            |(name, why)| {
+                format!("the webhook's serving certificate is in Secret/{name}, because {why}")
+            },
         );
         return Err(format!(
             "Secret/{secret} holds a CA, whose key must not be mounted and whose certificate the apiserver would refuse ({sign}); {leaf}"
@@ -83,12 +85,12 @@ pub(super) fn find(
     if is_read_through_api {
         let account = discover::account_name(pod(workload));
         let (level, who) = match account {
-            "default" => ("warning", ", and so every pod that names no account,"),
+            "default" => ("warning", ", and so every pod that names no ServiceAccount,"),
             _ => ("certificate", ""),
         };
-        reasons.push(format!("{level}: the webhook does not mount it, so the proxy watches it. ServiceAccount/{account}{who} may read all of that Secret, as may a standby's; --mount-secret mounts the pair instead"));
+        reasons.push(format!("{level}: the webhook does not mount it, so the proxy watches it. ServiceAccount/{account}{who} may read all of that Secret, as may a standby's ServiceAccount; --mount-secret mounts only the certificate and key instead"));
     } else if !(is_mounted || args.mount_secret || args.watch_secret) {
-        reasons.push("warning: the webhook does not mount it, so the proxy's mount may lag a new CA by 90 s. To watch it instead, the pod needs a token, and inject a --namespace".into());
+        reasons.push("warning: the webhook does not mount it, so the proxy's mount may lag a new CA by 90 s. To watch it instead, the pod needs a ServiceAccount token, and inject needs --namespace".into());
     }
     if let Some(name) = args.client_secret()
         && let Some(sign) = evidence
@@ -104,7 +106,7 @@ pub(super) fn find(
     let keys = match (found, [&args.cert_key, &args.key_key]) {
         (_, [Some(cert), Some(key)]) => Some([cert.clone(), key.clone()]),
         (None, [None, None]) if is_read_through_api || args.watch_secret => {
-            reasons.push("certificate: its keys are not in the stream, so the proxy takes the pair by the usual names".into());
+            reasons.push("certificate: the input does not name the Secret's keys, so the proxy looks for the usual names".into());
             None
         }
         (found, [cert, key]) => {
@@ -120,7 +122,7 @@ pub(super) fn find(
     };
     if let Some(key) = keys.iter().flatten().find(|key| has_word(key, CA)) {
         return Err(format!(
-            "the key {key} of Secret/{secret} is a CA's; name the webhook's own pair with --cert-key and --key-key"
+            "the key {key} of Secret/{secret} is a CA's; name the webhook's own certificate and key with --cert-key and --key-key"
         ));
     }
     if evidence.in_memory().is_some() && evidence.secret().is_err() {
@@ -206,7 +208,7 @@ impl Evidence<'_> {
             }
             let is_empty = |it: &&Value| it["kind"] == "Secret" && self.is_near(it) && entries(it).is_empty();
             let empty: Vec<&str> = self.stream.objects.iter().filter(is_empty).map(tree::name).collect();
-            let hint = if empty.is_empty() { String::new() } else { format!(" (empty in the stream, perhaps for it to fill: {})", empty.join(", ")) };
+            let hint = if empty.is_empty() { String::new() } else { format!(" (Secrets that are empty in the input, perhaps for it to fill: {})", empty.join(", ")) };
             format!("the webhook mounts no Secret with a certificate. If it reads one through the API, name that with --secret{hint}. If it keeps its certificate in memory, give it one from a Secret first (docs/install.md)")
         })
     }
@@ -311,7 +313,7 @@ impl Evidence<'_> {
             .filter(|it| !["", "false"].contains(&it.value.as_str()))
             .find(makes_it)?;
         Some(format!(
-            "by its {}, the webhook signs its own certificate and keeps it only in memory, where the proxy cannot get it. Give the webhook a certificate from a Secret first (docs/install.md has the values for cert-manager, istiod and Vault), or put the chart in front of it (docs/survival.md)",
+            "judging by its {}, the webhook signs its own certificate and keeps it only in memory, where the proxy cannot get it. Give the webhook a certificate from a Secret first (docs/install.md has the values for cert-manager, istiod and Vault), or put the failopen Helm chart in front of it (docs/survival.md)",
             clue.name
         ))
     }

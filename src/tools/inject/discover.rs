@@ -33,7 +33,7 @@ fn the<T>(mut candidates: Vec<(String, T)>, what: &str, flag: &str) -> Result<T,
         Some((_, only)) if candidates.is_empty() => Ok(only),
         Some(_) => Err(format!("{what} could be any of {}; choose with {flag}", names.join(", "))),
         None => Err(format!(
-            "cannot find {what}; check that it is in the stream, and name it with {flag}"
+            "cannot find {what}; check that it is in the input, and name it with {flag}"
         )),
     }
 }
@@ -114,7 +114,7 @@ pub(super) fn service(stream: &Stream, args: &Args) -> Result<usize, String> {
             .map(|it| name(&stream.objects[*it]))
             .collect();
         return Err(format!(
-            "no webhook configuration in the stream calls a Service there. If the webhook registers itself, name its Service with --service (the stream has: {})",
+            "no webhook configuration in the input calls a Service that is also in the input. If the webhook registers itself, name its Service with --service (the input has: {})",
             all.join(", ")
         ));
     }

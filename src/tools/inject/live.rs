@@ -71,7 +71,7 @@ pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String),
         .find(|it| args.remove && tree::mark(&last_applied(it)).is_none())
     {
         return Err(format!(
-            "{} was not injected by a plain `kubectl apply`, so one cannot take the proxy out; remove it where it was added, such as from Helm's post-renderer",
+            "{} was not injected by a plain `kubectl apply`, so `kubectl apply` cannot take the proxy out; remove it where it was added, such as from Helm's post-renderer",
             title(workload)
         ));
     }
@@ -107,7 +107,7 @@ pub(super) fn owners(before: &[Value], after: &[Value]) -> Vec<String> {
             "is synced from Git, which will undo this; commit the output of --kustomize".into()
         } else {
             format!(
-                "is owned by {}/{}, which may undo this; put the chart in front of it",
+                "is owned by {}/{}, which may undo this; put the failopen Helm chart in front of the webhook instead (docs/survival.md)",
                 owner["kind"].as_str()?,
                 text(&owner["name"])
             )

@@ -48,49 +48,52 @@ pub(crate) const STANDBY_LABEL: &str = "failopen/standby";
 #[serde(default, rename_all = "camelCase")]
 #[command(about = None, long_about = None)]
 pub(crate) struct Args {
-    /// The proxy's image
+    /// The proxy's container image; required for a first injection
     #[arg(long, env = "FAILOPEN_IMAGE")]
     #[serde(skip)]
     image: Option<String>,
-    /// A configuration, whole or only its `rules`; the default is transparent
+    /// The proxy's configuration file, complete or with only `rules`. Without rules the proxy
+    /// changes no answer
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     config: Option<PathBuf>,
     /// Also add N proxy-only pods, which answer while no webhook pod is ready [default N: 2]
     #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "2")]
     standby: Option<u8>,
-    /// The webhook's Service, if the stream has no webhook configuration or names several
+    /// The webhook's Service; needed if the input has no webhook configuration, or its webhooks
+    /// call several Services
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
     service: Option<String>,
     /// The Service's port that the apiserver calls
     #[arg(long, value_name = "PORT")]
     service_port: Option<u16>,
-    /// The Deployment, StatefulSet or DaemonSet behind the Service
+    /// The Deployment, StatefulSet or DaemonSet to inject, if the Service selects several
     #[arg(long, value_name = "NAME")]
     workload: Option<String>,
-    /// The webhook's container
+    /// The webhook's container, if the pod has several candidates
     #[arg(long, value_name = "NAME")]
     container: Option<String>,
-    /// The Secret with the serving certificate
+    /// The Secret with the webhook's serving certificate [default: found from the manifests]
     #[arg(long, value_name = "NAME")]
     secret: Option<String>,
-    /// The certificate's key in that Secret [default: found from the manifests]
+    /// The entry of that Secret that holds the certificate [default: found from the manifests]
     #[arg(long, value_name = "KEY")]
     cert_key: Option<String>,
-    /// The private key's key in that Secret [default: found from the manifests]
+    /// The entry of that Secret that holds the private key [default: found from the manifests]
     #[arg(long, value_name = "KEY")]
     key_key: Option<String>,
-    /// Read the Secret through the API instead of mounting it [default: if the webhook does]
+    /// Read the Secret through the API instead of mounting it [default: if the webhook does not
+    /// mount it]
     #[arg(long)]
     watch_secret: bool,
-    /// Mount the Secret's pair, even if the webhook does not
+    /// Mount the certificate and key from the Secret, even if the webhook does not mount it
     #[arg(long, conflicts_with = "watch_secret")]
     mount_secret: bool,
-    /// The name that the certificate must be for [default: SERVICE.NAMESPACE.svc]
+    /// The DNS name that the certificate must be valid for [default: SERVICE.NAMESPACE.svc]
     #[arg(long, value_name = "NAME", value_parser = |text: &str| text.parse::<HostName>().map(|_| text.to_owned()))]
     server_name: Option<String>,
-    /// For a webhook that requires a client certificate: a Secret with one (tls.crt, tls.key) and
-    /// the callers' CA (ca.crt), or `none`
+    /// For a webhook that requires a client certificate: a Secret with one for the proxy (tls.crt,
+    /// tls.key) and with the CA that verifies callers (ca.crt). `none` injects without one
     #[arg(long, value_name = "NAME")]
     client_secret: Option<String>,
     /// The proxy's resources, such as requests.cpu=50m,limits.cpu=1
@@ -99,16 +102,18 @@ pub(crate) struct Args {
     /// A Secret for pulling the proxy's image; may be repeated
     #[arg(long, value_name = "NAME")]
     image_pull_secret: Option<Vec<String>>,
-    /// Add the read-only RBAC that the configuration needs
+    /// Add the roles and bindings that the configuration needs to use the Kubernetes API
     #[arg(long)]
     rbac: bool,
-    /// The namespace of objects that name none, where RBAC needs it
+    /// The namespace to assume for manifests that have none; needed for RBAC
     #[arg(long, short, value_name = "NAME")]
     namespace: Option<String>,
-    /// Add an ordinary container, for clusters before 1.29
+    /// Add the proxy as an ordinary container instead of a native sidecar, for Kubernetes before
+    /// 1.29
     #[arg(long)]
     no_native_sidecar: bool,
-    /// Replace the webhook's own preStop hook; --remove puts it back
+    /// Replace the webhook's own preStop hook with one that waits for the proxy's drain; --remove
+    /// puts it back
     #[arg(long, conflicts_with = "keep_prestop")]
     replace_prestop: bool,
     /// Keep the webhook's own preStop hook, which must then outlast the drain
@@ -117,7 +122,8 @@ pub(crate) struct Args {
     /// Undo an earlier injection
     #[arg(long)]
     remove: bool,
-    /// Print what to apply first, where a change takes two applies to lose no call
+    /// Print only the first step of a change that needs two applies to lose no call. Apply it, wait
+    /// for the rollout, then run again without this flag
     #[arg(long)]
     #[serde(skip)]
     prepare: bool,
@@ -133,7 +139,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     #[serde(skip)]
     access: Access,
-    /// A stream of manifests; - for standard input
+    /// The input: a file of YAML manifests, or - for standard input
     #[arg(default_value = "-")]
     #[serde(skip)]
     pub(crate) file: PathBuf,

@@ -31,12 +31,16 @@ pub(super) fn check(stream: &Stream, service: &Value, workload: &Value) -> Resul
             title(service)
         )
     } else if let Some(peers) = stream.objects.iter().find(|other| governs(other)) {
-        format!("{} would list its pods among the peers of {}", title(peers), title(workload))
+        format!(
+            "{} would list the standby's pods among the peers of {}",
+            title(peers),
+            title(workload)
+        )
     } else {
         return Ok(());
     };
     Err(format!(
-        "--standby cannot work here: {why}; leave it out, or use the chart (docs/survival.md)"
+        "--standby cannot work here: {why}; leave it out, or use the failopen Helm chart (docs/survival.md)"
     ))
 }
 

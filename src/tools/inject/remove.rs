@@ -60,7 +60,7 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
         }
     }
     if has_proxies && has_routes {
-        summary.push("warning: this changes the way to pods that still have the proxy. To lose no call, first apply the output of this command with --prepare, unless you have".into());
+        summary.push("warning: this changes how calls reach pods that still have the proxy. To lose no call, first apply the output of this command with --prepare, if you have not done so already".into());
     }
     for (namespace, titles) in left_out.into_iter().rev() {
         let flag = if namespace.is_empty() { namespace } else { format!(" -n {namespace}") };

@@ -81,7 +81,9 @@ pub(super) fn for_pod(
             if let Some(given) = given.as_ref().filter(|given| written.as_ref() != Some(given)) {
                 return fix(
                     &format!("tls.secret.{field}"),
-                    format!("it overrules the flag, which says {given}; change it or remove it"),
+                    format!(
+                        "it overrules the flag, which says {given}; change or remove this field"
+                    ),
                 );
             }
         }
@@ -114,7 +116,7 @@ pub(super) fn for_pod(
     if let Some((field, _)) =
         config.other_files().find(|(_, path)| !sidecar::has_file(&config, args, path))
     {
-        return fix(field, "the sidecar would not have this file; it can have tls.crt, tls.key and ca.crt of the Secret, in /etc/failopen/tls".into());
+        return fix(field, "the sidecar would not have this file; only tls.crt, tls.key and ca.crt of the Secret can be mounted, in /etc/failopen/tls".into());
     }
     Ok((config, text))
 }

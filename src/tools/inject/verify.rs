@@ -43,7 +43,7 @@ pub(super) fn pair(
     let keys = certificate.keys.clone().unwrap_or(["tls.crt", "tls.key"].map(Into::into));
     if let Some(missing) = keys.iter().find(|key| !has.contains(&key.as_str())) {
         return Err(format!(
-            "Secret/{name} has no key {missing} (it has {}); name the pair with --cert-key and --key-key",
+            "Secret/{name} has no key {missing} (it has {}); name the right keys with --cert-key and --key-key",
             has.join(", ")
         ));
     }
@@ -75,7 +75,7 @@ pub(super) fn pair(
             .and_then(|pem| Trust::from_pem(&pem).ok());
         if trust.is_some_and(|trust| !trust.accepts(&chain)) {
             return Err(format!(
-                "the caBundle of {} does not trust the certificate in {it}, or that has expired; name the right Secret with --secret, or renew it",
+                "the caBundle of {} does not trust the certificate in {it}, or the certificate has expired; name the right Secret with --secret, or renew it",
                 text(&webhook["name"])
             ));
         }
@@ -104,7 +104,7 @@ pub(super) fn client_certificate(
             if config.upstream.client_cert_file.is_none() && args.client_secret.is_none() =>
         {
             Err(format!(
-                "by its {}, the webhook wants a client certificate, which the proxy lacks. Name a Secret that has one (tls.crt, tls.key) and the callers' CA (ca.crt) with --client-secret, or give --client-secret=none if it works without",
+                "judging by its {}, the webhook wants a client certificate, which the proxy lacks. Name a Secret that has one (tls.crt, tls.key) and the callers' CA (ca.crt) with --client-secret, or give --client-secret=none if it works without",
                 clue.name
             ))
         }

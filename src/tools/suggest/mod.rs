@@ -60,7 +60,7 @@ pub(crate) async fn for_webhook(
         return Err(warnings.join("; ").into());
     };
     if answers.iter().any(|answer| answer.config != text) {
-        warnings.push("the proxies have different configurations, and this goes by one of them; run it again in a minute".into());
+        warnings.push("the proxies have different configurations, and this suggestion is based on one of them; run this again in a minute".into());
     }
     let webhooks = configurations.iter().flat_map(|it| &it.webhooks);
     let webhooks: Vec<_> =
@@ -102,7 +102,7 @@ impl Seen {
         }
         if self.ignores {
             warnings.push(
-                "failurePolicy is Ignore: these rules deny what an outage lets in today, and a spent budget still admits; set it to Fail"
+                "failurePolicy is Ignore: these rules deny what an outage lets in today, and requests are still admitted after a budget is spent; set failurePolicy to Fail"
                     .into(),
             );
         }

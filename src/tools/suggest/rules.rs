@@ -33,7 +33,7 @@ pub(super) fn propose(seen: &Seen, warnings: &mut Vec<String>) -> Vec<String> {
     let vital = timeouts(seen, |kind| kind.meets_preset, CONTROL_PLANE, warnings);
     let peak = seen.sum(|kind| kind.meets_preset && !is_heartbeat(kind)).peak;
     let mut lines = note(
-        "Without these, nodes go NotReady and leaders step down, so they have no budget.\nThe preset's only pods/exec is that of `failopen status` and `failopen override`.",
+        "Without these writes, nodes go NotReady and leaders step down, so the rule has no budget.\nThe preset matches pods/exec only for `failopen status` and `failopen override`.",
     );
     let heartbeats = [
         "preset: control-plane".into(),
@@ -136,7 +136,7 @@ fn timeouts<'a>(
             tails.get(path.as_str()).filter(|tail| Duration::from_millis(**tail) > timeout)
         {
             warnings.push(format!(
-                "on {path} the webhook has taken up to {tail}ms where a rule can wait {}, so some healthy reviews will fall back",
+                "on {path} the webhook has taken up to {tail}ms but a rule can wait only {}, so some healthy reviews will fall back",
                 Span(timeout)
             ));
         }

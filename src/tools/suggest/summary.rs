@@ -27,12 +27,12 @@ pub(super) fn of(seen: &Seen, present: &Config) -> Vec<String> {
     ];
     let unanswered = all.reviews - all.verdicts();
     lines.extend(
-        (unanswered > 0).then(|| format!("The times leave out {unanswered} that got no verdict.")),
+        (unanswered > 0)
+            .then(|| format!("The latencies leave out {unanswered} that got no verdict.")),
     );
-    lines.extend(
-        (seen.omitted > 0)
-            .then(|| format!("The rest leaves out {} for which they had no room.", seen.omitted)),
-    );
+    lines.extend((seen.omitted > 0).then(|| {
+        format!("Below, {} are left out because a proxy's traffic profile was full.", seen.omitted)
+    }));
     if all.reviews == 0 {
         return lines;
     }
@@ -69,7 +69,7 @@ pub(super) fn of(seen: &Seen, present: &Config) -> Vec<String> {
         let vital =
             if vital > 0 { format!(" ({vital} by the control plane)") } else { String::new() };
         let fate = match rule.map(|name| present.rules.iter().find(|rule| rule.name == *name)) {
-            None => "not known, since they came before these rules".into(),
+            None => "not known, since they came before these rules were loaded".into(),
             Some(None) if seen.ignores => "no rule, so left to failurePolicy".into(),
             Some(None) => "no rule, so failed by failurePolicy: Fail".into(),
             Some(Some(rule)) => format!("rule {}: {}", rule.name, fate(rule, &tally)),
