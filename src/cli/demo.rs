@@ -10,18 +10,18 @@ pub(super) struct Args {
     #[arg(long)]
     keep: bool,
     #[command(subcommand)]
-    alone: Option<Alone>,
+    mode: Option<Mode>,
 }
 
 #[derive(clap::Subcommand)]
-enum Alone {
+enum Mode {
     /// Run the built-in webhook alone, with faults that can be switched while it runs
     Webhook(webhook::Args),
 }
 
 pub(super) fn run(args: Args) -> Outcome {
-    match args.alone {
-        Some(Alone::Webhook(args)) => block_on(webhook::run(args, output::print)),
+    match args.mode {
+        Some(Mode::Webhook(args)) => block_on(webhook::run(args, output::print)),
         None => block_on(tour::run(args.keep, output::print)),
     }
 }

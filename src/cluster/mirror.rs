@@ -25,10 +25,10 @@ use crate::telemetry::metrics::METRICS;
 use crate::text;
 
 /// The maximum delay between retries of a failing watch. Jitter can double it.
-const LONGEST_DELAY: Duration = Duration::from_secs(3);
+const MAX_DELAY: Duration = Duration::from_secs(3);
 const BACK_OFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(500))
-    .with_max_delay(LONGEST_DELAY)
+    .with_max_delay(MAX_DELAY)
     .with_jitter()
     .without_max_times();
 
@@ -42,7 +42,7 @@ struct Shared<T> {
     /// By name. `None` until the first list has come.
     objects: ArcSwapOption<BTreeMap<String, Arc<T>>>,
     /// When the API last sent something, and the latest error since.
-    heard: Mutex<(Option<Instant>, Option<String>)>,
+    last_contact: Mutex<(Option<Instant>, Option<String>)>,
     relist: Notify,
 }
 
@@ -84,7 +84,7 @@ impl<T> Mirror<T> {
     /// relist, so the copy stays current as long as this is called regularly.
     pub(super) fn confirm(&self) -> Result<(), String> {
         self.shared.relist.notify_one();
-        match &*self.shared.heard.lock() {
+        match &*self.shared.last_contact.lock() {
             (Some(at), _) if at.elapsed() < CURRENT_FOR => Ok(()),
             (_, error) => Err(error.clone().unwrap_or("the API has not answered".into())),
         }
@@ -102,7 +102,7 @@ impl<T: Send + Sync + 'static> Mirror<T> {
     {
         let shared = Arc::new(Shared {
             objects: ArcSwapOption::empty(),
-            heard: Mutex::default(),
+            last_contact: Mutex::default(),
             relist: Notify::new(),
         });
         let (label, runtime) = (plan.label.clone(), plan.runtime.clone());
@@ -179,7 +179,7 @@ async fn follow<K, T>(
                     }
                     (failures, delays) = (0, BACK_OFF.build());
                     shared.objects.store(Some(Arc::new(known.clone())));
-                    *shared.heard.lock() = (Some(Instant::now()), None);
+                    *shared.last_contact.lock() = (Some(Instant::now()), None);
                     let _ = plan.changed.try_send(());
                 }
             }
@@ -193,7 +193,7 @@ async fn follow<K, T>(
             );
         }
         failures += 1;
-        shared.heard.lock().1 = Some(error);
-        sleep(delays.next().unwrap_or(LONGEST_DELAY)).await;
+        shared.last_contact.lock().1 = Some(error);
+        sleep(delays.next().unwrap_or(MAX_DELAY)).await;
     }
 }

@@ -14,7 +14,7 @@ pub(super) struct Entry<'a> {
     pub(super) is_mutating: bool,
 }
 
-pub(super) struct Misfit {
+pub(super) struct Mismatch {
     pub(super) check: &'static str,
     pub(super) problem: String,
     pub(super) fix: String,
@@ -22,7 +22,7 @@ pub(super) struct Misfit {
 
 pub(super) const MUTATE_ON_VALIDATING: &str = "mutate-on-validating";
 
-pub(super) fn misfits(config: &Config, entry: &Entry) -> Vec<Misfit> {
+pub(super) fn mismatches(config: &Config, entry: &Entry) -> Vec<Mismatch> {
     let path =
         entry.path.map(|it| it.trim_end_matches('/')).filter(|it| !it.is_empty()).unwrap_or("/");
     let seconds = entry.timeout_seconds.unwrap_or(10);
@@ -31,7 +31,7 @@ pub(super) fn misfits(config: &Config, entry: &Entry) -> Vec<Misfit> {
         let name = &rule.name;
         if let Some(timeout) = rule.timeout().filter(|it| *it > usable && rule.fallback.can_allow())
         {
-            found.push(Misfit {
+            found.push(Mismatch {
                 check: "rule-timeout",
                 problem: format!(
                     "rule {name} waits {}, but timeoutSeconds: {seconds} leaves {}, so a hang is `callerDeadline` and not `timeout`",
@@ -46,7 +46,7 @@ pub(super) fn misfits(config: &Config, entry: &Entry) -> Vec<Misfit> {
             });
         }
         if rule.fallback.mutate().is_some() && !entry.is_mutating {
-            found.push(Misfit {
+            found.push(Mismatch {
                 check: MUTATE_ON_VALIDATING,
                 problem: format!("rule {name} adds a patch on {path}, which fails the call of a validating webhook"),
                 fix: "narrow its match.paths to the mutating webhook's path".into(),

@@ -7,7 +7,7 @@ use std::path::Path;
 use super::Error;
 use crate::config::{Config, load_all};
 
-const LARGEST_INPUT: u64 = 256 << 20;
+const MAX_INPUT_BYTES: u64 = 256 << 20;
 
 /// Opens a file, or standard input for `-`. Also returns its name for messages.
 pub(crate) fn open(path: &Path) -> Result<(String, Box<dyn Read>), Error> {
@@ -23,10 +23,10 @@ pub(crate) fn read(path: &Path) -> Result<(String, Vec<u8>), Error> {
     let (name, reader) = open(path)?;
     let mut bytes = Vec::new();
     let size = reader
-        .take(LARGEST_INPUT + 1)
+        .take(MAX_INPUT_BYTES + 1)
         .read_to_end(&mut bytes)
         .map_err(|error| format!("{name}: {error}"))?;
-    if size as u64 > LARGEST_INPUT {
+    if size as u64 > MAX_INPUT_BYTES {
         return Err(format!("{name}: this is larger than 256 MiB; is it the right file?").into());
     }
     Ok((name, bytes))

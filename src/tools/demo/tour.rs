@@ -38,7 +38,7 @@ pub(crate) async fn run(keep: bool, print: Print) -> Result<bool, Error> {
         passed = Tour { stage: &stage, proxy: stage.start_proxy(None).await?, ca, wrong: 0, print }
             .walk()
             .await?;
-        if keep && passed { stay(&stage, print).await } else { Ok(()) }
+        if keep && passed { keep_running(&stage, print).await } else { Ok(()) }
     };
     tokio::select! {
         walked = walk => walked?,
@@ -214,7 +214,7 @@ async fn step(print: Print, title: &str) -> Result<(), Error> {
 }
 
 /// For `--keep`: starts a new proxy, since the first has drained, and runs until interrupted.
-async fn stay(stage: &Stage, print: Print) -> Result<(), Error> {
+async fn keep_running(stage: &Stage, print: Print) -> Result<(), Error> {
     let proxy = stage.start_proxy(Some(print)).await?;
     fs::write(stage.path("review.json"), caller::review("kube-system", "settings"))?;
     let [ca, review, config] =

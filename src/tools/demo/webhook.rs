@@ -150,8 +150,9 @@ impl Webhook {
             move |tcp, guard| {
                 let webhook = controlled.clone();
                 async move {
-                    let service =
-                        service_fn(|request| webhook.steer(request).map(Ok::<_, Infallible>));
+                    let service = service_fn(|request| {
+                        webhook.handle_control(request).map(Ok::<_, Infallible>)
+                    });
                     let _ =
                         http1::Builder::new().serve_connection(TokioIo::new(tcp), service).await;
                     drop(guard);
@@ -161,7 +162,7 @@ impl Webhook {
         Ok(webhook)
     }
 
-    async fn steer(&self, request: Request<Incoming>) -> Response<Body> {
+    async fn handle_control(&self, request: Request<Incoming>) -> Response<Body> {
         if request.method() == Method::POST {
             match Behaviour::from_query(request.uri().query().unwrap_or_default()) {
                 Ok(behaviour) => drop(self.behaviour.send_replace(behaviour)),

@@ -6,7 +6,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 
 use super::certificates::Certificates;
 use super::pulse::{self, Failures};
-use super::standby::{Neighbours, Waiting};
+use super::standby::{Neighbours, UnreadyProxy};
 use crate::cluster::{Inventory, Reached, pods};
 use crate::config::Config;
 use crate::policy::Labels;
@@ -21,7 +21,7 @@ pub(super) struct Backend {
     pub(super) ready: usize,
     pub(super) ready_standbys: usize,
     /// The proxies that are running and not ready.
-    pub(super) waiting: Vec<Waiting>,
+    pub(super) unready_proxies: Vec<UnreadyProxy>,
     /// `None` without a standby.
     pub(super) neighbours: Option<Result<Neighbours, String>>,
     pub(super) namespace_labels: Labels,
@@ -29,7 +29,7 @@ pub(super) struct Backend {
     pub(super) certificates: Result<Certificates, String>,
     pub(super) failures: Failures,
     /// The result of a GET through the Service. `None` unless a proxy and an endpoint are ready.
-    pub(super) pulse: Option<Reached>,
+    pub(super) probe: Option<Reached>,
 }
 
 /// A pod that the Service selects.
@@ -62,10 +62,10 @@ impl Backend {
         let mut pods = pod::behind(cluster, service.as_ref()).await?;
         // Pods with the same labels belong to one revision, so only one of them is checked.
         let revision = |pod: &Pod| pod.metadata.labels.clone();
-        let (mut waiting, mut ready_proxies) = (Vec::new(), Vec::new());
+        let (mut unready_proxies, mut ready_proxies) = (Vec::new(), Vec::new());
         for pod in &pods {
             if let Some((proxy, _)) = find_proxy(&pod.spec) {
-                waiting.extend(Waiting::read(cluster, &base, pod, &proxy.name).await);
+                unready_proxies.extend(UnreadyProxy::read(cluster, &base, pod, &proxy.name).await);
                 if pod.status.container(&proxy.name).is_some_and(|status| status.ready) {
                     ready_proxies
                         .extend(pod.metadata.name.clone().map(|pod| (pod, proxy.name.clone())));
@@ -101,7 +101,7 @@ impl Backend {
             service,
             ready: ready().count(),
             ready_standbys: ready().filter(|it| pods::is_standby(it)).count(),
-            waiting,
+            unready_proxies,
             neighbours,
             namespace_labels: cluster
                 .get::<Namespace>(&base)
@@ -110,7 +110,7 @@ impl Backend {
                 .unwrap_or_default(),
             certificates: Certificates::read(cluster, namespace, &members).await,
             failures: pulse::recent_failures(cluster, &base, &ready_proxies).await,
-            pulse: match ready_proxies.is_empty() || ready().next().is_none() {
+            probe: match ready_proxies.is_empty() || ready().next().is_none() {
                 true => None,
                 false => Some(pulse::ask(cluster, called).await),
             },

@@ -112,7 +112,7 @@ impl Examination {
         if caller.trust.is_none() {
             let fix =
                 "put the CA's certificate in the caBundle, or check the controller that injects it";
-            self.find("ca-bundle", "the caBundle is empty or is not PEM", fix);
+            self.add_finding("ca-bundle", "the caBundle is empty or is not PEM", fix);
         }
         let (name, certificates) = match (&caller.name, &backend.certificates) {
             (Some(name), Ok(certificates)) => (name, certificates),
@@ -123,7 +123,7 @@ impl Examination {
         for (secret, chain) in &certificates.of_proxies {
             match chain {
                 Ok(chain) => served.push((secret, chain)),
-                Err(why) => self.find(
+                Err(why) => self.add_finding(
                     "secret",
                     format!("the proxy's Secret {secret} {why}"),
                     "run inject --remove, and inject again with the right --secret, --cert-key and --key-key",
@@ -143,18 +143,22 @@ impl Examination {
                 let fix = format!(
                     "issue one with the subjectAltName DNS:{name_text}; if this is the CA's certificate, give the proxy the Secret with the serving certificate"
                 );
-                self.find("certificate-name", format!("{it} is not for {name_text}"), fix);
+                self.add_finding("certificate-name", format!("{it} is not for {name_text}"), fix);
             }
             if chain.expires < now + EXPIRES_SOON.min(chain.lifetime() / 10) {
                 let verb = if chain.expires < now { "expired" } else { "expires" };
                 let fix = "renew it, and check why that has not happened by itself";
-                self.find("certificate-expiry", format!("{it} {verb} at {}", chain.expires), fix);
+                self.add_finding(
+                    "certificate-expiry",
+                    format!("{it} {verb} at {}", chain.expires),
+                    fix,
+                );
             }
             if chain.expires >= now
                 && caller.trust.as_ref().is_some_and(|trust| !trust.accepts(chain))
             {
                 let fix = "put the CA that signed it into the caBundle; with tls.trustedBy, the proxy keeps serving its old certificate until the caBundle trusts the new one";
-                self.find("ca-bundle", format!("the caBundle does not trust {it}"), fix);
+                self.add_finding("ca-bundle", format!("the caBundle does not trust {it}"), fix);
             }
         }
     }

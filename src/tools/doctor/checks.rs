@@ -22,7 +22,7 @@ impl Examination {
         let ignores = webhook.failure_policy.as_deref() == Some("Ignore");
         if ignores {
             let problem = "failurePolicy is Ignore, so a call that fails or is deferred admits the request silently";
-            self.find(
+            self.add_finding(
                 "failure-policy",
                 problem,
                 "set failurePolicy: Fail, and allow only what a failopen rule names",
@@ -39,8 +39,8 @@ impl Examination {
         };
         let Some(target) = self.check_service(webhook, backend) else { return };
         self.check_certificate(webhook, backend);
-        self.check_cover(backend);
-        self.check_pulse(backend);
+        self.check_outage_coverage(backend);
+        self.check_webhook_answers(backend);
         for member in &backend.members {
             if !ignores {
                 self.check_own_pods(webhook, backend, member);
@@ -59,7 +59,7 @@ impl Examination {
             }
             match &proxy.config {
                 Err(why) => self.unchecked.push(format!("the proxy's configuration: {why}")),
-                Ok(Err(problem)) => self.find(
+                Ok(Err(problem)) => self.add_finding(
                     "config",
                     problem,
                     "fix the configuration: running proxies keep the last valid one, but a new pod will not start",
@@ -80,7 +80,7 @@ impl Examination {
         }
     }
 
-    pub(super) fn find(
+    pub(super) fn add_finding(
         &mut self,
         check: &'static str,
         problem: impl Into<String>,
@@ -97,7 +97,7 @@ impl Examination {
         let (name, port) =
             (&backend.name, webhook.client_config.service.as_ref()?.port.unwrap_or(443));
         let Some(spec) = backend.service.as_ref().and_then(|service| service.spec.as_ref()) else {
-            self.find(
+            self.add_finding(
                 "service",
                 format!("Service {name} does not exist"),
                 "install the webhook, or delete this configuration if it is left over",
@@ -111,7 +111,7 @@ impl Examination {
             return None;
         }
         let Some(found) = spec.ports.iter().flatten().find(|found| found.port == port) else {
-            self.find(
+            self.add_finding(
                 "service",
                 format!("Service {name} has no port {port}"),
                 "make clientConfig.service.port one of the Service's ports",
@@ -121,7 +121,7 @@ impl Examination {
         if backend.ready == backend.ready_standbys {
             let but =
                 if backend.ready > 0 { " but standbys, so only the rules answer" } else { "" };
-            self.find(
+            self.add_finding(
                 "endpoints",
                 format!("Service {name} has no ready endpoints{but}"),
                 "check its selector, and why its pods are absent or unready (kubectl describe pod)",
@@ -144,7 +144,7 @@ impl Examination {
             "the webhook must admit the pods behind Service {}, so once none is ready none can be created",
             backend.name
         );
-        self.find(
+        self.add_finding(
             "own-pods",
             problem,
             "exclude those pods with the webhook's namespaceSelector or objectSelector",
@@ -172,7 +172,7 @@ impl Examination {
                 "Service {} leads to {reached}, but the proxy listens on {}",
                 backend.name, config.listen.port
             );
-            self.find(
+            self.add_finding(
                 "bypassed",
                 problem,
                 "point its targetPort at the name of the proxy's port; `failopen inject` does this",
@@ -192,7 +192,7 @@ impl Examination {
         if proxy.container.restart_policy.is_some() && !drains {
             let fix =
                 format!("give it the preStop hook `failopen drain --admin 127.0.0.1:{admin}`");
-            self.find(
+            self.add_finding(
                 "hooks",
                 "the native sidecar does not start its drain until the webhook has exited",
                 fix,
@@ -208,7 +208,7 @@ impl Examination {
             let fix = format!(
                 "give its container the preStop hook httpGet: {{path: /drained, port: {admin}}}, with the port as a number"
             );
-            self.find(
+            self.add_finding(
                 "hooks",
                 "the webhook does not wait for the drain, so a rollout loses calls",
                 fix,
@@ -217,7 +217,7 @@ impl Examination {
         let grace = member.spec.termination_grace_period_seconds.unwrap_or(30);
         if grace <= timeout.0.as_secs() as i64 {
             let fix = format!("set terminationGracePeriodSeconds: {}", timeout.0.as_secs() + 10);
-            self.find(
+            self.add_finding(
                 "grace-period",
                 format!(
                     "the grace period of {grace} s does not outlast shutdown.timeout ({timeout})"

@@ -13,7 +13,7 @@ use crate::text::counted;
 
 /// How far back the proxies' logs are read.
 const RECENT_SECONDS: u32 = 30;
-const MOST_PODS: usize = 10;
+const MAX_PODS: usize = 10;
 
 /// The number of recent reviews on which the webhook gave no verdict, by cause.
 pub(super) type Failures = Result<BTreeMap<String, usize>, String>;
@@ -26,7 +26,7 @@ pub(super) async fn recent_failures(
     proxies: &[(String, String)],
 ) -> Failures {
     let mut failures = BTreeMap::new();
-    for (pod, container) in proxies.iter().take(MOST_PODS) {
+    for (pod, container) in proxies.iter().take(MAX_PODS) {
         let path = format!(
             "{base}/pods/{pod}/log?container={container}&sinceSeconds={RECENT_SECONDS}&tailLines=2000"
         );
@@ -55,7 +55,7 @@ pub(super) async fn ask(cluster: &Inventory, service: &ServiceReference) -> Reac
 }
 
 impl Examination {
-    pub(super) fn check_pulse(&mut self, backend: &Backend) {
+    pub(super) fn check_webhook_answers(&mut self, backend: &Backend) {
         const FIX: &str = "look at the webhook's own pods and logs; meanwhile the rules decide";
         match &backend.failures {
             Ok(failures) if failures.is_empty() => {}
@@ -66,20 +66,20 @@ impl Examination {
                     "in the last {RECENT_SECONDS} s the webhook gave no verdict on {reviews} ({})",
                     causes.join(", ")
                 );
-                self.find("falling-back", problem, FIX);
+                self.add_finding("falling-back", problem, FIX);
             }
             Err(why) => self.unchecked.push(format!("the proxies' recent fallbacks: {why}")),
         }
-        match &backend.pulse {
+        match &backend.probe {
             Some(Reached::Silence(seconds)) => {
-                self.find(
+                self.add_finding(
                     "webhook-down",
                     format!("a request through the proxy got no answer in {seconds} s"),
                     FIX,
                 );
             }
             Some(Reached::Status(message)) if message.starts_with("failopen: ") => {
-                self.find("webhook-down", message.trim_start_matches("failopen: "), FIX);
+                self.add_finding("webhook-down", message.trim_start_matches("failopen: "), FIX);
             }
             Some(Reached::Status(why)) => {
                 self.unchecked.push(format!("whether the webhook answers: {why}"))

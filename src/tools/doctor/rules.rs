@@ -12,8 +12,8 @@ impl Examination {
     pub(super) fn check_rules(&mut self, webhook: &Webhook, is_mutating: bool, config: &Config) {
         let timeout_seconds = webhook.timeout_seconds.map(|it| it.unsigned_abs().into());
         let entry = fit::Entry { path: Some(path(webhook)), timeout_seconds, is_mutating };
-        for misfit in fit::misfits(config, &entry) {
-            self.find(misfit.check, misfit.problem, misfit.fix);
+        for mismatch in fit::mismatches(config, &entry) {
+            self.add_finding(mismatch.check, mismatch.problem, mismatch.fix);
         }
         self.check_heartbeats(webhook, Some(config));
         for (_, problem) in lint::wide_matchers(&config.rules) {

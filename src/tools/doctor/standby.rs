@@ -14,7 +14,7 @@ use crate::tools::pod::Pod;
 use crate::tools::pod::containers;
 
 /// A proxy that runs but is not ready.
-pub(super) struct Waiting {
+pub(super) struct UnreadyProxy {
     pod: String,
     /// Its latest `webhook_state` record; null if it has none.
     record: Result<Value, String>,
@@ -26,7 +26,7 @@ pub(super) struct Neighbours {
     budgets: Vec<Value>,
 }
 
-impl Waiting {
+impl UnreadyProxy {
     /// `None` unless the proxy has started and is not ready. Its state is read from its log, which
     /// comes through the kubelet, so no NetworkPolicy can block it.
     pub(super) async fn read(
@@ -59,16 +59,16 @@ impl Neighbours {
 }
 
 impl Examination {
-    pub(super) fn check_cover(&mut self, backend: &Backend) {
-        for Waiting { pod, record } in &backend.waiting {
+    pub(super) fn check_outage_coverage(&mut self, backend: &Backend) {
+        for UnreadyProxy { pod, record } in &backend.unready_proxies {
             let reason = |record: &Value| record["reason"].as_str().unwrap_or_default().to_owned();
             match record {
-                Ok(record) if record["state"] == "unreached" => self.find(
+                Ok(record) if record["state"] == "unreached" => self.add_finding(
                     "unreached",
                     format!("the proxy in pod {pod} does not reach the webhook: {}", reason(record)),
                     "allow its traffic to the webhook's pods and the API in NetworkPolicies and firewalls, and check its RBAC, URL and CA; until then it admits nothing",
                 ),
-                Ok(record) if record["state"] == "starting" => self.find(
+                Ok(record) if record["state"] == "starting" => self.add_finding(
                     "unreached",
                     format!("the proxy in pod {pod} is waiting for the webhook: {}", reason(record)),
                     "if the webhook's container is ready, make upstream.readiness match its probe, which must answer inside the pod",
@@ -78,7 +78,7 @@ impl Examination {
             }
         }
         match &backend.neighbours {
-            None if backend.members.iter().any(leaves_with_its_rules) => self.warn(
+            None if backend.members.iter().any(needs_standby) => self.warn(
                 "no-standby",
                 "some rules allow, but the webhook has a readiness probe, so in an outage its pods leave the Service and no proxy is left to apply the rules",
                 "add proxy-only pods with `failopen inject --standby`",
@@ -113,7 +113,7 @@ impl Examination {
                 if let Some(IntOrString::Int(number)) = port.target_port
                     && !listens_on(number)
                 {
-                    self.find(
+                    self.add_finding(
                         "standby-selected",
                         format!("Service {name} sends port {number} to the standby's pods, where nothing listens"),
                         "name that port in the webhook's pods, and make the name its targetPort",
@@ -128,7 +128,7 @@ impl Examination {
         let budgets = neighbours.budgets.iter().filter(selects);
         let names: Vec<_> = budgets.filter_map(|it| it["metadata"]["name"].as_str()).collect();
         if names.len() > 1 {
-            self.find(
+            self.add_finding(
                 "standby-selected",
                 format!("the standby's pods are in several PodDisruptionBudgets ({}), so they cannot be evicted", names.join(", ")),
                 format!("add {{key: {STANDBY_LABEL}, operator: DoesNotExist}} to the matchExpressions of the webhook's PodDisruptionBudget"),
@@ -139,7 +139,7 @@ impl Examination {
 
 /// Whether this pod has rules that allow, but would leave the Service when its webhook turns
 /// unready.
-fn leaves_with_its_rules(member: &Member) -> bool {
+fn needs_standby(member: &Member) -> bool {
     let Some(proxy) = &member.proxy else { return false };
     matches!(&proxy.config, Ok(Ok(config)) if config.upstream.is_local() && config.can_allow())
         && containers(&member.spec)

@@ -34,7 +34,7 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
     let is_done = own.is_none()
         && earlier["prepared"] != true
         && args.standby.is_none_or(|count| earlier["flags"]["standby"] == count);
-    let mut args = args.over(&earlier["flags"]);
+    let mut args = args.merged_over(&earlier["flags"]);
     for index in marked {
         args.image = set_image(&mut stream.objects[index], args.image.clone()).or(args.image);
     }
@@ -100,7 +100,7 @@ fn inject(
     if tree::mark(&before[target.workload]).is_none() {
         verify::client_certificate(stream, &target, &config, args)?;
     }
-    let misfits = verify::rules(stream, &service, &config)?;
+    let mismatches = verify::rules(stream, &service, &config)?;
     // Watching the Secret needs RBAC. The webhook already reads that Secret through the API, so
     // this grants the pod little that is new.
     let args = &Args { rbac: args.rbac || certificate.is_read_through_api, ..args.clone() };
@@ -148,7 +148,7 @@ fn inject(
     if let Some(replicas) = args.standby {
         neighbours::check(stream, &service, &workload)?;
         let names = (reference.as_str(), tree::name(&service));
-        injection.summary.extend(neighbours::make_room(stream, &target, names)?);
+        injection.summary.extend(neighbours::exclude_standby(stream, &target, names)?);
         let plan = Standby {
             replicas,
             service: &service,
@@ -168,7 +168,7 @@ fn inject(
         moved.any(|(port, _)| !ports::has_name(pod(&before[target.workload]), &port["targetPort"]))
     });
     let mut summary = injection.summary;
-    summary.extend(misfits);
+    summary.extend(mismatches);
     if args.config.is_none() && args.kustomize.is_none() {
         let has_edits = before.iter().any(|it| is_edited(it) && remove::is_marked(it, &reference));
         summary.push(format!(

@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use super::Args;
-use super::clues::{self, Clue, Mount};
+use super::clues::{self, Mount, Setting};
 use super::discover::{self, Target};
 use super::stream::Stream;
 use super::tree::{self, list, pod, text};
@@ -37,7 +37,7 @@ struct Evidence<'a> {
     stream: &'a Stream,
     service: &'a Value,
     workload: &'a Value,
-    clues: Vec<Clue>,
+    settings: Vec<Setting>,
     mounts: Vec<Mount<'a>>,
 }
 
@@ -52,16 +52,16 @@ pub(super) fn find(
 ) -> Result<Certificate, String> {
     let workload = &stream.objects[target.workload];
     let container = &pod(workload)["containers"][target.container];
-    let (clues, mounts) =
+    let (settings, mounts) =
         (clues::settings(stream, workload, container), clues::mounts(workload, container));
-    let evidence = Evidence { stream, service, workload, clues, mounts };
+    let evidence = Evidence { stream, service, workload, settings, mounts };
     let (secret, why) = match &args.secret {
         Some(given) => (given.clone(), "--secret names it".into()),
         None => evidence.secret()?,
     };
     // If both --cert-key and --key-key are given, a CA-like name alone does not reject the Secret.
     if let Some(sign) =
-        evidence.sign_of_a_ca(&secret, args.cert_key.is_none() || args.key_key.is_none())
+        evidence.ca_evidence(&secret, args.cert_key.is_none() || args.key_key.is_none())
     {
         let leaf = evidence.secret().map_or_else(
             |why| why,
@@ -94,7 +94,7 @@ pub(super) fn find(
     }
     if let Some(name) = args.client_secret()
         && let Some(sign) = evidence
-            .sign_of_a_ca(name, false)
+            .ca_evidence(name, false)
             .or(is_named_as_a_ca(name).then(|| "by its name".into()))
     {
         return Err(format!(
@@ -141,7 +141,7 @@ fn has_word(name: &str, any: &[&str]) -> bool {
 }
 
 /// The first choice, if there is one and all the others agree with it.
-fn sole<T: PartialEq>(mut all: impl Iterator<Item = (T, String)>) -> Found<T> {
+fn unanimous<T: PartialEq>(mut all: impl Iterator<Item = (T, String)>) -> Found<T> {
     let first = all.next()?;
     all.all(|other| other.0 == first.0).then_some(first)
 }
@@ -151,41 +151,46 @@ impl Evidence<'_> {
     /// is tried first.
     fn secret(&self) -> Result<(String, String), String> {
         let mounted =
-            || self.mounts.iter().filter(|it| self.sign_of_a_ca(it.secret, true).is_none());
+            || self.mounts.iter().filter(|it| self.ca_evidence(it.secret, true).is_none());
         let by_setting = |narrow: bool| {
-            let clues =
-                self.serving_clues().filter(|it| it.says(CERT) && (!narrow || it.says(WEBHOOK)));
-            sole(clues.filter_map(|clue| {
+            let settings = self
+                .serving_settings()
+                .filter(|it| it.name_has(CERT) && (!narrow || it.name_has(WEBHOOK)));
+            unanimous(settings.filter_map(|setting| {
                 let holds = |it: &&Mount| {
-                    clue.value.trim_end_matches('/') == it.path || it.key_at(&clue.value).is_some()
+                    setting.value.trim_end_matches('/') == it.path
+                        || it.key_at(&setting.value).is_some()
                 };
                 let mount = self.mounts.iter().filter(holds).max_by_key(|it| it.path.len())?;
-                Some((mount.secret, format!("{} points into it", clue.name)))
+                Some((mount.secret, format!("{} points into it", setting.name)))
             }))
         };
         let issued = || {
-            sole(mounted().filter(|it| self.is_issued_for_service(it.secret)).map(|it| {
+            unanimous(mounted().filter(|it| self.is_issued_for_service(it.secret)).map(|it| {
                 (it.secret, "a cert-manager Certificate for the Service fills it".into())
             }))
         };
         let by_default = || {
-            sole(
+            unanimous(
                 mounted()
                     .filter(|it| it.path == CONTROLLER_RUNTIME)
                     .map(|it| (it.secret, "it is mounted where controller-runtime looks".into())),
             )
         };
         let by_name = || {
-            let names_it = |it: &&Clue| {
-                it.says(&["secret"])
-                    && !it.says(&["namespace"])
-                    && (it.says(CERT) || it.says(WEBHOOK) || it.says(&["tls"]))
+            let names_it = |it: &&Setting| {
+                it.name_has(&["secret"])
+                    && !it.name_has(&["namespace"])
+                    && (it.name_has(CERT) || it.name_has(WEBHOOK) || it.name_has(&["tls"]))
             };
-            let clues = self
-                .serving_clues()
+            let settings = self
+                .serving_settings()
                 .filter(names_it)
                 .filter(|it| is_object_name(&it.value) && it.value.parse::<bool>().is_err());
-            sole(clues.map(|clue| (clue.value.as_str(), format!("{} names it", clue.name))))
+            unanimous(
+                settings
+                    .map(|setting| (setting.value.as_str(), format!("{} names it", setting.name))),
+            )
         };
         let likely = self.likely();
         let found = by_setting(true)
@@ -197,7 +202,7 @@ impl Evidence<'_> {
             return Err(why);
         }
         let only = || {
-            sole(likely.iter().map(|it| {
+            unanimous(likely.iter().map(|it| {
                 (it.secret, "the webhook mounts no other that looks like a certificate".into())
             }))
         };
@@ -206,7 +211,7 @@ impl Evidence<'_> {
             if !names.is_empty() {
                 return format!("the certificate's Secret could be any of {}; choose with --secret", names.join(", "));
             }
-            let is_empty = |it: &&Value| it["kind"] == "Secret" && self.is_near(it) && entries(it).is_empty();
+            let is_empty = |it: &&Value| it["kind"] == "Secret" && self.is_in_namespace(it) && entries(it).is_empty();
             let empty: Vec<&str> = self.stream.objects.iter().filter(is_empty).map(tree::name).collect();
             let hint = if empty.is_empty() { String::new() } else { format!(" (Secrets that are empty in the input, perhaps for it to fill: {})", empty.join(", ")) };
             format!("the webhook mounts no Secret with a certificate. If it reads one through the API, name that with --secret{hint}. If it keeps its certificate in memory, give it one from a Secret first (docs/install.md)")
@@ -216,7 +221,7 @@ impl Evidence<'_> {
     /// The mounted Secrets whose names suggest a serving certificate.
     fn likely(&self) -> Vec<&Mount<'_>> {
         let suggests = |name: &&str| has_word(name, CERT) || has_word(name, &["tls", "ssl"]);
-        let mounts = self.mounts.iter().filter(|it| self.sign_of_a_ca(it.secret, true).is_none());
+        let mounts = self.mounts.iter().filter(|it| self.ca_evidence(it.secret, true).is_none());
         mounts.filter(|it| [it.secret, it.volume, it.path].iter().any(suggests)).collect()
     }
 
@@ -226,25 +231,27 @@ impl Evidence<'_> {
         let owned = |(cert, key): (&str, &str)| [cert.to_owned(), key.to_owned()];
         let by_setting = || {
             let key = |words: &[&str], not: &[&str]| {
-                sole(self.serving_clues().filter(|it| it.says(words) && !it.says(not)).filter_map(
-                    |clue| {
-                        // controller-runtime's flags give a folder and two names.
-                        let is_name = clue.says(&["name"])
-                            && !clue.says(&["secret"])
-                            && clue.value.contains('.');
-                        let path = |mount: &Mount| {
-                            if is_name {
-                                format!("{}/{}", mount.path, clue.value)
-                            } else {
-                                clue.value.clone()
-                            }
-                        };
-                        Some((
-                            mounts().find_map(|mount| mount.key_at(&path(mount)))?,
-                            clue.name.clone(),
-                        ))
-                    },
-                ))
+                unanimous(
+                    self.serving_settings()
+                        .filter(|it| it.name_has(words) && !it.name_has(not))
+                        .filter_map(|setting| {
+                            // controller-runtime's flags give a folder and two names.
+                            let is_name = setting.name_has(&["name"])
+                                && !setting.name_has(&["secret"])
+                                && setting.value.contains('.');
+                            let path = |mount: &Mount| {
+                                if is_name {
+                                    format!("{}/{}", mount.path, setting.value)
+                                } else {
+                                    setting.value.clone()
+                                }
+                            };
+                            Some((
+                                mounts().find_map(|mount| mount.key_at(&path(mount)))?,
+                                setting.name.clone(),
+                            ))
+                        }),
+                )
             };
             let (cert, key) = (key(CERT, &["key"])?, key(&["key"], &[])?);
             Some(([cert.0, key.0], format!("{} and {} point at them", cert.1, key.1)))
@@ -281,13 +288,14 @@ impl Evidence<'_> {
 
     /// Many charts have a kube-webhook-certgen Job fill the Secret.
     fn generated_keys(&self, secret: &str) -> Found<[String; 2]> {
-        let jobs = self.stream.objects.iter().filter(|it| it["kind"] == "Job" && self.is_near(it));
+        let jobs =
+            self.stream.objects.iter().filter(|it| it["kind"] == "Job" && self.is_in_namespace(it));
         let mut containers =
             jobs.flat_map(|job| list(&pod(job)["containers"]).iter().map(move |it| (job, it)));
         containers.find_map(|(job, container)| {
-            let clues = clues::settings(self.stream, job, container);
+            let settings = clues::settings(self.stream, job, container);
             let flag =
-                |name: &str| clues.iter().find(|it| it.name == name).map(|it| it.value.as_str());
+                |name: &str| settings.iter().find(|it| it.name == name).map(|it| it.value.as_str());
             (flag("--secret-name") == Some(secret) && flag("--host").is_some()).then(|| {
                 let keys =
                     [flag("--cert-name").unwrap_or("cert"), flag("--key-name").unwrap_or("key")];
@@ -299,31 +307,31 @@ impl Evidence<'_> {
     /// An error message with the remedy, if the webhook seems to sign its own certificate and keep
     /// it only in memory.
     fn in_memory(&self) -> Option<String> {
-        let makes_it = |clue: &&Clue| {
-            (clue.says(CA)
-                && clue.says(&["secret"])
-                && !clue.says(&["namespace"])
+        let makes_it = |setting: &&Setting| {
+            (setting.name_has(CA)
+                && setting.name_has(&["secret"])
+                && !setting.name_has(&["namespace"])
                 && self.likely().is_empty())
-                || (clue.says(&["tls"]) && clue.says(&["auto"]))
-                || (clue.says(CERT) && clue.says(&["provider"]))
+                || (setting.name_has(&["tls"]) && setting.name_has(&["auto"]))
+                || (setting.name_has(CERT) && setting.name_has(&["provider"]))
         };
-        let clue = self
-            .clues
+        let setting = self
+            .settings
             .iter()
             .filter(|it| !["", "false"].contains(&it.value.as_str()))
             .find(makes_it)?;
         Some(format!(
             "judging by its {}, the webhook signs its own certificate and keeps it only in memory, where the proxy cannot get it. Give the webhook a certificate from a Secret first (docs/install.md has the values for cert-manager, istiod and Vault), or put the failopen Helm chart in front of it (docs/survival.md)",
-            clue.name
+            setting.name
         ))
     }
 
     /// Why `secret` seems to hold a CA, if it does. Its name counts only with `by_its_name`.
-    fn sign_of_a_ca(&self, secret: &str, by_its_name: bool) -> Option<String> {
-        let names_it = |clue: &&Clue| clue.value == secret && clue.says(CA);
-        let has_leaf_too = self.serving_clues().any(|clue| clue.value == secret);
-        if let Some(clue) = self.clues.iter().find(names_it).filter(|_| !has_leaf_too) {
-            Some(format!("{} names it", clue.name))
+    fn ca_evidence(&self, secret: &str, by_its_name: bool) -> Option<String> {
+        let names_it = |setting: &&Setting| setting.value == secret && setting.name_has(CA);
+        let has_leaf_too = self.serving_settings().any(|setting| setting.value == secret);
+        if let Some(setting) = self.settings.iter().find(names_it).filter(|_| !has_leaf_too) {
+            Some(format!("{} names it", setting.name))
         } else if self.issuing(secret).is_some_and(|it| it["isCA"] == true)
             && !self.is_issued_for_service(secret)
         {
@@ -334,14 +342,17 @@ impl Evidence<'_> {
         }
     }
 
-    fn serving_clues(&self) -> impl Iterator<Item = &Clue> {
-        self.clues.iter().filter(|clue| !clue.says(CA) && !clue.says(OTHER))
+    fn serving_settings(&self) -> impl Iterator<Item = &Setting> {
+        self.settings.iter().filter(|setting| !setting.name_has(CA) && !setting.name_has(OTHER))
     }
 
     /// The spec of the cert-manager Certificate that fills `secret`.
     fn issuing(&self, secret: &str) -> Option<&Value> {
-        let certificates =
-            self.stream.objects.iter().filter(|it| it["kind"] == "Certificate" && self.is_near(it));
+        let certificates = self
+            .stream
+            .objects
+            .iter()
+            .filter(|it| it["kind"] == "Certificate" && self.is_in_namespace(it));
         certificates.map(|it| &it["spec"]).find(|spec| spec["secretName"] == secret)
     }
 
@@ -356,10 +367,10 @@ impl Evidence<'_> {
         self.stream
             .objects
             .iter()
-            .find(|it| it["kind"] == kind && tree::name(it) == name && self.is_near(it))
+            .find(|it| it["kind"] == kind && tree::name(it) == name && self.is_in_namespace(it))
     }
 
-    fn is_near(&self, object: &Value) -> bool {
+    fn is_in_namespace(&self, object: &Value) -> bool {
         tree::same_namespace(tree::namespace(object), tree::namespace(self.workload))
     }
 }

@@ -10,7 +10,7 @@ use super::stream::Stream;
 use super::tree::{self, list, pod, text};
 
 /// One setting, such as `--tls-cert-file=/certs/cert`.
-pub(super) struct Clue {
+pub(super) struct Setting {
     pub(super) name: String,
     pub(super) value: String,
     /// The words of `name`, in lower case.
@@ -26,11 +26,12 @@ pub(super) struct Mount<'a> {
     pub(super) items: &'a [Value],
 }
 
-pub(super) fn settings(stream: &Stream, workload: &Value, container: &Value) -> Vec<Clue> {
+pub(super) fn settings(stream: &Stream, workload: &Value, container: &Value) -> Vec<Setting> {
     let variables = list(&container["env"])
         .iter()
         .filter_map(|it| Some((it["name"].as_str()?, it["value"].as_str()?)));
-    let mut clues: Vec<Clue> = variables.map(|(name, value)| Clue::new(name, value)).collect();
+    let mut settings: Vec<Setting> =
+        variables.map(|(name, value)| Setting::new(name, value)).collect();
 
     // Split on whitespace, since with `sh -c` one argument holds the whole command line.
     let words = ["command", "args"].iter().flat_map(|key| list(&container[key]));
@@ -42,13 +43,13 @@ pub(super) fn settings(stream: &Stream, workload: &Value, container: &Value) -> 
             None => (word, words.next_if(|next| !next.starts_with('-')).unwrap_or_default()),
         };
         let expand =
-            |value: String, of: &Clue| value.replace(&format!("$({})", of.name), &of.value);
+            |value: String, of: &Setting| value.replace(&format!("$({})", of.name), &of.value);
         let value = if value.contains("$(") {
-            clues.iter().fold(value.into(), expand)
+            settings.iter().fold(value.into(), expand)
         } else {
             value.into()
         };
-        clues.push(Clue::new(name, &value));
+        settings.push(Setting::new(name, &value));
     }
 
     static PATH: LazyLock<Regex> = LazyLock::new(|| {
@@ -63,8 +64,8 @@ pub(super) fn settings(stream: &Stream, workload: &Value, container: &Value) -> 
     };
     let files = stream.objects.iter().filter(is_mounted).filter_map(|map| map["data"].as_object());
     let paths = files.flatten().flat_map(|(_, file)| PATH.captures_iter(text(file)));
-    clues.extend(paths.map(|found| Clue::new(&found[1], &found[2])));
-    clues
+    settings.extend(paths.map(|found| Setting::new(&found[1], &found[2])));
+    settings
 }
 
 pub(super) fn mounts<'a>(workload: &'a Value, container: &'a Value) -> Vec<Mount<'a>> {
@@ -109,7 +110,7 @@ pub(super) fn words(name: &str) -> Vec<String> {
         .collect()
 }
 
-impl Clue {
+impl Setting {
     fn new(name: &str, value: &str) -> Self {
         Self {
             name: name.into(),
@@ -119,7 +120,7 @@ impl Clue {
     }
 
     /// Whether its name has one of these words.
-    pub(super) fn says(&self, any: &[&str]) -> bool {
+    pub(super) fn name_has(&self, any: &[&str]) -> bool {
         self.words.iter().any(|word| any.contains(&word.as_str()))
     }
 }

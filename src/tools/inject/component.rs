@@ -35,7 +35,7 @@ pub(super) fn write(folder: &Path, before: &[Value], after: &[Value]) -> Result<
             let options = json!({"disableNameSuffixHash": true, "annotations": added["metadata"]["annotations"]});
             let mut generator =
                 json!({"name": tree::name(added), "files": [KEY], "options": options});
-            tree::restore(&mut generator, "namespace", &added["metadata"]["namespace"]);
+            tree::set_or_remove(&mut generator, "namespace", &added["metadata"]["namespace"]);
             component["configMapGenerator"] = json!([generator]);
             files.push((KEY, text(&added["data"][KEY]).to_owned()));
         } else {
@@ -48,7 +48,7 @@ pub(super) fn write(folder: &Path, before: &[Value], after: &[Value]) -> Result<
     }
     for (old, new) in before.iter().zip(after).filter(|(old, new)| old != new) {
         let mut target = json!({"kind": old["kind"], "name": regex::escape(tree::name(old))});
-        tree::restore(&mut target, "namespace", &old["metadata"]["namespace"]);
+        tree::set_or_remove(&mut target, "namespace", &old["metadata"]["namespace"]);
         let lines: String = operations(old, new).iter().map(|it| format!("- {it}\n")).collect();
         tree::push(&mut component, "patches", json!({"target": target, "patch": lines}));
     }

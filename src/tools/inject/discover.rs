@@ -27,7 +27,11 @@ pub(super) struct Target {
 }
 
 /// The only candidate. With none or several, the error says to choose with `flag`.
-fn the<T>(mut candidates: Vec<(String, T)>, what: &str, flag: &str) -> Result<T, String> {
+fn only_candidate<T>(
+    mut candidates: Vec<(String, T)>,
+    what: &str,
+    flag: &str,
+) -> Result<T, String> {
     let names: Vec<_> = candidates.iter().map(|(name, _)| name.clone()).collect();
     match candidates.pop() {
         Some((_, only)) if candidates.is_empty() => Ok(only),
@@ -118,7 +122,7 @@ pub(super) fn service(stream: &Stream, args: &Args) -> Result<usize, String> {
             all.join(", ")
         ));
     }
-    the(candidates, "the webhook's Service", "--service")
+    only_candidate(candidates, "the webhook's Service", "--service")
 }
 
 pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Target, String> {
@@ -134,7 +138,7 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
     let candidates = candidates
         .filter(|(port, _)| called.is_empty() || called.contains(port))
         .map(|(port, index)| (port.to_string(), index));
-    let service_port = the(
+    let service_port = only_candidate(
         candidates.collect(),
         &format!("the webhook's port in {}", title(service)),
         "--service-port",
@@ -146,18 +150,18 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
     let wanted = args.workload.as_deref().map(|given| given.rsplit('/').next().unwrap_or(given));
     let candidates =
         selected.iter().map(named).filter(|(name, _)| wanted.is_none_or(|wanted| wanted == name));
-    let workload = the(
+    let workload = only_candidate(
         candidates.collect(),
         &format!("the workload that {} selects", title(service)),
         "--workload",
     )?;
 
-    let aim = target_port(&ports[service_port]);
+    let pod_port = target_port(&ports[service_port]);
     let containers = list(&pod(&stream.objects[workload])["containers"]);
     let declared = |container: &Value| {
         list(&container["ports"])
             .iter()
-            .find(|port| port["name"] == *aim || port["containerPort"] == *aim)
+            .find(|port| port["name"] == *pod_port || port["containerPort"] == *pod_port)
             .cloned()
     };
     let someone_declares = containers.iter().any(|container| declared(container).is_some());
@@ -167,15 +171,17 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
     });
     let candidates =
         candidates.map(|(index, container)| (text(&container["name"]).to_owned(), index));
-    let container = the(candidates.collect(), "the webhook's container", "--container")?;
+    let container = only_candidate(candidates.collect(), "the webhook's container", "--container")?;
     let declared = declared(&containers[container]).unwrap_or_default();
-    let port =
-        declared["containerPort"].as_u64().or(aim.as_u64()).and_then(|port| port.try_into().ok());
+    let port = declared["containerPort"]
+        .as_u64()
+        .or(pod_port.as_u64())
+        .and_then(|port| port.try_into().ok());
     Ok(Target {
         service_port,
         workload,
         container,
-        port: port.ok_or(format!("{} targets the port {aim}, which the container does not declare; add it to its `ports`", title(service)))?,
+        port: port.ok_or(format!("{} targets the port {pod_port}, which the container does not declare; add it to its `ports`", title(service)))?,
         port_name: declared["name"].as_str().map(Into::into),
         others: selected.iter().filter(|index| **index != workload).map(|index| title(&stream.objects[*index])).collect(),
     })

@@ -46,7 +46,7 @@ impl Injection<'_> {
         let webhook = &mut pod["containers"][self.target.container];
         let (container, hook) =
             (text(&webhook["name"]).to_owned(), webhook["lifecycle"]["preStop"].clone());
-        let mut record = json!({"container": container, "portName": self.port_name(), "flags": self.args.choices()});
+        let mut record = json!({"container": container, "portName": self.port_name(), "flags": self.args.given_flags()});
         let mut changes = vec![format!(
             "added the {} on port {} (admin {}), with the pair from Secret/{}",
             if native { "native sidecar" } else { "container" },

@@ -84,7 +84,7 @@ pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String),
             .iter()
             .any(|it| it["kind"] == object["kind"] && it["name"] == tree::name(object));
         if is_scaled && last_applied(object)["spec"]["replicas"].is_null() {
-            tree::restore(tree::slot(object, &["spec"]), "replicas", &Value::Null);
+            tree::set_or_remove(tree::slot(object, &["spec"]), "replicas", &Value::Null);
         }
         tree::drop_server_fields(object);
     }
@@ -151,7 +151,7 @@ fn secret_name(objects: &[Value], args: &Args, reference: &str) -> Option<String
         objects.iter().filter(|it| remove::is_marked(it, reference)).filter_map(tree::record);
     let args = earlier
         .filter(|it| it["flags"].is_object())
-        .fold(args.clone(), |args, it| args.over(&it["flags"]));
+        .fold(args.clone(), |args, it| args.merged_over(&it["flags"]));
     remove::all(&mut stream, Some(reference)).ok()?;
     let service = &stream.objects[discover::service(&stream, &args).ok()?];
     let target = discover::target(&stream, service, &args).ok()?;

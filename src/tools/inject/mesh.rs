@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::tree::{list, restore, text};
+use super::tree::{list, set_or_remove, text};
 
 const PORT_LISTS: [&str; 5] = [
     "traffic.sidecar.istio.io/excludeInboundPorts",
@@ -32,7 +32,7 @@ pub(super) fn undo(template: &mut Value, records: &Value) {
         let (key, port) = (text(&record["key"]), record["port"].to_string());
         if let Some(ports) = annotations[key].as_str() {
             let rest: Vec<&str> = ports.split(',').filter(|it| *it != port).collect();
-            restore(annotations, key, &json!(rest.join(",")));
+            set_or_remove(annotations, key, &json!(rest.join(",")));
         }
     }
 }

@@ -147,7 +147,7 @@ pub(crate) struct Args {
 
 impl Args {
     /// The flags that were given, as they are saved in the annotation.
-    fn choices(&self) -> Value {
+    fn given_flags(&self) -> Value {
         let all = json!(self).as_object().cloned().unwrap_or_default();
         all.into_iter().filter(|(_, value)| !value.is_null() && *value != false).collect()
     }
@@ -156,11 +156,11 @@ impl Args {
         self.client_secret.as_deref().filter(|name| *name != "none")
     }
 
-    /// These flags, with those that were not given taken from an earlier run's [`Self::choices`].
-    fn over(&self, earlier: &Value) -> Self {
-        let mut choices = earlier.clone();
-        json_patch::merge(&mut choices, &self.choices());
-        let merged = serde_json::from_value(choices).unwrap_or_else(|_| self.clone());
+    /// These flags, with those that were not given taken from an earlier run's [`Self::given_flags`].
+    fn merged_over(&self, earlier: &Value) -> Self {
+        let mut given_flags = earlier.clone();
+        json_patch::merge(&mut given_flags, &self.given_flags());
+        let merged = serde_json::from_value(given_flags).unwrap_or_else(|_| self.clone());
         Self {
             image: self.image.clone(),
             config: self.config.clone(),

@@ -46,7 +46,7 @@ pub(super) fn check(stream: &Stream, service: &Value, workload: &Value) -> Resul
 
 /// Excludes the standby's pods from other objects that select the webhook's. `service` is the
 /// `namespace/name` of the webhook's Service, and `name` its name. Returns a line for each change.
-pub(super) fn make_room(
+pub(super) fn exclude_standby(
     stream: &mut Stream,
     target: &Target,
     (service, name): (&str, &str),
@@ -60,11 +60,13 @@ pub(super) fn make_room(
     }
     let labels = tree::pod_labels(&workload);
     for object in &mut stream.objects {
-        let is_near = tree::same_namespace(tree::namespace(object), tree::namespace(&workload));
+        let is_in_namespace =
+            tree::same_namespace(tree::namespace(object), tree::namespace(&workload));
         let scrapes_proxies = list(&object["spec"]["podMetricsEndpoints"])
             .iter()
             .any(|it| it["port"] == "failopen-admin");
-        let may_select = if object["kind"] == "PodMonitor" { !scrapes_proxies } else { is_near };
+        let may_select =
+            if object["kind"] == "PodMonitor" { !scrapes_proxies } else { is_in_namespace };
         let mut pointers = selectors(object);
         pointers.retain(|pointer| {
             let selector = object.pointer(pointer).and_then(config::selector);
@@ -85,9 +87,9 @@ pub(super) fn make_room(
     Ok(summary)
 }
 
-/// Removes the standby exclusions from `object`'s selectors, for each Service name that `is_meant`
+/// Removes the standby exclusions from `object`'s selectors, for each Service name that `is_wanted`
 /// accepts. Returns whether anything changed.
-pub(super) fn restore(object: &mut Value, is_meant: impl Fn(&str) -> bool) -> bool {
+pub(super) fn restore(object: &mut Value, is_wanted: impl Fn(&str) -> bool) -> bool {
     let mut changed = false;
     for pointer in selectors(object) {
         if let Some(selector) = object.pointer_mut(&pointer) {
@@ -95,7 +97,7 @@ pub(super) fn restore(object: &mut Value, is_meant: impl Fn(&str) -> bool) -> bo
             remove_items(selector, "matchExpressions", |test| {
                 test["key"] == STANDBY_LABEL
                     && test["operator"] == "NotIn"
-                    && is_meant(text(&test["values"][0]))
+                    && is_wanted(text(&test["values"][0]))
             });
             changed |= *selector != before;
         }
@@ -164,7 +166,7 @@ fn retarget(
                 tree::title(other)
             ));
         }
-        tree::restore(
+        tree::set_or_remove(
             &mut stream.objects[index]["spec"]["ports"][place],
             "targetPort",
             &json!(name),

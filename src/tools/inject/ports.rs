@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::tree::{each_mut, list, push, remove_items, restore, text};
+use super::tree::{each_mut, list, push, remove_items, set_or_remove, text};
 
 pub(super) fn protocol(port: &Value) -> &str {
     port["protocol"].as_str().unwrap_or("TCP")
@@ -32,7 +32,7 @@ pub(super) fn name_of<'a>(pod: &'a Value, number: u64, protocol: &str) -> Option
 pub(super) fn name(pod: &mut Value, number: u64, protocol: &str, name: &str) -> Value {
     for container in each_mut(pod, "/containers") {
         if let Some(port) = each_mut(container, "/ports").find(|it| is_port(it, number, protocol)) {
-            restore(port, "name", &json!(name));
+            set_or_remove(port, "name", &json!(name));
             return json!({"name": name});
         }
     }
@@ -49,7 +49,7 @@ pub(super) fn unname(pod: &mut Value, record: &Value) {
             remove_items(container, "ports", is_it);
         }
         for port in each_mut(container, "/ports").filter(|port| is_it(port)) {
-            restore(port, "name", &Value::Null);
+            set_or_remove(port, "name", &Value::Null);
         }
     }
 }

@@ -9,7 +9,7 @@ use super::discover::is_named;
 use super::sidecar::{CLIENT_VOLUME, CONFIG_VOLUME, TLS_VOLUME};
 use super::stream::Stream;
 use super::tree::{
-    self, WORKLOADS, each_mut, list, pod, prune, remove_items, restore, slot, text, title,
+    self, WORKLOADS, each_mut, list, pod, prune, remove_items, set_or_remove, slot, text, title,
 };
 use super::{DIRECT_PORT, MARK, NAME, mesh, neighbours, ports};
 use crate::tools::Error;
@@ -38,7 +38,7 @@ fn restore_selectors(object: &mut Value, service: Option<&str>) -> bool {
 
 /// Undoes the injection for `service`, or all of them.
 pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<String>, Error> {
-    let (mut summary, mut left_out) = (Vec::new(), BTreeMap::<String, Vec<String>>::new());
+    let (mut summary, mut to_delete) = (Vec::new(), BTreeMap::<String, Vec<String>>::new());
     let (mut has_proxies, mut has_routes) = (false, false);
     for object in &mut stream.objects {
         let (title, mut changed) = (title(object), restore_selectors(object, service));
@@ -47,7 +47,7 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
             has_proxies |= record["container"].is_string();
             if record["added"] == true {
                 has_routes |= is_workload;
-                left_out.entry(tree::namespace(object).into()).or_default().push(title);
+                to_delete.entry(tree::namespace(object).into()).or_default().push(title);
                 *object = Value::Null;
                 continue;
             }
@@ -62,7 +62,7 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
     if has_proxies && has_routes {
         summary.push("warning: this changes how calls reach pods that still have the proxy. To lose no call, first apply the output of this command with --prepare, if you have not done so already".into());
     }
-    for (namespace, titles) in left_out.into_iter().rev() {
+    for (namespace, titles) in to_delete.into_iter().rev() {
         let flag = if namespace.is_empty() { namespace } else { format!(" -n {namespace}") };
         summary.push(format!(
             "left out; once the rollout has finished, run: kubectl{flag} delete {}",
@@ -131,7 +131,7 @@ fn restore_object(object: &mut Value, record: &Value) {
                 if let Some(was) = changed.find(|it| {
                     it["port"] == port["port"] && ports::protocol(it) == ports::protocol(port)
                 }) {
-                    restore(port, "targetPort", &was["targetPort"]);
+                    set_or_remove(port, "targetPort", &was["targetPort"]);
                 }
             }
         }
@@ -144,7 +144,7 @@ fn restore_object(object: &mut Value, record: &Value) {
             }
         }),
     }
-    restore(slot(object, &["metadata", "annotations"]), MARK, &Value::Null);
+    set_or_remove(slot(object, &["metadata", "annotations"]), MARK, &Value::Null);
     prune(slot(object, &["metadata"]), "annotations");
 }
 
@@ -158,14 +158,14 @@ fn restore_pod(pod: &mut Value, record: &Value) {
     });
     remove_items(pod, "imagePullSecrets", |secret| list(&record["pullSecrets"]).contains(secret));
     if let Some(grace) = record.get("grace") {
-        restore(pod, "terminationGracePeriodSeconds", grace);
+        set_or_remove(pod, "terminationGracePeriodSeconds", grace);
     }
     for webhook in
         each_mut(pod, "/containers").filter(|container| container["name"] == record["container"])
     {
         remove_items(webhook, "ports", |port| port["name"] == record["portName"]);
         if let Some((hook, lifecycle)) = record.get("preStop").zip(webhook.get_mut("lifecycle")) {
-            restore(lifecycle, "preStop", hook);
+            set_or_remove(lifecycle, "preStop", hook);
             prune(webhook, "lifecycle");
         }
         tree::rename_port(webhook, DIRECT_PORT, text(&record["portName"]));

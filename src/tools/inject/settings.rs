@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::certificate::Certificate;
 use super::discover::Target;
 use super::stream::to_yaml;
-use super::tree::{restore, slot};
+use super::tree::{set_or_remove, slot};
 use super::{Args, probe, sidecar};
 use crate::config::Config;
 use crate::config::document::Source;
@@ -37,7 +37,7 @@ pub(super) fn for_pod(
     let mut free = (9543..u16::MAX).filter(is_free).map(|port| format!(":{port}"));
     let mut generated = json!({"version": 1, "listen": free.next(), "admin": free.next(), "upstream": {"url": format!("https://127.0.0.1:{webhook_port}")}});
     let readiness = probe::readiness(&pod["containers"][target.container], webhook_port);
-    restore(&mut generated["upstream"], "readiness", &readiness.unwrap_or_default());
+    set_or_remove(&mut generated["upstream"], "readiness", &readiness.unwrap_or_default());
     if args.watch_secret || certificate.is_read_through_api {
         generated["tls"] = json!({"secret": {"name": certificate.secret}});
         for (field, key) in ["certKey", "keyKey"].into_iter().zip(certificate.keys.iter().flatten())
@@ -133,11 +133,11 @@ fn given(name: &str, bytes: &[u8], mut complete: Value) -> Result<(Config, Strin
     };
     for (key, default) in [("listen", ":9543"), ("admin", ":9544")] {
         if complete[key] == default {
-            restore(&mut complete, key, &Value::Null);
+            set_or_remove(&mut complete, key, &Value::Null);
         }
     }
     if own["upstream"].get("readiness").is_some() {
-        restore(&mut complete["upstream"], "readiness", &Value::Null);
+        set_or_remove(&mut complete["upstream"], "readiness", &Value::Null);
     }
     let source = with_readiness(source, &complete["upstream"]["readiness"]);
     let lacking: Value = complete
@@ -147,7 +147,7 @@ fn given(name: &str, bytes: &[u8], mut complete: Value) -> Result<(Config, Strin
         .filter(|(key, _)| own.get(key).is_none())
         .map(|(key, value)| (key.clone(), value.clone()))
         .collect();
-    lay_over(&mut complete, &own);
+    deep_merge(&mut complete, &own);
     // Missing keys go after the user's text, which keeps its comments and line numbers.
     let appended =
         Source::of_text(name, format!("{}\n{}", source.text.trim_end(), to_yaml(&lacking)?));
@@ -173,11 +173,11 @@ fn with_readiness(mut source: Source, probe: &Value) -> Source {
 }
 
 /// Merges `own` into `base`. Unlike in a JSON merge patch, a null removes nothing.
-fn lay_over(base: &mut Value, own: &Value) {
+fn deep_merge(base: &mut Value, own: &Value) {
     match (base, own) {
         (Value::Object(base), Value::Object(own)) => {
             own.iter()
-                .for_each(|(key, value)| lay_over(base.entry(key).or_insert(Value::Null), value));
+                .for_each(|(key, value)| deep_merge(base.entry(key).or_insert(Value::Null), value));
         }
         (_, Value::Null) => {}
         (base, own) => *base = own.clone(),

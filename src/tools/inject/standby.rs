@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::discover;
 use super::rbac::{self, metadata};
 use super::stream::Stream;
-use super::tree::{self, list, pod, push, restore, slot};
+use super::tree::{self, list, pod, push, set_or_remove, slot};
 use super::{STANDBY_LABEL, sidecar};
 use crate::cluster::pods::STANDBY_HOSTNAME;
 use crate::config::Config;
@@ -42,7 +42,7 @@ impl Standby<'_> {
         }
         let mut account = self.object("v1", "ServiceAccount", "", Value::Null);
         if let Some(theirs) = theirs {
-            restore(&mut account, "imagePullSecrets", &theirs["imagePullSecrets"]);
+            set_or_remove(&mut account, "imagePullSecrets", &theirs["imagePullSecrets"]);
         }
         let mut objects = vec![account];
         objects.extend(rbac::objects(
@@ -68,7 +68,7 @@ impl Standby<'_> {
     fn object(&self, api_version: &str, kind: &str, suffix: &str, spec: Value) -> Value {
         let metadata = metadata(&(self.name() + suffix), tree::namespace(self.workload));
         let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
-        restore(&mut object, "spec", &spec);
+        set_or_remove(&mut object, "spec", &spec);
         object
     }
 
@@ -128,7 +128,7 @@ impl Standby<'_> {
             "priorityClassName",
             "securityContext",
         ] {
-            restore(&mut pod, key, &theirs[key]);
+            set_or_remove(&mut pod, key, &theirs[key]);
         }
         if let Some(nodes) = theirs["affinity"].get("nodeAffinity") {
             pod["affinity"] = json!({"nodeAffinity": nodes});

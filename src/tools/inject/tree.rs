@@ -86,7 +86,7 @@ pub(super) fn each_mut<'a>(
 }
 
 /// Sets a key, or with null removes it.
-pub(super) fn restore(parent: &mut Value, key: &str, value: &Value) {
+pub(super) fn set_or_remove(parent: &mut Value, key: &str, value: &Value) {
     match parent.as_object_mut() {
         Some(map) if value.is_null() => drop(map.shift_remove(key)),
         Some(map) => drop(map.insert(key.into(), value.clone())),
@@ -97,7 +97,7 @@ pub(super) fn restore(parent: &mut Value, key: &str, value: &Value) {
 /// Removes a key whose list or map has become empty.
 pub(super) fn prune(parent: &mut Value, key: &str) {
     if parent[key] == json!([]) || parent[key] == json!({}) {
-        restore(parent, key, &Value::Null);
+        set_or_remove(parent, key, &Value::Null);
     }
 }
 
@@ -118,22 +118,22 @@ pub(super) fn drop_server_fields(object: &mut Value) {
     if object["metadata"]["resourceVersion"].is_null() {
         return;
     }
-    restore(object, "status", &Value::Null);
+    set_or_remove(object, "status", &Value::Null);
     let metadata = slot(object, &["metadata"]);
     for key in
         ["resourceVersion", "uid", "creationTimestamp", "generation", "managedFields", "selfLink"]
     {
-        restore(metadata, key, &Value::Null);
+        set_or_remove(metadata, key, &Value::Null);
     }
     if let Some(annotations) = metadata.get_mut("annotations") {
         for key in [LAST_APPLIED, "deployment.kubernetes.io/revision"] {
-            restore(annotations, key, &Value::Null);
+            set_or_remove(annotations, key, &Value::Null);
         }
     }
     prune(metadata, "annotations");
     if object["kind"] == "Service" && object["spec"]["clusterIP"] != "None" {
         for key in ["clusterIP", "clusterIPs"] {
-            restore(slot(object, &["spec"]), key, &Value::Null);
+            set_or_remove(slot(object, &["spec"]), key, &Value::Null);
         }
     }
 }

@@ -92,20 +92,21 @@ pub(super) fn client_certificate(
     args: &Args,
 ) -> Result<(), String> {
     let workload = &stream.objects[target.workload];
-    let clues = clues::settings(stream, workload, &pod(workload)["containers"][target.container]);
-    let asks = |it: &&clues::Clue| {
-        it.says(&["client"])
-            && it.says(&["ca"])
-            && !it.says(&["requestheader", "metrics", "etcd", "kubelet"])
+    let settings =
+        clues::settings(stream, workload, &pod(workload)["containers"][target.container]);
+    let asks = |it: &&clues::Setting| {
+        it.name_has(&["client"])
+            && it.name_has(&["ca"])
+            && !it.name_has(&["requestheader", "metrics", "etcd", "kubelet"])
             && !it.value.is_empty()
     };
-    match clues.iter().find(asks) {
-        Some(clue)
+    match settings.iter().find(asks) {
+        Some(setting)
             if config.upstream.client_cert_file.is_none() && args.client_secret.is_none() =>
         {
             Err(format!(
                 "judging by its {}, the webhook wants a client certificate, which the proxy lacks. Name a Secret that has one (tls.crt, tls.key) and the callers' CA (ca.crt) with --client-secret, or give --client-secret=none if it works without",
-                clue.name
+                setting.name
             ))
         }
         _ => Ok(()),
@@ -126,10 +127,14 @@ pub(super) fn rules(
             timeout_seconds: webhook["timeoutSeconds"].as_u64(),
             is_mutating: configuration["kind"] == "MutatingWebhookConfiguration",
         };
-        for misfit in fit::misfits(config, &entry) {
-            let line =
-                format!("webhook {}: {}; {}", text(&webhook["name"]), misfit.problem, misfit.fix);
-            if misfit.check == MUTATE_ON_VALIDATING {
+        for mismatch in fit::mismatches(config, &entry) {
+            let line = format!(
+                "webhook {}: {}; {}",
+                text(&webhook["name"]),
+                mismatch.problem,
+                mismatch.fix
+            );
+            if mismatch.check == MUTATE_ON_VALIDATING {
                 return Err(format!("--config: {line}"));
             }
             warnings.push(format!("warning: {line}"));

@@ -19,11 +19,11 @@ use crate::config::document::Source;
 use crate::text::{self, counted};
 
 /// With less traffic than this, the tail latency and the peak rate are unreliable.
-const FEWEST_SECONDS: u64 = 300;
-const FEWEST_VERDICTS: u64 = 100;
+const MIN_SECONDS: u64 = 300;
+const MIN_VERDICTS: u64 = 100;
 
 /// The observed traffic and current settings from which a suggestion is made.
-struct Seen {
+struct Observed {
     /// `NAMESPACE/NAME`.
     service: String,
     proxies: usize,
@@ -71,7 +71,7 @@ pub(crate) async fn for_webhook(
         let least = paths.entry(webhook::path(it).into()).or_insert(timeout);
         *least = timeout.min(*least);
     }
-    let seen = Seen {
+    let observed = Observed {
         service,
         proxies: answers.len(),
         seconds: answers.iter().map(|answer| answer.traffic.seconds).max().unwrap_or(0),
@@ -81,10 +81,10 @@ pub(crate) async fn for_webhook(
         ignores: webhooks.iter().any(|it| it.failure_policy.as_deref() == Some("Ignore")),
         text,
     };
-    Ok((seen.suggestion(&mut warnings)?, warnings))
+    Ok((observed.suggestion(&mut warnings)?, warnings))
 }
 
-impl Seen {
+impl Observed {
     fn suggestion(&self, warnings: &mut Vec<String>) -> Result<String, Error> {
         const NAME: &str = "the proxy's configuration";
         let present = Config::parse(NAME, self.text.as_bytes())?.0;
@@ -93,7 +93,7 @@ impl Seen {
             settings.shift_remove("rules");
         }
         let verdicts = self.sum(|_| true).verdicts();
-        if self.seconds < FEWEST_SECONDS || verdicts < FEWEST_VERDICTS {
+        if self.seconds < MIN_SECONDS || verdicts < MIN_VERDICTS {
             warnings.push(format!(
                 "{} in {} s is little to go by; run this again after a busy hour",
                 counted(verdicts, "verdict"),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{Seen, comment};
+use super::{Observed, comment};
 use crate::audit::profile::{Kind, Tally};
 use crate::config::address::is_object_name;
 use crate::config::value::Span;
@@ -18,7 +18,7 @@ const TAIL_FACTOR: u64 = 3;
 /// A budget is this many times the peak of all proxies together, since callers retry in an outage
 /// and one standby may get them all.
 const PEAK_FACTOR: u64 = 5;
-const MOST_OPTIONS: usize = 3;
+const MAX_OPTIONS: usize = 3;
 
 /// The minimum and maximum timeout, in milliseconds. A leader waits 5 s to renew its lease, and the
 /// renewal may pass through two hung webhooks.
@@ -28,10 +28,10 @@ const CONTROL_PLANE: [u64; 2] = [1000, 2000];
 const TENANTS: [u64; 2] = [2000, 9000];
 const OTHERS: [u64; 2] = [2000, 30_000];
 
-pub(super) fn propose(seen: &Seen, warnings: &mut Vec<String>) -> Vec<String> {
+pub(super) fn propose(observed: &Observed, warnings: &mut Vec<String>) -> Vec<String> {
     let note = |text: &str| comment("  ", &text.lines().map(String::from).collect::<Vec<_>>());
-    let vital = timeouts(seen, |kind| kind.meets_preset, CONTROL_PLANE, warnings);
-    let peak = seen.sum(|kind| kind.meets_preset && !is_heartbeat(kind)).peak;
+    let control_plane = timeouts(observed, |kind| kind.meets_preset, CONTROL_PLANE, warnings);
+    let peak = observed.sum(|kind| kind.meets_preset && !is_heartbeat(kind)).peak;
     let mut lines = note(
         "Without these writes, nodes go NotReady and leaders step down, so the rule has no budget.\nThe preset matches pods/exec only for `failopen status` and `failopen override`.",
     );
@@ -39,16 +39,16 @@ pub(super) fn propose(seen: &Seen, warnings: &mut Vec<String>) -> Vec<String> {
         "preset: control-plane".into(),
         "resources: [leases, nodes, nodes/status, pods/exec]".into(),
     ];
-    lines.extend(rules("heartbeats", &heartbeats, &vital, "fallback: allow"));
+    lines.extend(rules("heartbeats", &heartbeats, &control_plane, "fallback: allow"));
 
     lines.extend(note(&format!(
         "The rest of what Kubernetes needs to stay up. Its peak was {peak} a minute."
     )));
     let fallback =
         format!("breaker: {{after: 5}}\nfallback:\n  action: allow\n  {}", budget(peak, 1000));
-    lines.extend(rules("control-plane", &heartbeats[..1], &vital, &fallback));
+    lines.extend(rules("control-plane", &heartbeats[..1], &control_plane, &fallback));
 
-    for (index, option) in options(seen).into_iter().enumerate() {
+    for (index, option) in options(observed).into_iter().enumerate() {
         if index == 0 {
             lines.extend(note(
                 "To let tenants write in an outage too, uncomment a rule below. Their writes then get in\nunchecked, so add the conditions that you cannot do without as `require`.",
@@ -58,7 +58,7 @@ pub(super) fn propose(seen: &Seen, warnings: &mut Vec<String>) -> Vec<String> {
     }
 
     lines.extend(note("Everything else is refused promptly, with a message that says why."));
-    let rest = timeouts(seen, |kind| !kind.meets_preset, OTHERS, warnings);
+    let rest = timeouts(observed, |kind| !kind.meets_preset, OTHERS, warnings);
     lines.extend(rules("everything-else", &[], &rest, "fallback: deny"));
     lines
 }
@@ -69,7 +69,7 @@ fn is_heartbeat(kind: &Kind<String>) -> bool {
 
 /// Optional allow rules, one for each of the busiest resources that the control-plane preset does
 /// not match.
-fn options(seen: &Seen) -> Vec<Vec<String>> {
+fn options(observed: &Observed) -> Vec<Vec<String>> {
     let is_option = |kind: &Kind<String>| {
         !kind.meets_preset
             && kind.sub_resource.is_empty()
@@ -83,13 +83,13 @@ fn options(seen: &Seen) -> Vec<Vec<String>> {
             && !matches!(kind.resource.as_str(), "namespaces" | "secrets" | "serviceaccounts")
             && kind.group != "rbac.authorization.k8s.io"
     };
-    let resources = seen.group(|kind| is_option(kind).then_some((&kind.group, &kind.resource)));
+    let resources = observed.group(|kind| is_option(kind).then_some((&kind.group, &kind.resource)));
     let option = |(number, ((group, resource), tally)): (usize, ((&String, &String), Tally))| {
         let is_it = |kind: &Kind<String>| {
             is_option(kind) && (&kind.group, &kind.resource) == (group, resource)
         };
-        let namespaces =
-            seen.group(|kind| (is_it(kind) && kind.namespace != "*").then_some(&kind.namespace));
+        let namespaces = observed
+            .group(|kind| (is_it(kind) && kind.namespace != "*").then_some(&kind.namespace));
         let namespaces: BTreeSet<_> =
             namespaces.into_iter().take(10).map(|(name, _)| name).collect();
         let keys = [
@@ -102,11 +102,11 @@ fn options(seen: &Seen) -> Vec<Vec<String>> {
             "fallback:\n  action: allow\n  confirm: true\n  recheck: true\n  {}",
             budget(tally.peak, 10)
         );
-        let timeouts = timeouts(seen, is_it, TENANTS, &mut Vec::new());
+        let timeouts = timeouts(observed, is_it, TENANTS, &mut Vec::new());
         (!namespaces.is_empty())
             .then(|| rules(&format!("tenants-{number}"), &keys, &timeouts, &fallback))
     };
-    (1..).zip(resources).filter_map(option).take(MOST_OPTIONS).collect()
+    (1..).zip(resources).filter_map(option).take(MAX_OPTIONS).collect()
 }
 
 fn budget(peak: u64, least: u64) -> String {
@@ -117,19 +117,19 @@ fn budget(peak: u64, least: u64) -> String {
 /// Groups the paths by their suggested timeout. All share one timeout, except paths whose
 /// `timeoutSeconds` is too short for it.
 fn timeouts<'a>(
-    seen: &'a Seen,
+    observed: &'a Observed,
     wanted: impl Fn(&Kind<String>) -> bool,
     [least, most]: [u64; 2],
     warnings: &mut Vec<String>,
 ) -> BTreeMap<Duration, Vec<&'a str>> {
-    let tails = seen.group(|kind| wanted(kind).then_some(kind.path.as_str()));
+    let tails = observed.group(|kind| wanted(kind).then_some(kind.path.as_str()));
     let tails: BTreeMap<&str, u64> =
         tails.into_iter().map(|(path, it)| (path, it.quantile(0.999))).collect();
     let slowest = tails.values().max().unwrap_or(&0);
     let common =
         Duration::from_millis((slowest * TAIL_FACTOR).next_multiple_of(500).clamp(least, most));
     let mut timeouts = BTreeMap::<_, Vec<_>>::new();
-    for (path, caller) in &seen.paths {
+    for (path, caller) in &observed.paths {
         let timeout = common.min(deadline::usable(*caller));
         timeouts.entry(timeout).or_default().push(path.as_str());
         if let Some(tail) =

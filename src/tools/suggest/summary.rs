@@ -3,25 +3,28 @@
 
 use std::time::Duration;
 
-use super::Seen;
+use super::Observed;
 use crate::audit::profile::{Kind, Tally};
 use crate::config::Config;
 use crate::config::value::Span;
 use crate::policy::{Action, Rule};
 use crate::text::{self, counted};
 
-const MOST_ROWS: usize = 12;
+const MAX_ROWS: usize = 12;
 
-pub(super) fn of(seen: &Seen, present: &Config) -> Vec<String> {
-    let all = seen.sum(|_| true);
-    let proxies =
-        if seen.proxies == 1 { "1 proxy".into() } else { format!("{} proxies", seen.proxies) };
-    let age = jiff::SignedDuration::from_secs(seen.seconds as i64);
+pub(super) fn of(observed: &Observed, present: &Config) -> Vec<String> {
+    let all = observed.sum(|_| true);
+    let proxies = if observed.proxies == 1 {
+        "1 proxy".into()
+    } else {
+        format!("{} proxies", observed.proxies)
+    };
+    let age = jiff::SignedDuration::from_secs(observed.seconds as i64);
     let mut lines = vec![
         format!(
             "Suggested for the Service {}, from {}",
-            seen.service,
-            counted(all.reviews + seen.omitted, "review")
+            observed.service,
+            counted(all.reviews + observed.omitted, "review")
         ),
         format!("that {proxies} saw in {age:#}. A proxy forgets them when it restarts."),
     ];
@@ -30,17 +33,20 @@ pub(super) fn of(seen: &Seen, present: &Config) -> Vec<String> {
         (unanswered > 0)
             .then(|| format!("The latencies leave out {unanswered} that got no verdict.")),
     );
-    lines.extend((seen.omitted > 0).then(|| {
-        format!("Below, {} are left out because a proxy's traffic profile was full.", seen.omitted)
+    lines.extend((observed.omitted > 0).then(|| {
+        format!(
+            "Below, {} are left out because a proxy's traffic profile was full.",
+            observed.omitted
+        )
     }));
     if all.reviews == 0 {
         return lines;
     }
 
     let kinds =
-        seen.group(|kind| Some((kind.actor.as_str(), kind.operation.as_str(), resource(kind))));
+        observed.group(|kind| Some((kind.actor.as_str(), kind.operation.as_str(), resource(kind))));
     let header = ["REVIEWS", "PEAK/MIN", "DENIED", "MEDIAN", "P99.9", "BY", "WRITE"];
-    let rows = kinds.iter().take(MOST_ROWS).map(|((actor, operation, resource), tally)| {
+    let rows = kinds.iter().take(MAX_ROWS).map(|((actor, operation, resource), tally)| {
         let time = |share| {
             if tally.verdicts() == 0 { "-".into() } else { format!("{}ms", tally.quantile(share)) }
         };
@@ -57,24 +63,28 @@ pub(super) fn of(seen: &Seen, present: &Config) -> Vec<String> {
         ]
     });
     lines.extend(text::table(&header, rows).lines().map(String::from));
-    let more = kinds.len().saturating_sub(MOST_ROWS);
+    let more = kinds.len().saturating_sub(MAX_ROWS);
     lines.extend((more > 0).then(|| format!("  and {}", counted(more, "rarer kind"))));
 
     lines.extend([
         String::new(),
         "Had the webhook hung, the present rules would have done this:".into(),
     ]);
-    for (rule, tally) in seen.group(|kind| Some(kind.rule.as_ref())) {
-        let vital = seen.sum(|kind| kind.meets_preset && kind.rule.as_ref() == rule).reviews;
-        let vital =
-            if vital > 0 { format!(" ({vital} by the control plane)") } else { String::new() };
-        let fate = match rule.map(|name| present.rules.iter().find(|rule| rule.name == *name)) {
-            None => "not known, since they came before these rules were loaded".into(),
-            Some(None) if seen.ignores => "no rule, so left to failurePolicy".into(),
-            Some(None) => "no rule, so failed by failurePolicy: Fail".into(),
-            Some(Some(rule)) => format!("rule {}: {}", rule.name, fate(rule, &tally)),
+    for (rule, tally) in observed.group(|kind| Some(kind.rule.as_ref())) {
+        let control_plane =
+            observed.sum(|kind| kind.meets_preset && kind.rule.as_ref() == rule).reviews;
+        let control_plane = if control_plane > 0 {
+            format!(" ({control_plane} by the control plane)")
+        } else {
+            String::new()
         };
-        lines.push(format!("  {}{vital}: {fate}", counted(tally.reviews, "review")));
+        let outcome = match rule.map(|name| present.rules.iter().find(|rule| rule.name == *name)) {
+            None => "not known, since they came before these rules were loaded".into(),
+            Some(None) if observed.ignores => "no rule, so left to failurePolicy".into(),
+            Some(None) => "no rule, so failed by failurePolicy: Fail".into(),
+            Some(Some(rule)) => format!("rule {}: {}", rule.name, outcome(rule, &tally)),
+        };
+        lines.push(format!("  {}{control_plane}: {outcome}", counted(tally.reviews, "review")));
     }
     lines
 }
@@ -86,31 +96,31 @@ fn resource(Kind { group, resource, sub_resource, .. }: &Kind<String>) -> String
     format!("{resource}{}{}", after('.', group), after('/', sub_resource))
 }
 
-fn fate(rule: &Rule, tally: &Tally) -> String {
+fn outcome(rule: &Rule, tally: &Tally) -> String {
     let fallback = &rule.fallback;
     let action = match fallback.action() {
         _ if !fallback.covers(crate::policy::Cause::Timeout) => Action::Defer,
         action => action,
     };
-    let mut fate = match action {
+    let mut outcome = match action {
         Action::Allow => "admitted",
         Action::Deny => "denied",
         Action::Defer => "left to failurePolicy",
     }
     .to_owned();
-    fate.extend(rule.timeout().map(|timeout| format!(" after {}", Span(timeout))));
-    fate.extend(fallback.remember().map(|_| ", unless remembered"));
-    fate.extend(fallback.require().map(|_| ", if they meet `require`"));
+    outcome.extend(rule.timeout().map(|timeout| format!(" after {}", Span(timeout))));
+    outcome.extend(fallback.remember().map(|_| ", unless remembered"));
+    outcome.extend(fallback.require().map(|_| ", if they meet `require`"));
     if let Some((allows, per)) = fallback.budget().and_then(|it| it.allows.zip(Some(it.per))) {
         let peak = (tally.peak as f64 * per.div_duration_f64(Duration::from_secs(60)))
             .ceil()
             .min(tally.reviews as f64);
         if peak > allows as f64 {
-            fate += &format!(
+            outcome += &format!(
                 ", but a proxy's budget is {allows} in {} and the peak is about {peak}",
                 Span(per)
             );
         }
     }
-    fate
+    outcome
 }

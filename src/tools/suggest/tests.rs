@@ -28,7 +28,7 @@ fn suggested(
         };
         (0..count).for_each(|_| profile.add(&context, Own::Allowed));
     }
-    let seen = Seen {
+    let observed = Observed {
         service: "a/b".into(),
         proxies: 1,
         seconds: 600,
@@ -42,7 +42,7 @@ fn suggested(
         text: PRESENT.into(),
     };
     let mut warnings = Vec::new();
-    (seen.suggestion(&mut warnings).unwrap(), warnings)
+    (observed.suggestion(&mut warnings).unwrap(), warnings)
 }
 
 /// As `check --strict` would read it.
