@@ -26,7 +26,7 @@ pub(crate) enum Doubt {
     Denial,
     #[error("the answer's HTTP status blames the request, so this is no outage")]
     RequestBlamed,
-    #[error("the answer's head cannot be read past")]
+    #[error("the answer's HTTP head is malformed, so its body was not inspected")]
     Head,
     #[error("the answer's framing is broken, so not all of it was inspected")]
     Framing,
@@ -42,7 +42,7 @@ pub(crate) enum Doubt {
     NotReady,
     #[error("the proxy cannot reach the webhook, which may be healthy")]
     Unreached,
-    #[error("fallback.confirm found no outage, so the failure is this review's own")]
+    #[error("fallback.confirm found no outage, so the failure is specific to this review")]
     Unconfirmed,
     #[error("the proxy failed")]
     ProxyFault,

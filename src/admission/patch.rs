@@ -6,10 +6,10 @@
 use serde::{Serialize, Serializer};
 
 use super::json;
-use super::tree::{Allowance, Content, DEEPEST, Node, TooComplex};
+use super::tree::{Allowance, Content, MAX_DEPTH, Node, TooComplex};
 
 /// Each `copy` can double the object, so the total is capped. The apiserver has a similar cap.
-const MOST_COPIED_BYTES: usize = 3 << 20;
+const MAX_COPIED_BYTES: usize = 3 << 20;
 
 /// Approximate memory used by a new member or element.
 const ADDED_BYTES: usize = 100;
@@ -21,10 +21,10 @@ pub(crate) enum PatchError {
     DoesNotApply,
     /// The patch exceeds one of the proxy's limits, so whether it would apply is unknown.
     #[error("the patch cannot be tried")]
-    Untriable,
+    Undetermined,
 }
 
-use PatchError::{DoesNotApply, Untriable};
+use PatchError::{DoesNotApply, Undetermined};
 
 /// Unescaped keys and indexes. Empty for the whole object.
 pub(crate) type Path = Vec<String>;
@@ -71,7 +71,7 @@ pub(crate) fn operations<'a>(
     allowance: &Allowance,
     mut visit: impl FnMut(Operation<'a>) -> Result<(), PatchError>,
 ) -> Result<(), PatchError> {
-    let mut error = Untriable;
+    let mut error = Undetermined;
     let visited = json::elements(patch, |text| {
         Operation::parse(text, allowance).and_then(&mut visit).map_err(|it| error = it).ok()
     });
@@ -85,7 +85,7 @@ pub(crate) fn apply<'a>(patch: &'a [u8], mut object: Node<'a>) -> Result<Node<'a
         if let Operation::Copy { from, .. } = &operation {
             copied += get(&mut object, from).map_or(0, |value| value.size());
         }
-        if copied > MOST_COPIED_BYTES { Err(Untriable) } else { operation.apply(&mut object) }
+        if copied > MAX_COPIED_BYTES { Err(Undetermined) } else { operation.apply(&mut object) }
     })?;
     Ok(object)
 }
@@ -107,8 +107,8 @@ pub(crate) fn changes(object: &[u8], old: &[u8], new: &[u8]) -> Result<Vec<Strin
         }
     });
     let operations = difference(&old?, &new?);
-    let places = operations.iter().flat_map(Operation::targets).map(|path| spell(path));
-    allowance.check(places.collect()).map_err(|_| Untriable)
+    let places = operations.iter().flat_map(Operation::targets).map(|path| to_pointer(path));
+    allowance.check(places.collect()).map_err(|_| Undetermined)
 }
 
 /// The patch as text; empty for no operations.
@@ -129,7 +129,7 @@ pub(crate) fn difference<'a>(old: &Node<'a>, new: &Node<'a>) -> Vec<Operation<'a
             };
             match (old, new) {
                 (Some(old), Some(new)) if old.has_same_text(new) => {}
-                (Some(old), Some(new)) if are_alike(old, new) && at.len() < DEEPEST => {
+                (Some(old), Some(new)) if are_alike(old, new) && at.len() < MAX_DEPTH => {
                     walk(old, new, at, found)
                 }
                 (Some(old), Some(new)) if old == new => {}
@@ -187,11 +187,11 @@ impl<'a> Operation<'a> {
             Self::Test { path, value } => get(object, &path).filter(|it| *it == value).map(drop),
             Self::Move { from, path } => {
                 let value = remove(object, &from).ok_or(DoesNotApply)?;
-                add(object, &path, shallow(value, &from, &path)?)
+                add(object, &path, check_depth(value, &from, &path)?)
             }
             Self::Copy { from, path } => {
                 let value = get(object, &from).ok_or(DoesNotApply)?;
-                add(object, &path, shallow(value, &from, &path)?)
+                add(object, &path, check_depth(value, &from, &path)?)
             }
         };
         applied.ok_or(DoesNotApply)
@@ -213,7 +213,7 @@ impl<'a> Operation<'a> {
         let tokens =
             |text: Option<&[u8]>| match &*text.and_then(json::string).ok_or(DoesNotApply)? {
                 "" => Ok(Path::new()),
-                text if text.matches('/').count() > DEEPEST => Err(Untriable),
+                text if text.matches('/').count() > MAX_DEPTH => Err(Undetermined),
                 // Whatever comes before the first slash is ignored.
                 text => {
                     let tokens = text.split_once('/').ok_or(DoesNotApply)?.1.split('/');
@@ -236,24 +236,24 @@ impl<'a> Operation<'a> {
 
 impl From<TooComplex> for PatchError {
     fn from(_: TooComplex) -> Self {
-        Untriable
+        Undetermined
     }
 }
 
 /// As an RFC 6901 pointer.
-pub(crate) fn spell(path: &[String]) -> String {
+pub(crate) fn to_pointer(path: &[String]) -> String {
     path.iter().flat_map(|key| ["/".into(), key.replace('~', "~0").replace('/', "~1")]).collect()
 }
 
 fn pointer<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&spell(path))
+    serializer.serialize_str(&to_pointer(path))
 }
 
 /// Fails if moving or copying `value` would nest the tree too deeply. That can only happen when
 /// `to` is deeper than `from`.
-fn shallow<'a>(value: Node<'a>, from: &Path, to: &Path) -> Result<Node<'a>, PatchError> {
-    let fits = to.len() <= from.len() || to.len() + value.depth() <= DEEPEST;
-    if fits { Ok(value) } else { Err(Untriable) }
+fn check_depth<'a>(value: Node<'a>, from: &Path, to: &Path) -> Result<Node<'a>, PatchError> {
+    let fits = to.len() <= from.len() || to.len() + value.depth() <= MAX_DEPTH;
+    if fits { Ok(value) } else { Err(Undetermined) }
 }
 
 /// Parses an array index below `length`. A negative index counts from the end.
@@ -379,7 +379,10 @@ mod tests {
     fn a_patch_cannot_build_an_endless_object() {
         for to in ["/a/b", "/a/l/-"] {
             let copy = json!({"op": "copy", "from": "/a", "path": to});
-            assert_eq!(patched(json!({"a": {"l": []}}), &json!(vec![copy; 500])), Err(Untriable));
+            assert_eq!(
+                patched(json!({"a": {"l": []}}), &json!(vec![copy; 500])),
+                Err(Undetermined)
+            );
         }
     }
 

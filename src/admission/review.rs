@@ -24,7 +24,7 @@ pub(super) const ENVELOPE_KEYS: [&[u8]; 8] = [
 ];
 
 /// Far more than any authenticator produces. A request with more is forwarded as a non-review.
-const MOST_GROUPS: usize = 65_536;
+const MAX_GROUPS: usize = 65_536;
 
 /// One admission review. The envelope is read at once. The objects are read on first use, from
 /// where that read stopped.
@@ -252,7 +252,7 @@ impl User {
             b"username" => json.parse().map(|name| user.username = name),
             b"groups" if json.peek()? != b'n' => json.array(|json| {
                 user.groups.push(json.parse()?);
-                (user.groups.len() <= MOST_GROUPS).then_some(())
+                (user.groups.len() <= MAX_GROUPS).then_some(())
             }),
             _ => json.skip().map(drop),
         })?;

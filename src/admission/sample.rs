@@ -21,7 +21,7 @@ impl Review {
             "name": "sample", "namespace": namespace, "operation": operation,
             "userInfo": {"username": user, "groups": groups}, "object": object, "oldObject": object,
         });
-        around("admission.k8s.io/v1", &request).expect("a whole review")
+        wrap_request("admission.k8s.io/v1", &request).expect("a whole review")
     }
 
     /// A dry run of the same operation on the same kind, with a placeholder object, namespace and
@@ -61,7 +61,7 @@ impl Review {
             "userInfo": {"username": NAME, "groups": ["system:authenticated"]},
             "object": object, "oldObject": old, "dryRun": true,
         });
-        around(self.version.as_str(), &request)
+        wrap_request(self.version.as_str(), &request)
     }
 }
 
@@ -80,7 +80,7 @@ fn spec_of(kind: &str) -> Value {
     }
 }
 
-fn around(version: &str, request: &Value) -> Option<Review> {
+fn wrap_request(version: &str, request: &Value) -> Option<Review> {
     let review = json!({"kind": "AdmissionReview", "apiVersion": version, "request": request});
     Review::read(&review.to_string().into())
 }

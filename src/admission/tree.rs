@@ -16,11 +16,11 @@ use serde_json::value::RawValue;
 use super::json::{self, Key};
 
 /// Trees are walked recursively, so none is opened deeper than this.
-pub(crate) const DEEPEST: usize = 128;
+pub(crate) const MAX_DEPTH: usize = 128;
 
-const MOST_MEMORY: usize = 16 << 20;
+const MAX_MEMORY: usize = 16 << 20;
 /// In bytes scanned. It takes about a tenth of a second.
-const MOST_WORK: usize = 48 << 20;
+const MAX_WORK: usize = 48 << 20;
 
 /// Memory that a `BTreeMap` uses for its first member, and for each further one.
 const OBJECT_BYTES: usize = 700;
@@ -54,7 +54,7 @@ impl Allowance {
     /// For a job on this many bytes. Each level that is opened scans its text once more.
     pub(crate) fn new(bytes: usize) -> Self {
         let work = bytes.saturating_mul(16).saturating_add(1 << 20);
-        Self(Rc::new(Cell::new(Some((MOST_MEMORY, work.min(MOST_WORK))))))
+        Self(Rc::new(Cell::new(Some((MAX_MEMORY, work.min(MAX_WORK))))))
     }
 
     /// `text` must be one valid JSON value.
@@ -168,7 +168,7 @@ impl<'a> Node<'a> {
             };
             whole(a).zip(whole(b)).map_or(a == b, |(a, b)| a == b)
         };
-        self.equals(other, same_number, DEEPEST)
+        self.equals(other, same_number, MAX_DEPTH)
     }
 
     /// Whether the two are known to be equal without opening either.
@@ -254,7 +254,7 @@ pub(crate) fn index(segment: &str) -> Option<usize> {
 /// As [`Node::is_same`], but `1` is not `1.0`.
 impl PartialEq for Node<'_> {
     fn eq(&self, other: &Self) -> bool {
-        self.equals(other, Number::eq, DEEPEST)
+        self.equals(other, Number::eq, MAX_DEPTH)
     }
 }
 

@@ -127,7 +127,7 @@ impl Fallback {
             (refusal, remember) => {
                 let timeout = timeout.ok_or_else(|| Invalid::new(
                     "timeout",
-                    "is required when the fallback can allow, or a caller could choose it; add one, such as `timeout: 2s`",
+                    "is required when the fallback can allow, or a caller could choose how long the webhook gets; add one, such as `timeout: 2s`",
                 ))?;
                 let mutate = self.mutate.map(|mutate| mutate.compile(matcher)).transpose();
                 let mutate = within("fallback.mutate", mutate)?;
@@ -215,7 +215,7 @@ impl Mutate {
             require(
                 taken_from.and_then(Pointer::last).is_none_or(|last| last.to_index().is_err()),
                 "",
-                "taking an element out by index would take another on reinvocation; replace the whole list instead",
+                "removing an element by index would remove another one on reinvocation; replace the whole list instead",
             )
         })?;
         Ok(policy::Mutate { labels, annotations, patch })

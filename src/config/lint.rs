@@ -15,10 +15,12 @@ pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
         if let Some(earlier) = earlier.covering(&rule.matcher) {
             warn(
                 "name",
-                &format!("is unreachable: `{earlier}` matches all that it does; move it above"),
+                &format!(
+                    "is unreachable: `{earlier}` matches everything that it does; move it above that rule"
+                ),
             );
         } else if rule.except.iter().any(|except| except.covers(&rule.matcher)) {
-            warn("except", "is unreachable: it excepts all that it matches");
+            warn("except", "is unreachable: `except` excludes everything that it matches");
         }
         if !rule.shadow && rule.except.is_empty() {
             earlier.add(&rule.matcher, rule.name.as_str());
@@ -72,8 +74,8 @@ pub(crate) fn wide_matchers(rules: &[Rule]) -> Vec<(String, String)> {
                 && !rule.except.iter().any(|except| except.covers(part))
         };
         for (key, part, what) in [
-            ("namespaceSelector", rule.matcher.past_its_selector(), CLUSTER),
-            ("namespaces", rule.matcher.namespaces_themselves(), THEMSELVES),
+            ("namespaceSelector", rule.matcher.cluster_scoped_part(), CLUSTER),
+            ("namespaces", rule.matcher.namespace_objects_part(), THEMSELVES),
         ] {
             if opens && part.as_ref().is_some_and(is_reached) {
                 found.push((
@@ -96,7 +98,7 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
             |what: &str| warn("fallback", &format!("{what}; add a `budget` or narrow it"));
         if rule.matcher.is_universal() {
             unbudgeted("allows everything without a budget");
-        } else if rule.matcher.rests_on_tenant_input() {
+        } else if rule.matcher.depends_on_tenant_input() {
             unbudgeted("allows without a budget and rests only on what a tenant controls");
         }
         if rule.breaker.is_some() && rule.matcher.preset.is_none() && !fallback.confirms() {
@@ -124,7 +126,7 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
     {
         let needed = deadline::seconds_needed(timeout);
         let advice = if timeout > deadline::usable(Duration::from_secs(30)) {
-            "has a timeout that no apiserver waits for, so a hang is never `timeout`; lower it"
+            "has a timeout longer than any apiserver waits, so a hang never has the cause `timeout`; lower it"
                 .into()
         } else {
             format!(
@@ -137,7 +139,7 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
         if waiver.message.is_open_ended() {
             warn(
                 &format!("waive[{index}].message"),
-                "has a waiver with `.*` or `.+`, which can swallow a second violation; match a narrower class, such as `[a-z0-9-]+`",
+                "has a waiver with `.*` or `.+`, which can also match a second violation in the same message; match a narrower class, such as `[a-z0-9-]+`",
             );
         }
     }

@@ -91,7 +91,7 @@ fn bare(source: &Source) -> Result<Loaded, Problem> {
             .problem("kind", "this is a manifest; mount the ConfigMap and name the file in it"));
     }
     let mut value = document.value.take();
-    settle_blanks(&mut value, "").map_err(|field| {
+    drop_blanks(&mut value, "").map_err(|field| {
         document.problem(&field, "this is empty; give it a value or remove the key")
     })?;
     document.value = value;
@@ -105,12 +105,12 @@ fn bare(source: &Source) -> Result<Loaded, Problem> {
 
 /// Drops sections left empty and `x-` keys, which hold anchors. Any other blank is an error:
 /// read as absent, `namespaces:` or `causes: []` would widen a rule.
-fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
+fn drop_blanks(value: &mut Value, path: &str) -> Result<(), String> {
     match value {
         Value::Null => return Err(path.into()),
         Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {
-                settle_blanks(item, &format!("{path}[{index}]"))?;
+                drop_blanks(item, &format!("{path}[{index}]"))?;
             }
         }
         Value::Object(map) => {
@@ -131,7 +131,7 @@ fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
                 if value.as_array().is_some_and(Vec::is_empty) {
                     return Err(path);
                 }
-                settle_blanks(value, &path)?;
+                drop_blanks(value, &path)?;
             }
         }
         _ => {}
@@ -139,7 +139,7 @@ fn settle_blanks(value: &mut Value, path: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Lets a JSON Schema of the file take the blanks that [`settle_blanks`] drops.
+/// Lets a JSON Schema of the file take the blanks that [`drop_blanks`] drops.
 pub(super) fn allow_blanks(schema: Option<&mut Value>) {
     let Some(Value::Object(schema)) = schema else { return };
     let allow = |of: Option<&mut Value>, keys: &[&str]| {

@@ -90,7 +90,7 @@ impl Rule {
         )?;
         let matcher = within("match", self.matcher.compile())?;
         let except = each("except", self.except.0, |matcher| {
-            let remedy = "is empty, so it would except everything; give it a key";
+            let remedy = "is empty, so it would exclude everything; give it a key";
             require(matcher != Matcher::default(), "", remedy)?;
             matcher.compile()
         })?;

@@ -10,7 +10,7 @@ use crate::policy::WholeMessage;
 pub(super) fn compile(file: File) -> Checked<Config> {
     check_settings(&file)?;
     let File { version, listen, admin, tls, upstream, limits, shutdown, record, rules } = file;
-    let (mut names, mut pattern_room) = (HashSet::new(), WholeMessage::MOST_BYTES);
+    let (mut names, mut pattern_room) = (HashSet::new(), WholeMessage::MAX_BYTES);
     let rules = each("rules", rules, |rule| {
         let rule = rule.compile(&mut pattern_room)?;
         let duplicate = format!("an earlier rule is also named `{}`; rename one", rule.name);
@@ -88,7 +88,7 @@ fn check_upstream(upstream: &Upstream, listen_port: u16) -> Checked {
     require(
         replicas.service_port.is_none() || !url.is_loopback(),
         "replicas.servicePort",
-        "leads to other sidecars; give the webhook's own `port` instead",
+        "would reach the other pods' proxies; give the webhook's own `port` instead",
     )?;
     require(
         replicas.service.is_none() || !url.is_loopback() || replicas.port() != listen_port,

@@ -165,9 +165,9 @@ impl FromStr for Count {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let count = text.trim().parse().ok().filter(|count| (1..=1_000_000).contains(count));
-        count
-            .map(Self)
-            .ok_or_else(|| format!("`{text}` will not do; write a whole number from 1 to 1000000"))
+        count.map(Self).ok_or_else(|| {
+            format!("`{text}` is not valid here; write a whole number from 1 to 1000000")
+        })
     }
 }
 

@@ -31,7 +31,7 @@ use super::wake::WakeFilter;
 use super::{Activity, READ_BUFFER};
 
 /// How many connections may have a buffer of [`READ_BUFFER`] at once.
-const MOST_LARGE_BUFFERS: usize = 256;
+const MAX_LARGE_BUFFERS: usize = 256;
 /// The buffer size of all other connections. It is the smallest that hyper accepts.
 const SMALL_BUFFER: usize = 8 << 10;
 
@@ -46,7 +46,7 @@ pub(super) struct Shared<H> {
 
 impl<H> Shared<H> {
     pub(super) fn new(handler: H, drain: Arc<Drain>) -> Self {
-        Self { handler, drain, large_buffers: Semaphore::new(MOST_LARGE_BUFFERS) }
+        Self { handler, drain, large_buffers: Semaphore::new(MAX_LARGE_BUFFERS) }
     }
 }
 
@@ -152,7 +152,7 @@ async fn serve_until_at_rest(
             session(shared.handler.clone(), activity.clone(), false),
         );
     let closing = || activity.closing.load(Relaxed);
-    let is_crowded = || shared.large_buffers.available_permits() < MOST_LARGE_BUFFERS / 2;
+    let is_crowded = || shared.large_buffers.available_permits() < MAX_LARGE_BUFFERS / 2;
     let rests =
         || (large_buffer.is_none() || activity.is_quiet() || is_crowded()) && activity.is_at_rest();
     if until(|cx| connection.poll_unpin(cx), || closing() || rests()).await.is_some() {

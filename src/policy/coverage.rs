@@ -12,18 +12,20 @@ pub(crate) struct Coverage<T> {
     matchers: Vec<(Matcher, T)>,
     /// Positions in `matchers`, by key and stem (see `Matcher::stems`). Each matcher is indexed by
     /// one of its keys, or by the empty key if it has no stems.
-    filed: HashMap<(&'static str, String), Vec<usize>>,
+    by_stem: HashMap<(&'static str, String), Vec<usize>>,
 }
 
 impl<T> Coverage<T> {
     pub(crate) fn add(&mut self, matcher: &Matcher, value: T) {
         let matcher = matcher.without_stars();
-        let crowd = |key, stem: &String| self.filed.get(&(key, stem.clone())).map_or(0, Vec::len);
+        let bucket_size =
+            |key, stem: &String| self.by_stem.get(&(key, stem.clone())).map_or(0, Vec::len);
         let keys = matcher.stems().into_iter().filter(|(_, stems)| !stems.is_empty());
-        let rarest = keys.min_by_key(|(key, stems)| stems.iter().map(|it| crowd(*key, it)).max());
+        let rarest =
+            keys.min_by_key(|(key, stems)| stems.iter().map(|it| bucket_size(*key, it)).max());
         let (key, stems) = rarest.unwrap_or(("", vec![String::new()]));
         for stem in stems {
-            self.filed.entry((key, stem)).or_default().push(self.matchers.len());
+            self.by_stem.entry((key, stem)).or_default().push(self.matchers.len());
         }
         self.matchers.push((matcher, value));
     }
@@ -37,7 +39,7 @@ impl<T> Coverage<T> {
         let places = firsts.chain([("", String::new())]).flat_map(|(key, stem)| {
             (0..=stem.len()).filter_map(move |end| Some((key, stem.get(..end)?.to_owned())))
         });
-        let candidates = places.filter_map(|place| self.filed.get(&place));
+        let candidates = places.filter_map(|place| self.by_stem.get(&place));
         let covers = |index: &&usize| self.matchers[**index].0.covers_as_written(other);
         candidates
             .filter_map(|indexes| indexes.iter().find(covers))
@@ -115,7 +117,7 @@ impl Matcher {
 
     /// Whether anyone who may write an object can make this match, by choosing the object's name,
     /// labels or fields.
-    pub(crate) fn rests_on_tenant_input(&self) -> bool {
+    pub(crate) fn depends_on_tenant_input(&self) -> bool {
         let me = self.without_stars();
         let chosen = !me.names.is_empty() || !me.changed.is_empty() || me.object_selector.is_some();
         let anchored = me.namespaces.iter().any(|glob| glob.as_str() != "*")
@@ -128,7 +130,7 @@ impl Matcher {
 
     /// This matcher narrowed to cluster-scoped objects, if it matches those by accident: a
     /// `namespaceSelector` always matches them.
-    pub(crate) fn past_its_selector(&self) -> Option<Self> {
+    pub(crate) fn cluster_scoped_part(&self) -> Option<Self> {
         let me = self.without_stars();
         let is_open = me.namespace_selector.is_some()
             && me.namespaces.is_empty()
@@ -138,7 +140,7 @@ impl Matcher {
 
     /// This matcher narrowed to Namespace objects, if its `namespaces` also matches those and not
     /// only the objects in them.
-    pub(crate) fn namespaces_themselves(&self) -> Option<Self> {
+    pub(crate) fn namespace_objects_part(&self) -> Option<Self> {
         let me = self.without_stars();
         let is_open = !me.namespaces.is_empty()
             && me.may_be_cluster_scoped()

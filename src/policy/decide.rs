@@ -253,7 +253,7 @@ impl Case<'_> {
     /// True only if the patch certainly does not apply. If unsure, it is left to the apiserver.
     fn has_bad_patch(&self, verdict: &Verdict) -> bool {
         let tried = || {
-            let objects = self.subject.objects_to_parse().map_err(|_| PatchError::Untriable)?;
+            let objects = self.subject.objects_to_parse().map_err(|_| PatchError::Undetermined)?;
             let object = objects.new.as_ref().ok_or(PatchError::DoesNotApply)?;
             patch::attempt(&verdict.patch, &object.json)
         };

@@ -12,7 +12,7 @@ use crate::admission::tree::{Allowance, Content, Node};
 use crate::admission::{Request, Review};
 
 /// The apiserver refuses an object whose annotations, keys and values together, are larger.
-const MOST_ANNOTATION_BYTES: usize = 256 << 10;
+const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Mutate {
@@ -73,7 +73,7 @@ impl<'a> Draft<'a> {
         let sizes = annotations
             .flat_map(Node::members)
             .map(|(key, value)| key.len() + value.as_str().map_or(0, |text| text.len()));
-        let fits = self.operations.is_empty() || sizes.sum::<usize>() <= MOST_ANNOTATION_BYTES;
+        let fits = self.operations.is_empty() || sizes.sum::<usize>() <= MAX_ANNOTATION_BYTES;
         patch::encode(&self.operations).filter(|_| fits)
     }
 
@@ -215,8 +215,8 @@ mod tests {
     fn it_does_not_push_annotations_past_the_apiservers_limit() {
         let mutate = json!({"annotations": {"b": "c"}});
         let with = |size| json!({"metadata": {"annotations": {"a": "x".repeat(size)}}});
-        assert!(mutated(&mutate, &with(MOST_ANNOTATION_BYTES - 3)).is_some());
-        assert!(mutated(&mutate, &with(MOST_ANNOTATION_BYTES - 2)).is_none());
+        assert!(mutated(&mutate, &with(MAX_ANNOTATION_BYTES - 3)).is_some());
+        assert!(mutated(&mutate, &with(MAX_ANNOTATION_BYTES - 2)).is_none());
     }
 
     proptest! {

@@ -60,10 +60,12 @@ pub(crate) enum Reason {
     TooComplex,
     #[error("fallback.mutate does not apply to this object")]
     MutateDoesNotApply,
-    #[error("the answer is too large to decode, so `protect` cannot hold")]
+    #[error("the answer is too large to decode, so `protect` cannot be enforced")]
     AnswerTooLarge,
-    #[error("the webhook's patch cannot be tried against the object, so `protect` cannot hold")]
-    PatchUntriable,
+    #[error(
+        "the webhook's patch cannot be tried against the object, so `protect` cannot be enforced"
+    )]
+    PatchUndetermined,
     #[error("fallback.require[{0}] is false")]
     Unmet(u8),
     #[error("fallback.require[{0}] cannot be evaluated on this review")]

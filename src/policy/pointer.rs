@@ -75,7 +75,7 @@ impl FromStr for Pointer {
 
 impl fmt::Display for Pointer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&patch::spell(&self.0))
+        f.write_str(&patch::to_pointer(&self.0))
     }
 }
 

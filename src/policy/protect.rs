@@ -7,7 +7,7 @@ use super::{Pointer, Reason, Subject};
 use crate::admission::patch::{self, PatchError};
 use crate::admission::tree::{self, Allowance, Content, Node};
 
-const UNKNOWN: Reason = Reason::PatchUntriable;
+const UNKNOWN: Reason = Reason::PatchUndetermined;
 
 /// A patch without its changes to protected fields.
 pub(super) struct Trimmed {
@@ -115,7 +115,7 @@ fn restore<'a>(
         (Content::Array(items), Some(index)) => {
             if let Some(Content::Array(originals)) = before.and(original).map(Node::content) {
                 if reorder {
-                    bring_home(originals, items, index);
+                    restore_position(originals, items, index);
                 }
                 if wanted.is_some() {
                     items.extend(
@@ -137,7 +137,7 @@ fn restore<'a>(
 /// Puts the user's element back at `index` if the patch shifted or removed it, so that its
 /// protected field is not written into a different element. Elements are matched by `name`, as in
 /// Kubernetes.
-fn bring_home<'a>(originals: &[Node<'a>], items: &mut Vec<Node<'a>>, index: usize) {
+fn restore_position<'a>(originals: &[Node<'a>], items: &mut Vec<Node<'a>>, index: usize) {
     let original = &originals[index];
     let name = original.get("name").filter(|name| name.as_str().is_some());
     let is_it = |item: &Node<'a>| {

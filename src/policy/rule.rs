@@ -93,7 +93,7 @@ impl Rule {
     }
 
     /// Whether this rule inspects the webhook's verdicts, rather than only passing them on.
-    pub(crate) fn looks_into_verdicts(&self) -> bool {
+    pub(crate) fn inspects_verdicts(&self) -> bool {
         !(self.waive.is_empty() && self.protect.is_empty())
             || self.fallback.remember().is_some()
             || self.fallback.covers(Cause::BadPatch)

@@ -35,7 +35,7 @@ pub(crate) struct WholeMessage {
 
 impl WholeMessage {
     /// The memory limit for all of a configuration's patterns together.
-    pub(crate) const MOST_BYTES: usize = 16 << 20;
+    pub(crate) const MAX_BYTES: usize = 16 << 20;
 
     /// Subtracts the compiled pattern's size from `room`, the memory that is left.
     pub(crate) fn new(source: &str, room: &mut usize) -> Result<Self, String> {
@@ -57,7 +57,7 @@ impl WholeMessage {
         if message.is_ascii() {
             return run(&self.ascii);
         }
-        compile(&self.source, message, Self::MOST_BYTES / 4).is_ok_and(|regex| run(&regex))
+        compile(&self.source, message, Self::MAX_BYTES / 4).is_ok_and(|regex| run(&regex))
     }
 }
 
@@ -85,7 +85,7 @@ fn compile(source: &str, message: &str, room: usize) -> Result<PikeVM, String> {
     compiled.and_then(PikeVM::new_from_nfa).map_err(|_| {
         format!(
             "with this pattern the waivers need more than {} MiB; write `+` in place of a large count such as {{1,1000}}, or use fewer",
-            WholeMessage::MOST_BYTES >> 20
+            WholeMessage::MAX_BYTES >> 20
         )
     })
 }
@@ -137,7 +137,7 @@ mod tests {
     use super::*;
 
     fn pattern(source: &str) -> Result<WholeMessage, String> {
-        WholeMessage::new(source, &mut { WholeMessage::MOST_BYTES })
+        WholeMessage::new(source, &mut { WholeMessage::MAX_BYTES })
     }
 
     #[test]
@@ -155,9 +155,9 @@ mod tests {
 
     #[test]
     fn patterns_are_small_and_their_total_is_bounded() {
-        let mut room = WholeMessage::MOST_BYTES;
+        let mut room = WholeMessage::MAX_BYTES;
         WholeMessage::new(r"pod \w{1,63} is refused", &mut room).unwrap();
-        assert!((1..32 << 10).contains(&(WholeMessage::MOST_BYTES - room)));
+        assert!((1..32 << 10).contains(&(WholeMessage::MAX_BYTES - room)));
         assert!(WholeMessage::new(r"\w{1,63}", &mut 1000).unwrap_err().contains("16 MiB"));
     }
 

@@ -25,7 +25,7 @@ pub(super) async fn blame(
 ) -> Called {
     let call = attempt.call.clone();
     match next.call(attempt).await {
-        Err(failed) if !is_sign_of_life(&failed) => {
+        Err(failed) if !webhook_responded(&failed) => {
             if matches!(failed.failure, Failure::QueueFull | Failure::QueueTooSlow) {
                 return Err(Box::pin(reconsider(silences, &call, failed)).await);
             } else if shows_an_outage(&call, &failed) {
@@ -45,7 +45,7 @@ pub(super) async fn blame(
 }
 
 /// An answer that may be a denial, or a 429.
-fn is_sign_of_life(failed: &Failed) -> bool {
+fn webhook_responded(failed: &Failed) -> bool {
     failed.evidence.doubt().is_some_and(Doubt::is_about_the_answer)
         || (failed.reply.is_some() && failed.failure.cause() == Cause::Overloaded)
 }

@@ -94,7 +94,8 @@ impl Confirmer {
     /// a tenant can fill. It runs in its own task, because other calls wait for its result even if
     /// this caller disconnects.
     fn replay(self: &Arc<Self>, pulse: &Pulse, call: &Call, since: Instant, allowed: Duration) {
-        let Some((start, sample)) = pulse.book(kind(call), since, GAP.min(allowed / 4)) else {
+        let Some((start, sample)) = pulse.schedule_replay(kind(call), since, GAP.min(allowed / 4))
+        else {
             return;
         };
         let blank =

@@ -69,7 +69,7 @@ fn is_heavy(call: &Call, called: &Called) -> bool {
     };
     rules.any(|rule| {
         // A waiver is compiled anew for a message that is not ASCII.
-        (is_large && rule.looks_into_verdicts())
+        (is_large && rule.inspects_verdicts())
             || !(rule.waive.is_empty() || verdict.message.is_ascii())
             || (rule.fallback.require().is_some() && may_fall_back(rule))
     })
@@ -87,7 +87,7 @@ fn conclude(
     };
     let case = Case { budgets, call, subject };
     case.shadow(Some(outcome(&called)));
-    let (called, (selected, plan)) = contained(called, |outcome| {
+    let (called, (selected, plan)) = catch_decision_panic(called, |outcome| {
         let selected = call.selection.deciding(outcome);
         (selected, case.settle(selected, outcome))
     })
@@ -147,7 +147,7 @@ fn fault() -> Failed {
 
 /// Runs `decide` and catches a panic. After a panic, a webhook's denial is returned as `Err` so
 /// that it still stands. Any other outcome is decided again as a proxy fault, which never allows.
-fn contained<T>(
+fn catch_decision_panic<T>(
     called: Called,
     decide: impl Fn(Outcome) -> T,
 ) -> Result<(Called, T), Box<Answered>> {
@@ -344,9 +344,9 @@ mod tests {
             _ => panic!("a fault"),
         };
         for called in [hang(), Ok(Answered::for_test(Verdict::allow()))] {
-            let (called, decided) = contained(called, decide).unwrap();
+            let (called, decided) = catch_decision_panic(called, decide).unwrap();
             assert!(called.is_err() && decided == (Cause::Unavailable, Doubt::ProxyFault));
         }
-        assert!(contained(Ok(Answered::for_test(Verdict::default())), decide).is_err());
+        assert!(catch_decision_panic(Ok(Answered::for_test(Verdict::default())), decide).is_err());
     }
 }

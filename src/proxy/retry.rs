@@ -16,7 +16,7 @@ use crate::admission::{Answer, retry_after};
 use crate::upstream::{Answered, Called, Failed, Failure};
 
 /// As many as the apiserver makes (`client-go/rest/request.go`).
-const MOST_ATTEMPTS: u32 = 11;
+const MAX_ATTEMPTS: u32 = 11;
 
 pub(super) async fn retry(
     shutdown: &CancellationToken,
@@ -39,7 +39,7 @@ pub(super) async fn retry(
             _ => {}
         }
         failed.reply = Some(reply);
-        let Some(wait) = in_time.filter(|_| attempts < MOST_ATTEMPTS) else { return Err(failed) };
+        let Some(wait) = in_time.filter(|_| attempts < MAX_ATTEMPTS) else { return Err(failed) };
         if shutdown.run_until_cancelled(sleep(wait)).await.is_none() {
             return Err(failed.because(Failure::Shutdown));
         }

@@ -18,7 +18,7 @@ use crate::telemetry::metrics::METRICS;
 use crate::text;
 
 /// The most bytes that may wait for a blocked output. Further lines are dropped and counted.
-const MOST_PENDING_BYTES: usize = 4 << 20;
+const MAX_PENDING_BYTES: usize = 4 << 20;
 /// A checkpoint is written this long after the last other record, and then at this interval.
 const AFTER_A_BURST: Duration = Duration::from_secs(1);
 const BETWEEN_CHECKPOINTS: Duration = Duration::from_secs(60);
@@ -108,7 +108,7 @@ pub(crate) fn emit(level: Level, event: &str, fields: Value) {
     let Some(logger) = LOGGER.get().filter(|logger| level >= logger.level) else { return };
     let line = render(level, event, fields, logger.as_text);
     let mut pending = logger.pending.lock();
-    if pending.lines.len() + line.len() > MOST_PENDING_BYTES {
+    if pending.lines.len() + line.len() > MAX_PENDING_BYTES {
         (pending.seq, pending.dropped) = (pending.seq + 1, pending.dropped + 1);
         pending.lose(1);
     } else {

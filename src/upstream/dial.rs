@@ -18,7 +18,7 @@ use crate::net::is_out_of_descriptors;
 
 /// The next address is tried after this long. Within a cluster a connection takes far less.
 const STAGGER: Duration = Duration::from_millis(50);
-const MOST_ADDRESSES: usize = 16;
+const MAX_ADDRESSES: usize = 16;
 
 type Lookup = Shared<BoxFuture<'static, Result<Vec<SocketAddr>, Arc<io::Error>>>>;
 
@@ -79,7 +79,7 @@ impl Dialer {
         addresses.extend(self.also.map(|ip| SocketAddr::from((ip, self.port))));
         let last_good = *self.last_good.lock();
         addresses.sort_by_key(|address| Some(*address) != last_good);
-        addresses.truncate(MOST_ADDRESSES);
+        addresses.truncate(MAX_ADDRESSES);
         let connected = timeout(self.timeout, race(addresses)).await;
         let (address, tcp) =
             connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| {

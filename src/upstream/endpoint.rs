@@ -29,7 +29,7 @@ const LONGEST_IDLE: Duration = Duration::from_secs(30);
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(30);
 
 /// For a handshake that only checks whether the webhook is there.
-const LONGEST_GREETING: Duration = Duration::from_secs(2);
+const HANDSHAKE_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Endpoint {
     dialer: Dialer,
@@ -84,7 +84,7 @@ impl Endpoint {
     pub(super) async fn send(&self, outgoing: Outgoing<'_>) -> Called {
         let mut pooled = self.checkout();
         loop {
-            let mut suspicion = Suspicion(pooled.is_some().then(|| (self, Instant::now())));
+            let mut stale_guard = StalePoolGuard(pooled.is_some().then(|| (self, Instant::now())));
             let mut connection = match pooled.take() {
                 Some(connection) => connection,
                 // Boxed, so that a handshake's state does not weigh on every request's future.
@@ -100,7 +100,7 @@ impl Endpoint {
             match called.as_ref().map_err(|failed| &failed.failure) {
                 Err(Failure::Stopped(_)) if connection.was_silent() => return called,
                 Err(Failure::Http(_))
-                    if connection.was_silent() && suspicion.0.take().is_some() =>
+                    if connection.was_silent() && stale_guard.0.take().is_some() =>
                 {
                     continue;
                 }
@@ -108,7 +108,7 @@ impl Endpoint {
                 Ok(answered) if is_last(&answered.reply) => {}
                 _ => self.idle.lock().push((connection, Instant::now())),
             }
-            suspicion.0 = None;
+            stale_guard.0 = None;
             return called;
         }
     }
@@ -118,16 +118,16 @@ impl Endpoint {
     }
 
     /// Tests the TLS handshake, then closes cleanly so that the webhook has no error to log.
-    pub(super) async fn greet(&self, tcp: TcpStream) -> Result<(), Failure> {
-        let handshake = timeout(LONGEST_GREETING, self.secure(tcp)).await;
+    pub(super) async fn check_handshake(&self, tcp: TcpStream) -> Result<(), Failure> {
+        let handshake = timeout(HANDSHAKE_CHECK_TIMEOUT, self.secure(tcp)).await;
         let mut stream = handshake.unwrap_or(Err(Failure::Stopped(Stage::Handshake)))?;
-        let _ = timeout(LONGEST_GREETING / 4, stream.shutdown()).await;
-        let last_word = timeout(LONGEST_GREETING / 4, stream.read_u8()).await;
+        let _ = timeout(HANDSHAKE_CHECK_TIMEOUT / 4, stream.shutdown()).await;
+        let first_byte = timeout(HANDSHAKE_CHECK_TIMEOUT / 4, stream.read_u8()).await;
         // Only an HTTP/2 server speaks first, and its first frame starts with a zero.
-        if matches!(last_word, Ok(Ok(0))) {
+        if matches!(first_byte, Ok(Ok(0))) {
             return Err(Failure::Http2Only);
         }
-        let failure = last_word.ok().and_then(Result::err).map(Failure::Handshake);
+        let failure = first_byte.ok().and_then(Result::err).map(Failure::Handshake);
         failure.filter(Failure::may_be_ours).map_or(Ok(()), Err)
     }
 
@@ -140,9 +140,9 @@ impl Endpoint {
         }
         // A sidecar keeps its newest connection open, because its closing reveals a webhook
         // restart.
-        let witness = self.local.as_ref().and_then(|_| idle.pop());
+        let newest = self.local.as_ref().and_then(|_| idle.pop());
         idle.retain(|(_, since)| since.elapsed() < LONGEST_IDLE);
-        idle.extend(witness);
+        idle.extend(newest);
     }
 
     /// Called when the webhook has closed an idle connection. That suggests a restart only if no
@@ -214,9 +214,9 @@ fn is_last(reply: &Reply) -> bool {
 /// Holds the time at which a pooled connection was reused. If that call is abandoned without an
 /// answer, dropping this guard closes the connections that were already idle then. A lost NAT entry
 /// or a replaced pod kills them all silently, and each would otherwise make one review time out.
-struct Suspicion<'a>(Option<(&'a Endpoint, Instant)>);
+struct StalePoolGuard<'a>(Option<(&'a Endpoint, Instant)>);
 
-impl Drop for Suspicion<'_> {
+impl Drop for StalePoolGuard<'_> {
     fn drop(&mut self) {
         if let Some((endpoint, reused)) = self.0 {
             endpoint.idle.lock().retain(|(_, idle_since)| *idle_since > reused);

@@ -29,7 +29,7 @@ pub(crate) struct Failed {
 pub(crate) enum Failure {
     #[error("the request is larger than limits.bodyBytes ({0} bytes)")]
     RequestTooLarge(usize),
-    #[error("the request's body broke off")]
+    #[error("the request's body was cut short")]
     RequestBrokeOff,
     #[error("the request's body came too slowly")]
     RequestTooSlow,
@@ -40,9 +40,11 @@ pub(crate) enum Failure {
 
     #[error("the rule's breaker is open")]
     BreakerOpen(Cause),
-    #[error("the rule's calls hold their whole share of limits.connections or limits.bufferBytes")]
+    #[error(
+        "the rule's calls already use their whole share of limits.connections or limits.bufferBytes"
+    )]
     QueueFull,
-    #[error("its time went in the queue for upstream.maxInFlight")]
+    #[error("its time ran out after waiting in the queue for upstream.maxInFlight")]
     QueueTooSlow,
     #[error("it was behind other calls, and the webhook has given no verdict for {}", Span(*.0))]
     Silence(Duration),
@@ -71,7 +73,7 @@ pub(crate) enum Failure {
     NoRoomForAnswer,
     #[error("the webhook's answer (HTTP {}) is unusable: {defect}", status.as_u16())]
     BadAnswer { status: StatusCode, defect: Defect },
-    #[error("the webhook denied it with a server error's code")]
+    #[error("the webhook denied it with a code of 500 or more")]
     InternalError,
 
     /// The attempt was cancelled. The layer that cancelled it replaces this with the real reason.

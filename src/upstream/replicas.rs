@@ -21,7 +21,7 @@ use crate::words::words;
 
 /// Three, because `upstream.url` may be a Service that routes to the same bad replica as the second
 /// attempt.
-const MOST_ATTEMPTS: usize = 3;
+const MAX_ATTEMPTS: usize = 3;
 /// How long an ejected replica gets before another is asked.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -198,7 +198,7 @@ impl Replicas {
         if let Some((_, rest)) = order.split_first_mut() {
             rest.sort_by_cached_key(|at| (at.health.is_ejected(), at.health.last_failed()));
         }
-        order.truncate(MOST_ATTEMPTS);
+        order.truncate(MAX_ATTEMPTS);
         order
     }
 }

@@ -70,7 +70,7 @@ impl Reloader {
             upstream,
             hints,
         };
-        reloader.take_up_config(true);
+        reloader.apply_config(true);
         reloader.choose_pair();
         reloader.refresh_standby_trust();
         reloader.replace_upstream(false);
@@ -148,12 +148,12 @@ impl Reloader {
         if before != self.config.upstream {
             self.replace_upstream(before.url == self.config.upstream.url);
         }
-        self.take_up_config(new_certificate);
+        self.apply_config(new_certificate);
         outcome::reloaded(Kind::Config, Ok::<_, Problem>(()));
         true
     }
 
-    fn take_up_config(&mut self, new_certificate: bool) {
+    fn apply_config(&mut self, new_certificate: bool) {
         self.watches.follow(&self.config);
         if self.config.tls.secret.is_some() && self.secret.is_none() {
             outcome::opened(Kind::Secret, None);

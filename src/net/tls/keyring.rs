@@ -6,7 +6,7 @@ use rustls::pki_types::ServerName;
 use super::{Chain, Error, Pair, Trust};
 use crate::words::words;
 
-const MOST_PAIRS: usize = 4;
+const MAX_PAIRS: usize = 4;
 
 #[derive(Default)]
 pub(crate) struct Keyring {
@@ -56,7 +56,7 @@ impl Keyring {
         }
         self.pairs.retain(|held| held.chain != pair.chain);
         self.pairs.push(pair);
-        if self.pairs.len() > MOST_PAIRS {
+        if self.pairs.len() > MAX_PAIRS {
             let serving =
                 self.current().is_some_and(|current| current.chain == self.pairs[0].chain);
             self.pairs.remove(usize::from(serving));
@@ -135,7 +135,7 @@ mod tests {
         keyring.offer(old.clone()).unwrap();
         assert_eq!(keyring.choose_trusted(None), Standing::Unknown);
         // More renewals than the keyring holds must not push out the pair in service.
-        (0..MOST_PAIRS).for_each(|_| keyring.offer(pair_and_bundle().0).unwrap());
+        (0..MAX_PAIRS).for_each(|_| keyring.offer(pair_and_bundle().0).unwrap());
         keyring.offer(new.clone()).unwrap();
         let both = old_ca.clone() + &new_ca;
         for (bundles, standing, served) in [

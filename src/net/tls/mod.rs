@@ -43,7 +43,7 @@ pub(crate) enum Error {
     #[error("the certificate expired at {0}; issue a new one")]
     Expired(jiff::Timestamp),
     #[error(
-        "the certificate is not for {0}, so the apiserver would refuse it; give the proxy the webhook's own, and not its CA's"
+        "the certificate is not for {0}, so the apiserver would refuse it; give the proxy the webhook's serving certificate, not the CA's"
     )]
     NotFor(String),
 }

@@ -18,7 +18,7 @@ const TYPES: [&str; 10] =
 const ACCUMULATOR: &str = "@result";
 
 const LONGEST: usize = 8 << 10;
-const DEEPEST: usize = 48;
+const MAX_DEPTH: usize = 48;
 /// Approximate memory used by one rewritten node.
 const NODE_BYTES: usize = 512;
 
@@ -46,7 +46,7 @@ const LINEAR: [&str; 20] = [
     "value",
 ];
 /// Supported functions whose cost is the product of two operands' sizes.
-const STEEP: [&str; 5] = ["indexOf", "join", "lastIndexOf", "replace", "split"];
+const QUADRATIC: [&str; 5] = ["indexOf", "join", "lastIndexOf", "replace", "split"];
 
 #[derive(Debug)]
 pub(super) struct Program {
@@ -64,7 +64,7 @@ impl Program {
             return Err(format!("this is over {LONGEST} bytes; split it into several"));
         }
         let parser =
-            PrattParser::new().enable_optional_syntax(true).max_recursion_depth(DEEPEST as u16);
+            PrattParser::new().enable_optional_syntax(true).max_recursion_depth(MAX_DEPTH as u16);
         let mut tree = parser.parse(source).map_err(|errors| {
             let first = errors.errors.first();
             let ((line, column), why) = first.map_or(((1, 1), ""), |it| (it.pos, &it.msg));
@@ -108,8 +108,10 @@ struct Rewriter<'a> {
 
 impl Rewriter<'_> {
     fn node(&mut self, node: &mut IdedExpr, depth: usize) -> Result<(), String> {
-        if depth > DEEPEST {
-            return Err(format!("this is nested over {DEEPEST} deep; move a part to `variables`"));
+        if depth > MAX_DEPTH {
+            return Err(format!(
+                "this is nested over {MAX_DEPTH} deep; move a part to `variables`"
+            ));
         }
         self.steps += 1;
         let depth = depth + 1;
@@ -228,9 +230,9 @@ impl Rewriter<'_> {
             | operators::NOT_STRICTLY_FALSE => None,
             operators::ADD => Some(meter::ADDEND),
             "string" => Some(meter::PRINTABLE),
-            _ if STEEP.contains(&name) => Some(meter::STEEP),
+            _ if QUADRATIC.contains(&name) => Some(meter::QUADRATIC),
             _ if LINEAR.contains(&name) || is_operator(name) => Some(meter::CHARGE),
-            _ => return Err(unknown("function", name, &[&LINEAR[..], &STEEP].concat())),
+            _ => return Err(unknown("function", name, &[&LINEAR[..], &QUADRATIC].concat())),
         };
         for operand in call.target.as_deref_mut().into_iter().chain(&mut call.args) {
             match charge {

@@ -18,12 +18,12 @@ use cel::{Env, ExecutionError};
 use super::pattern::Pattern;
 
 /// For all of a rule's expressions on one review. A step is one node evaluated, or about 50 bytes copied.
-const MOST_STEPS: isize = 500_000;
+const MAX_STEPS: isize = 500_000;
 
 // These are not valid CEL identifiers, so a user's expression cannot refer to them.
 pub(super) const METER: &str = "@meter";
 pub(super) const CHARGE: &str = "@charge";
-pub(super) const STEEP: &str = "@steep";
+pub(super) const QUADRATIC: &str = "@quadratic";
 pub(super) const ADDEND: &str = "@addend";
 pub(super) const PRINTABLE: &str = "@printable";
 pub(super) const OPTIONAL: &str = "@optional";
@@ -36,7 +36,7 @@ pub(super) const MATCHES: &str = "@matches";
 pub(super) static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let functions: [(_, _, Function); 10] = [
         (CHARGE, 2, |args| charge(args, |_, _| Some(0))),
-        (STEEP, 2, |args| charge(args, |value, _| Some(length(value).saturating_pow(2) / 64))),
+        (QUADRATIC, 2, |args| charge(args, |value, _| Some(length(value).saturating_pow(2) / 64))),
         // Refuses `list + map`, for which the crate would append the map's keys.
         (ADDEND, 2, |args| {
             charge(args, |it, _| it.downcast_ref::<CelMap>().is_none().then_some(0))
@@ -74,7 +74,7 @@ type Resolved<'b, 'v> = Result<CowVal<'b, 'v>, ExecutionError>;
 
 impl Default for Meter {
     fn default() -> Self {
-        Self { left: Arc::new(MOST_STEPS.into()), patterns: Arc::new([]) }
+        Self { left: Arc::new(MAX_STEPS.into()), patterns: Arc::new([]) }
     }
 }
 

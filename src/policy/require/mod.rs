@@ -29,7 +29,7 @@ pub(crate) struct Require {
 type Evaluated = Result<bool, String>;
 
 impl Require {
-    pub(crate) const MOST_EXPRESSIONS: usize = 64;
+    pub(crate) const MAX_EXPRESSIONS: usize = 64;
 
     /// Defines a variable that later expressions can read as `variables.NAME`. Its compiled size is
     /// subtracted from `room`, the memory that is left.
@@ -90,10 +90,10 @@ impl Require {
     }
 
     fn compile(&self, source: &str, room: &mut usize) -> Result<Arc<Program>, String> {
-        if self.variables.len() + self.conditions.len() >= Self::MOST_EXPRESSIONS {
+        if self.variables.len() + self.conditions.len() >= Self::MAX_EXPRESSIONS {
             return Err(format!(
                 "a rule may have {} expressions; use fewer",
-                Self::MOST_EXPRESSIONS
+                Self::MAX_EXPRESSIONS
             ));
         }
         let variables: Vec<&str> = self.variables.iter().map(|(name, _)| name.as_str()).collect();

@@ -50,7 +50,7 @@ impl Pattern {
 /// plain characters.
 struct AsInGo<'a>(&'a str, Vec<(Span, String)>);
 
-const AMBIGUOUS: &str = "Go reads a part of it otherwise; inside a class put a backslash before `[`, `&&`, `--` and `~~`, and leave out `\\<`, `\\>` and spaces or leading zeros in a count";
+const AMBIGUOUS: &str = "Go would read part of it differently; inside a class put a backslash before `[`, `&&`, `--` and `~~`, and leave out `\\<`, `\\>` and spaces or leading zeros in a count";
 
 fn is_odd_count(count: &str) -> bool {
     count.contains(char::is_whitespace)

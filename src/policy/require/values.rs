@@ -9,15 +9,15 @@ use cel::common::value::Val;
 use serde_json::Value;
 
 use super::meter::Meter;
-use crate::admission::tree::{Content, DEEPEST, Node};
+use crate::admission::tree::{Content, MAX_DEPTH, Node};
 
 /// `object`, `oldObject` or `request`. `None` if it is too large or too deep.
 pub(super) fn input<'v>(name: &str, request: &'v Node, meter: &Meter) -> Option<Box<dyn Val + 'v>> {
     if name == "request" {
         // A ValidatingAdmissionPolicy's `request` has none of these keys.
-        return map(request, &["uid", "object", "oldObject"], meter, DEEPEST);
+        return map(request, &["uid", "object", "oldObject"], meter, MAX_DEPTH);
     }
-    request.get(name).map_or(Some(Box::new(CelNull)), |object| value(object, meter, DEEPEST))
+    request.get(name).map_or(Some(Box::new(CelNull)), |object| value(object, meter, MAX_DEPTH))
 }
 
 fn value<'v>(node: &'v Node, meter: &Meter, depth: usize) -> Option<Box<dyn Val + 'v>> {

@@ -91,7 +91,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::proxy::state::MOST_PATHS;
+    use crate::proxy::state::MAX_PATHS;
 
     const BREAKER: Breaker = Breaker { after: 2, retry_every: Duration::from_secs(1) };
 
@@ -121,9 +121,9 @@ mod tests {
     #[test]
     fn paths_from_requests_cannot_grow_it_without_bound() {
         let breakers = Breakers::default();
-        for n in 0..2 * MOST_PATHS {
+        for n in 0..2 * MAX_PATHS {
             breakers.fail(&format!("/{n}"), "r", BREAKER, Cause::Timeout);
         }
-        assert_eq!(breakers.0.lock().len(), MOST_PATHS);
+        assert_eq!(breakers.0.lock().len(), MAX_PATHS);
     }
 }

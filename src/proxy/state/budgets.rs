@@ -14,7 +14,7 @@ use crate::audit::wire::BudgetLeft;
 use crate::policy::{Budget, Health, Reason, Rule};
 
 /// A removed rule's allows are kept until this many other rules have been used since.
-const MOST_RULES: usize = 16_384;
+const MAX_RULES: usize = 16_384;
 
 pub(crate) struct Budgets {
     allows: Mutex<LruCache<String, Allows>>,
@@ -129,7 +129,7 @@ impl Budgets {
     ) -> Result<(), Reason> {
         let Some(most) = budget.allows else { return Ok(()) };
         let mut rules = self.allows.lock();
-        if rules.len() > MOST_RULES {
+        if rules.len() > MAX_RULES {
             rules.pop_lru();
         }
         let allows = rules.get_or_insert_mut_ref(rule.name.as_str(), Allows::default);

@@ -11,7 +11,7 @@ use crate::audit::wire::Failing;
 use crate::policy::Cause;
 use crate::upstream::Failure;
 
-const MOST_PATHS: usize = 64;
+const MAX_PATHS: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Failures(Mutex<BTreeMap<String, Failing>>);
@@ -24,7 +24,7 @@ impl Failures {
             matches!(failure.cause(), Cause::Timeout | Cause::Unavailable | Cause::BadResponse);
         if !is_the_webhooks
             || path.len() > LONGEST_PATH
-            || (paths.len() >= MOST_PATHS && !paths.contains_key(path))
+            || (paths.len() >= MAX_PATHS && !paths.contains_key(path))
         {
             return;
         }

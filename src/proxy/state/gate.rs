@@ -14,9 +14,9 @@ use tokio::sync::oneshot;
 pub(crate) const WAITING_BYTES: usize = 32 << 10;
 
 /// A rule may hold up to this multiple of the connections, and of the memory, that are still free.
-const GREED: usize = 3;
+const MAX_HELD_PER_FREE: usize = 3;
 /// A rule may queue this many calls whatever the connection limit, since HTTP/2 needs only one.
-const SHORTEST_QUEUE: usize = 32;
+const MIN_QUEUE_LIMIT: usize = 32;
 
 #[derive(Default)]
 pub(crate) struct Gate(Mutex<State>);
@@ -96,8 +96,9 @@ impl Gate {
             shares.len() - 1
         });
         let share = &mut shares[index];
-        let has_room =
-            |held: usize, free: usize| !capacity.is_shared || held <= free.saturating_mul(GREED);
+        let has_room = |held: usize, free: usize| {
+            !capacity.is_shared || held <= free.saturating_mul(MAX_HELD_PER_FREE)
+        };
         let has_memory = has_room(share.bytes, capacity.free_bytes);
         let free_connections = capacity.connections.saturating_sub(*in_flight + *waiting + 1);
 
@@ -108,7 +109,7 @@ impl Gate {
             share.in_flight += 1;
             *in_flight += 1;
         } else if has_memory
-            && (share.queue.len() < SHORTEST_QUEUE
+            && (share.queue.len() < MIN_QUEUE_LIMIT
                 || has_room(share.in_flight + share.queue.len(), free_connections))
         {
             let (waiter, receiver) = oneshot::channel();

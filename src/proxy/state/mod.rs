@@ -21,10 +21,10 @@ pub(super) use self::silences::Silences;
 /// By path, and then by rule.
 type ByPath<T> = HashMap<String, HashMap<String, T>>;
 
-const MOST_PATHS: usize = 1024;
+const MAX_PATHS: usize = 1024;
 const LONGEST_PATH: usize = 1024;
 
 /// Paths come from requests, so there is a bound on them.
 fn has_room<T>(paths: &ByPath<T>, path: &str) -> bool {
-    paths.contains_key(path) || (paths.len() < MOST_PATHS && path.len() <= LONGEST_PATH)
+    paths.contains_key(path) || (paths.len() < MAX_PATHS && path.len() <= LONGEST_PATH)
 }

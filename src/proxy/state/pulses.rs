@@ -14,8 +14,8 @@ use super::LONGEST_PATH;
 use crate::admission::Review;
 
 /// Kept low because each path may hold a sample review of 16 KiB.
-const MOST_PATHS: NonZero<usize> = NonZero::new(256).expect("not zero");
-const MOST_KINDS: usize = 64;
+const MAX_PATHS: NonZero<usize> = NonZero::new(256).expect("not zero");
+const MAX_KINDS: usize = 64;
 
 pub(crate) struct Pulses(Mutex<LruCache<String, Pulse>>);
 
@@ -47,7 +47,7 @@ struct Replays {
 
 impl Default for Pulses {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(MOST_PATHS)))
+        Self(Mutex::new(LruCache::sparse(MAX_PATHS)))
     }
 }
 
@@ -86,7 +86,7 @@ impl Pulse {
 
     /// Schedules a replay, and returns its start time and the sample to send. `None` if one is
     /// already scheduled for `since` or later, or the path has answered since then.
-    pub(crate) fn book(
+    pub(crate) fn schedule_replay(
         &self,
         kind: Kind,
         since: Instant,
@@ -96,7 +96,7 @@ impl Pulse {
         self.0.send_if_modified(|State { answered_at, sample, replays, .. }| {
             let last = replays.get(&kind).map(|it| it.at);
             if last.max(*answered_at) < Some(since) {
-                if last.is_none() && replays.len() >= MOST_KINDS {
+                if last.is_none() && replays.len() >= MAX_KINDS {
                     let oldest = replays.values().map(|it| it.at).min();
                     replays.retain(|_, it| Some(it.at) > oldest);
                 }
@@ -135,14 +135,16 @@ mod tests {
         let first = Instant::now();
         for _ in 0..1000 {
             starts.extend(
-                pulse.book(1, Instant::now(), gap).map(|(start, _)| (start - first).as_millis()),
+                pulse
+                    .schedule_replay(1, Instant::now(), gap)
+                    .map(|(start, _)| (start - first).as_millis()),
             );
             advance(Duration::from_millis(1)).await;
         }
         assert_eq!(starts, Vec::from_iter((0..=1000).step_by(100)));
 
         let found = |since| pulse.is_down(1, since).now_or_never();
-        pulse.book(2, first, gap);
+        pulse.schedule_replay(2, first, gap);
         pulse.note_replay(2, first, false);
         assert_eq!(found(first), None, "another kind's failure");
         pulse.note_replay(1, first, false);

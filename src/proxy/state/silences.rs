@@ -12,7 +12,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{LONGEST_PATH, MOST_PATHS};
+use super::{LONGEST_PATH, MAX_PATHS};
 
 /// No caller waits longer, so an older failure tells nothing.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
@@ -41,7 +41,7 @@ pub(crate) struct Witness(Arc<()>);
 
 impl Default for Silences {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(NonZero::new(MOST_PATHS).expect("a constant"))))
+        Self(Mutex::new(LruCache::sparse(NonZero::new(MAX_PATHS).expect("a constant"))))
     }
 }
 

@@ -17,7 +17,7 @@ use crate::upstream::Failure;
 use crate::upstream::endpoint::Endpoint;
 
 /// A probe result is reused for this long. A review also waits at most this long for a new one.
-const MOMENT: Duration = Duration::from_millis(100);
+const PROBE_FRESHNESS: Duration = Duration::from_millis(100);
 /// Between checks of a webhook that is not up.
 const CHECK_EVERY: Duration = Duration::from_millis(300);
 
@@ -67,7 +67,7 @@ impl Local {
             ) {
                 match webhook.dial().await {
                     Ok(tcp) => {
-                        handshake = Some(webhook.greet(tcp));
+                        handshake = Some(webhook.check_handshake(tcp));
                         // A new proxy is not ready until it has seen the handshake work.
                         if !is_first {
                             self.update(|facts| facts.is_listening = true);
@@ -77,7 +77,7 @@ impl Local {
                     Err(_) => {}
                 }
             }
-            let greet = async {
+            let check_handshake = async {
                 let Some(handshake) = handshake else { return };
                 let failure = handshake.await.err();
                 let mismatch = failure.as_ref().filter(|it| is_first || it.is_mismatch());
@@ -90,7 +90,7 @@ impl Local {
                     facts.mismatch = mismatch;
                 });
             };
-            tokio::join!(greet, self.run_probe(started));
+            tokio::join!(check_handshake, self.run_probe(started));
             let wait = match (self.presence.state(), &self.probe) {
                 (State::Up, Some(probe)) => probe.config.period(),
                 (State::Up, None) => Duration::MAX,
@@ -108,13 +108,13 @@ impl Local {
             Facts { has_passed: false, .. } => false,
             Facts { disconnected: Some(_), .. } => true,
             Facts { is_held, probed, .. } => {
-                *is_held && probed.as_ref().is_none_or(|(at, _)| at.elapsed() > MOMENT)
+                *is_held && probed.as_ref().is_none_or(|(at, _)| at.elapsed() > PROBE_FRESHNESS)
             }
         };
         if is_due {
             let checked = self.checked.notified();
             self.check_now.notify_one();
-            let _ = timeout(MOMENT, checked).await;
+            let _ = timeout(PROBE_FRESHNESS, checked).await;
         }
         if self.facts.lock().is_held { Err(Failure::WebhookUnready) } else { Ok(()) }
     }

@@ -21,7 +21,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// Kubernetes takes a crashed pod off its list in about 2 s. Pods that stay on it and still refuse us
 /// after this long may be behind a firewall that rejects packets instead of dropping them.
 const LONGEST_REFUSAL: Duration = Duration::from_secs(10);
-const MOST_CHECKED: usize = 8;
+const MAX_CHECKED: usize = 8;
 
 pub(in crate::upstream) struct Remote {
     presence: Arc<Presence>,
@@ -97,10 +97,11 @@ impl Remote {
     }
 
     async fn check(&self, endpoints: &[Arc<Endpoint>]) {
-        let greet = async |endpoint: &Endpoint| endpoint.greet(endpoint.dial().await?).await;
+        let check_handshake =
+            async |endpoint: &Endpoint| endpoint.check_handshake(endpoint.dial().await?).await;
         let mut checks = FuturesUnordered::new();
-        for endpoint in endpoints.iter().take(MOST_CHECKED) {
-            checks.push(greet(endpoint));
+        for endpoint in endpoints.iter().take(MAX_CHECKED) {
+            checks.push(check_handshake(endpoint));
         }
         let (mut failures, mut is_reached) = (Vec::new(), false);
         while let Some(checked) = checks.next().await {
