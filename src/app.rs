@@ -141,7 +141,7 @@ fn start(
     if let (Ok(channel), admin) = (channel, admin.clone()) {
         supervisor.task("channel", channel.run(move |request| operator::answer(&admin, request)));
     }
-    supervisor.task("tidy", tidy(proxy.clone()));
+    supervisor.task("tidy", prune_idle(proxy.clone()));
     let overridden = proxy.clone();
     supervisor.task("overrides", async move { overridden.overrides.expire().await });
     supervisor.task("events", NOTICES.run());
@@ -182,10 +182,10 @@ async fn follow_webhook(proxy: Arc<Proxy>, callers: Arc<Connections>) {
 }
 
 /// Closes stale or dead connections to the webhook, once a second.
-async fn tidy(proxy: Arc<Proxy>) {
+async fn prune_idle(proxy: Arc<Proxy>) {
     loop {
         sleep(Duration::from_secs(1)).await;
-        proxy.snapshot().upstream.tidy();
+        proxy.snapshot().upstream.prune_idle();
     }
 }
 

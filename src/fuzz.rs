@@ -27,7 +27,7 @@ static CONFIG: LazyLock<Config> = LazyLock::new(|| {
 
 /// Whatever we answer for a review, we would accept from a webhook.
 fn decide(review: &Review, verdict: Option<&Verdict>) {
-    let subject = Subject { review, path: "/", namespace_labels: None, too_heavy: None };
+    let subject = Subject { review, path: "/", namespace_labels: None, not_parsed: None };
     let rule = &CONFIG.rules[0];
     rule.fit(&subject);
     let decide = |outcome, state| {

@@ -25,7 +25,7 @@ use crate::text;
 pub(crate) static NOTICES: LazyLock<Notices> = LazyLock::new(Notices::default);
 
 /// Of each reason. Past this they go on their Namespace, and past a quarter more they are dropped.
-const MOST_OBJECTS: usize = 1000;
+const MAX_OBJECTS: usize = 1000;
 /// Between two writes, and between two Events of one reason on one object.
 const GAP: Duration = Duration::from_millis(200);
 const GAP_ON_OBJECT: Duration = Duration::from_secs(60);
@@ -121,9 +121,9 @@ impl Notices {
         }
         let Some((mut target, what)) = Target::of(review) else { return count("dropped") };
         let waiting = &mut self.state.lock().waiting[reason];
-        if waiting.len() >= MOST_OBJECTS && !waiting.contains_key(&target) {
+        if waiting.len() >= MAX_OBJECTS && !waiting.contains_key(&target) {
             target = Target::namespace(target.events_namespace());
-            if waiting.len() >= MOST_OBJECTS * 5 / 4 && !waiting.contains_key(&target) {
+            if waiting.len() >= MAX_OBJECTS * 5 / 4 && !waiting.contains_key(&target) {
                 return count("dropped");
             }
         }

@@ -13,7 +13,7 @@ use crate::policy::{Actor, Preset};
 use crate::text;
 
 /// Past this, new flows lose their namespace, and past twice as many they are only counted.
-const MOST_FLOWS: usize = 1024;
+const MAX_FLOWS: usize = 1024;
 const LONGEST_TEXT: usize = 128;
 
 pub(crate) struct Profile {
@@ -90,10 +90,10 @@ impl Profile {
         };
         let mut key = self.hasher.hash_one(kind);
         let (flows, omitted) = &mut *self.flows.lock();
-        if flows.len() >= MOST_FLOWS && !flows.contains_key(&key) {
+        if flows.len() >= MAX_FLOWS && !flows.contains_key(&key) {
             kind.namespace = if kind.namespace.is_empty() { "" } else { "*" };
             key = self.hasher.hash_one(kind);
-            if flows.len() >= 2 * MOST_FLOWS && !flows.contains_key(&key) {
+            if flows.len() >= 2 * MAX_FLOWS && !flows.contains_key(&key) {
                 return *omitted += 1;
             }
         }
@@ -223,11 +223,11 @@ mod tests {
         (0..3000).for_each(|n| {
             add(&profile, "/pods", &format!("{n}{}", "a".repeat(999)), 1, Own::Allowed)
         });
-        assert_eq!((profile.traffic().flows.len(), profile.traffic().omitted), (MOST_FLOWS + 1, 0));
+        assert_eq!((profile.traffic().flows.len(), profile.traffic().omitted), (MAX_FLOWS + 1, 0));
         (0..3000).for_each(|n| add(&profile, &format!("/r{n}"), "team", 1, Own::Allowed));
         let Traffic { flows, omitted, .. } = profile.traffic();
         assert!(
-            flows.len() == 2 * MOST_FLOWS && flows.iter().all(|it| it.kind.namespace.len() < 140)
+            flows.len() == 2 * MAX_FLOWS && flows.iter().all(|it| it.kind.namespace.len() < 140)
         );
         assert_eq!(flows.iter().map(|it| it.tally.reviews).sum::<u64>() + omitted, 6000);
     }

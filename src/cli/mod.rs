@@ -41,7 +41,7 @@ struct Cli {
 enum Command {
     /// Run the proxy
     Serve(serve::Args),
-    /// Try the real proxy before a built-in webhook, with no cluster and no set-up
+    /// Try the real proxy in front of a built-in webhook, with no cluster and no set-up
     Demo(demo::Args),
     /// Print a configuration that fits the traffic which a webhook's proxies have seen
     Suggest(suggest::Args),
@@ -53,7 +53,7 @@ enum Command {
     Test(test::Args),
     /// Start the proxy's drain and wait for it (the preStop hook)
     Drain(drain::Args),
-    /// Add the sidecar to a stream of manifests
+    /// Add the proxy to a webhook's manifests, or remove it
     Inject(Box<inject::Args>),
     /// Check a live cluster's webhooks, with or without the proxy
     Doctor(doctor::Args),
@@ -61,7 +61,7 @@ enum Command {
     Status(status::Args),
     /// Replace one rule's action and budget for a time, at once and in every proxy
     Override(overrides::Args),
-    /// Put objects that changed lately to the webhook as dry runs, and list those that it denies
+    /// Send recently changed objects to the webhook as dry runs, and list those that it denies
     Recheck(recheck::Args),
     /// From the proxy's logs or audit logs, list what got in unchecked and what the webhook said of it later
     Report(report::Args),

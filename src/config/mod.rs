@@ -87,7 +87,7 @@ pub(crate) struct SecretRef {
     pub(crate) namespace: Option<String>,
     /// Default: tls.crt, or else another usual name that the Secret has.
     pub(crate) cert_key: Option<String>,
-    /// Default: the one that goes with that.
+    /// Default: the usual name of the private key for that certificate, such as tls.key.
     pub(crate) key_key: Option<String>,
 }
 
@@ -112,8 +112,8 @@ pub(crate) struct Upstream {
     pub(crate) replicas: Option<Replicas>,
     /// For a sidecar: a webhook that has restarted gets no review until this probe passes.
     pub(crate) readiness: Option<Probe>,
-    /// How long after an outage it may answer without its policies. A recheck's allow counts only
-    /// after that. Default 30s.
+    /// How long after an outage the webhook may answer without its policies. An allow in a recheck
+    /// counts only after that time. Default 30s.
     #[serde(default = "default_warm_up")]
     pub(crate) warm_up: Span,
     /// There is no webhook at `url`, only the replicas.

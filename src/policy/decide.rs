@@ -224,7 +224,7 @@ impl Case<'_> {
         if verdict.allowed {
             return self.protect(verdict);
         }
-        let mut waivers = self.rule.waive.iter().filter(|_| self.subject.too_heavy.is_none());
+        let mut waivers = self.rule.waive.iter().filter(|_| self.subject.not_parsed.is_none());
         waivers.find(|waiver| waiver.applies(&verdict.message, self.state.date))?;
         let Cleared = self.clear().ok()?;
         let what = format!("waived the webhook's denial: {}", verdict.message);

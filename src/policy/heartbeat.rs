@@ -60,7 +60,7 @@ impl Heartbeat {
     pub(crate) fn under(&self, rules: &[Rule], path: &str) -> (Taken, Option<usize>) {
         let (review, labels) = (self.review(), self.namespace_labels());
         let subject =
-            Subject { review: &review, path, namespace_labels: Some(&labels), too_heavy: None };
+            Subject { review: &review, path, namespace_labels: Some(&labels), not_parsed: None };
         let selected = Selection::of(rules, &subject).first;
         let rule = selected.map(|it| it.among(rules));
         let deadline = rule.and_then(|it| it.rule.deadline(Duration::from_secs(self.seconds)));

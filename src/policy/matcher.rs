@@ -221,7 +221,7 @@ mod tests {
 
     fn fit(keys: &str, review: &Review) -> Fit {
         let subject =
-            Subject { review, path: "/validate", namespace_labels: None, too_heavy: None };
+            Subject { review, path: "/validate", namespace_labels: None, not_parsed: None };
         fixtures::rule(keys).fit(&subject)
     }
 
@@ -300,7 +300,7 @@ mod tests {
             review: &review,
             path: "/",
             namespace_labels: None,
-            too_heavy: None,
+            not_parsed: None,
         });
         let fit = |key: &str| {
             fixtures::rule(&format!("match: {{changed: '/spec/items/*/{key}'}}"))

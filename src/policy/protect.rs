@@ -170,7 +170,7 @@ mod tests {
         let patch = patch.to_string().into_bytes();
         let mut object = object.clone();
         let subject =
-            Subject { review: &review, path: "/", namespace_labels: None, too_heavy: None };
+            Subject { review: &review, path: "/", namespace_labels: None, not_parsed: None };
         match trim(&pointers, &subject, &patch)? {
             None => {
                 let text = object.to_string();

@@ -169,7 +169,7 @@ mod tests {
         let mut document: Value = serde_json::from_slice(&fixtures::body(POD)).unwrap();
         edit(&mut document["request"]);
         let review = crate::admission::Review::read(&document.to_string().into())?;
-        let subject = Subject { review: &review, path, namespace_labels: None, too_heavy: None };
+        let subject = Subject { review: &review, path, namespace_labels: None, not_parsed: None };
         Identity::of(&subject).ok()?.map(|identity| identity.key)
     }
 

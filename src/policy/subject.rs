@@ -15,7 +15,7 @@ pub(crate) struct Subject<'a> {
     pub(crate) namespace_labels: Option<&'a Labels>,
     /// If set, why the objects must not be parsed (too large, or no time left). They are then not
     /// compared, remembered or patched, and no fallback admits the review.
-    pub(crate) too_heavy: Option<Reason>,
+    pub(crate) not_parsed: Option<Reason>,
 }
 
 /// What has been parsed of a subject's objects. Rules share it, so that fifty of them parse no more
@@ -35,7 +35,7 @@ impl<'a> Subject<'a> {
 
     /// The objects, for work that takes more than one pass over them.
     pub(super) fn objects_to_parse(&self) -> Result<&'a Objects, Reason> {
-        self.too_heavy.map_or_else(|| self.objects(), Err)
+        self.not_parsed.map_or_else(|| self.objects(), Err)
     }
 }
 

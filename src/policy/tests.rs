@@ -13,7 +13,7 @@ const FRESH: StateView = StateView { spent: None, recall: &|_| None, date: Times
 const ALLOWED_BEFORE: StateView = StateView { recall: &|_| Some(Verdict::allow().into()), ..FRESH };
 
 fn subject(review: &Review) -> Subject<'_> {
-    Subject { review, path: "/", namespace_labels: None, too_heavy: None }
+    Subject { review, path: "/", namespace_labels: None, not_parsed: None }
 }
 
 fn plan(keys: &str, review: &str, outcome: Outcome, state: StateView) -> Plan {
@@ -72,7 +72,7 @@ fn in_doubt_nothing_allows() {
             assert_eq!(taken(None, sure, Outcome::Unreadable(cause, Doubt::Framing)), expected);
             for (doubt, subject) in [
                 (Some(Reason::NamespaceUnknown), sure),
-                (None, Subject { too_heavy: Some(Reason::ReviewOversized), ..sure }),
+                (None, Subject { not_parsed: Some(Reason::ReviewOversized), ..sure }),
                 (None, subject(&cut)),
             ] {
                 assert_eq!(taken(doubt, subject, Outcome::NoVerdict(cause)), expected);

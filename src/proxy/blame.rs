@@ -7,19 +7,19 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::deadline::Attempt;
-use super::state::Silences;
+use super::state::HangDetector;
 use super::{Call, Next};
 use crate::admission::Doubt;
 use crate::net::drain::until;
 use crate::policy::Cause;
 use crate::upstream::{Answered, Called, Failed, Failure};
 
-/// How long to wait for the result of a witness (see `state/silences.rs`). One that arrived just
+/// How long to wait for the result of a witness (see `state/hang_detector.rs`). One that arrived just
 /// before a queued call may end just after it.
 const WITNESS_GRACE: Duration = Duration::from_millis(100);
 
 pub(super) async fn blame(
-    silences: &Arc<Silences>,
+    hangs: &Arc<HangDetector>,
     attempt: Attempt,
     mut next: impl Next<Attempt, Answered, Failed>,
 ) -> Called {
@@ -27,9 +27,9 @@ pub(super) async fn blame(
     match next.call(attempt).await {
         Err(failed) if !webhook_responded(&failed) => {
             if matches!(failed.failure, Failure::QueueFull | Failure::QueueTooSlow) {
-                return Err(Box::pin(reconsider(silences, &call, failed)).await);
+                return Err(Box::pin(reconsider(hangs, &call, failed)).await);
             } else if shows_an_outage(&call, &failed) {
-                silences.note_failure(
+                hangs.note_failure(
                     call.path(),
                     call.share(),
                     failed.failure.cause() == Cause::Timeout,
@@ -38,7 +38,7 @@ pub(super) async fn blame(
             Err(failed)
         }
         called => {
-            silences.note_verdict(call.path());
+            hangs.note_verdict(call.path());
             called
         }
     }
@@ -62,7 +62,7 @@ fn shows_an_outage(call: &Call, failed: &Failed) -> bool {
         && !call.snapshot.upstream.may_be_unreached(&failed.failure)
 }
 
-async fn reconsider(silences: &Silences, call: &Call, failed: Failed) -> Failed {
+async fn reconsider(hangs: &HangDetector, call: &Call, failed: Failed) -> Failed {
     // A caller's short deadline is never the webhook's fault.
     let Some((allowed, Cause::Timeout)) = call.deadline() else { return failed };
     // A call that found the queue full never waited, so look back over the last `timeout`. The path
@@ -70,7 +70,7 @@ async fn reconsider(silences: &Silences, call: &Call, failed: Failed) -> Failed 
     // failed quickly, shows that the webhook was silent throughout.
     let has_waited = matches!(failed.failure, Failure::QueueTooSlow);
     let from = Instant::now().checked_sub(allowed).map_or(call.arrived, |it| it.min(call.arrived));
-    let witnessed = || silences.is_witnessed(call.path(), call.share(), from, !has_waited);
+    let witnessed = || hangs.is_witnessed(call.path(), call.share(), from, !has_waited);
     if has_waited {
         let _ = timeout(WITNESS_GRACE, until(|| witnessed() != Some(false))).await;
     }
@@ -114,17 +114,17 @@ mod tests {
         let mut snapshot = Snapshot::for_test("[{name: r, timeout: 2s, fallback: allow}]");
         (snapshot.config.upstream.max_in_flight, snapshot.config.limits.connections) =
             (Count(16), Count(200));
-        let (snapshot, body, silences) =
-            (Arc::new(snapshot), fixtures::body("secret-create"), Arc::<Silences>::default());
+        let (snapshot, body, hangs) =
+            (Arc::new(snapshot), fixtures::body("secret-create"), Arc::<HangDetector>::default());
         let queue = Queue {
             gate: Arc::default(),
-            silences: silences.clone(),
+            hangs: hangs.clone(),
             buffers: Arc::default(),
             descriptors: 1 << 20,
         };
         let (gate, queue) = (queue.gate.clone(), Arc::new(queue));
         let stack = ServiceBuilder::new()
-            .layer(layer!(blame, silences.clone()))
+            .layer(layer!(blame, hangs.clone()))
             .layer(layer!(deadline, CancellationToken::new()))
             .layer(layer!(shed, queue.clone()))
             .service(service_fn(move |Stoppable { stop, .. }| async move {
@@ -212,16 +212,16 @@ mod tests {
             ("configmap-create-dry-run", timeout, Cause::Overloaded),
         ];
         for (review, failure, expected) in cases {
-            let silences = Arc::<Silences>::default();
+            let hangs = Arc::<HangDetector>::default();
             let mut call =
                 Arc::into_inner(Call::for_test_of(review, "timeout: 2s, fallback: allow")).unwrap();
-            drop(silences.witness("/", call.share()));
+            drop(hangs.witness("/", call.share()));
             sleep(Duration::from_secs(5)).await;
             call.arrived = Instant::now();
             let call = Arc::new(call);
             let fail = async |failure: fn() -> Failure| {
                 let next = service_fn(move |_| async move { Err(failure().unsent()) });
-                blame(&silences, Attempt { call: call.clone(), retried: None }, next)
+                blame(&hangs, Attempt { call: call.clone(), retried: None }, next)
                     .await
                     .unwrap_err()
                     .failure

@@ -58,7 +58,7 @@ fn counts(call: &Call) -> bool {
     call.deadline().is_none_or(|(_, cause)| cause == Cause::Timeout)
         && call
             .subject(None)
-            .is_some_and(|subject| subject.too_heavy.is_none() && !subject.review.is_dry_run())
+            .is_some_and(|subject| subject.not_parsed.is_none() && !subject.review.is_dry_run())
 }
 
 #[cfg(test)]

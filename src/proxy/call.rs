@@ -51,9 +51,9 @@ impl Call {
         }
     }
 
-    /// Finds the call's rule. `too_heavy`, if set, is why the objects must not be parsed.
-    pub(super) fn with_rule(mut self, too_heavy: Option<Reason>) -> Self {
-        if let Some(subject) = self.subject(too_heavy) {
+    /// Finds the call's rule. `not_parsed`, if set, is why the objects must not be parsed.
+    pub(super) fn with_rule(mut self, not_parsed: Option<Reason>) -> Self {
+        if let Some(subject) = self.subject(not_parsed) {
             self.selection = Selection::of(&self.snapshot.config.rules, &subject);
         }
         self
@@ -93,12 +93,12 @@ impl Call {
         self.rule().is_some_and(|rule| rule.fallback.covers(Cause::InternalError))
     }
 
-    pub(super) fn subject(&self, too_heavy: Option<Reason>) -> Option<Subject<'_>> {
+    pub(super) fn subject(&self, not_parsed: Option<Reason>) -> Option<Subject<'_>> {
         Some(Subject {
             review: self.review.as_ref()?,
             path: self.path(),
             namespace_labels: self.namespace_labels.as_deref(),
-            too_heavy: self.snapshot.config.limits.oversized(&self.body).or(too_heavy),
+            not_parsed: self.snapshot.config.limits.oversized(&self.body).or(not_parsed),
         })
     }
 }

@@ -13,7 +13,7 @@ use foldhash::fast::FixedState;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::state::{Breakers, Kind, Pulse, Pulses};
+use super::state::{Breakers, HealthByPath, Kind, PathHealth};
 use super::{Call, Next};
 use crate::admission::{Answer, Doubt, Review, Verdict};
 use crate::net::buffer::Buffers;
@@ -28,7 +28,7 @@ const GAP: Duration = Duration::from_millis(100);
 const LARGEST_SAMPLE: usize = 16 << 10;
 
 pub(super) struct Confirmer {
-    pub(super) pulses: Pulses,
+    pub(super) paths: HealthByPath,
     pub(super) breakers: Arc<Breakers>,
     pub(super) buffers: Arc<Buffers>,
     pub(super) shutdown: CancellationToken,
@@ -48,32 +48,32 @@ pub(super) async fn confirm(
 impl Confirmer {
     async fn watch(self: &Arc<Self>, call: &Call, called: impl Future<Output = Called>) -> Called {
         let mut called = pin!(called);
-        let pulse = self.pulses.of(call.path());
+        let health = self.paths.of(call.path());
         let confirming = call.rule().filter(|rule| rule.fallback.confirms());
         let Some(allowed) = confirming.and_then(|rule| rule.timeout()) else {
-            return noted(&pulse, call, called.await);
+            return noted(&health, call, called.await);
         };
         // A hang is certain only at the deadline, which is too late to start a replay. So the
         // replay starts halfway through the timeout, or earlier if the webhook has been slow.
         let start = call.arrived + call.parsing;
         let due = call.last_moment().min(start + allowed);
-        let lead = (pulse.latency() * 3 / 2).clamp(allowed / 2, allowed);
+        let lead = (health.latency() * 3 / 2).clamp(allowed / 2, allowed);
         let mut since = (start + allowed - lead).max(Instant::now());
         let called = match timeout_at(since, &mut called).await {
             Ok(called) => called,
             Err(_) => {
-                self.replay(&pulse, call, since, allowed);
+                self.replay(&health, call, since, allowed);
                 called.await
             }
         };
         if !may_be_admitted(call, &called) {
-            return noted(&pulse, call, called);
+            return noted(&health, call, called);
         }
         since = since.min(Instant::now());
-        self.replay(&pulse, call, since, allowed);
+        self.replay(&health, call, since, allowed);
         let found = self
             .shutdown
-            .run_until_cancelled(timeout_at(due, pulse.is_down(kind(call), since)))
+            .run_until_cancelled(timeout_at(due, health.is_down(kind(call), since)))
             .await;
         // An unanswered replay counts as an outage only if it had enough time. A caller with a
         // short deadline can leave it almost none.
@@ -93,8 +93,14 @@ impl Confirmer {
     /// Ensures that a replay starts at `since` or soon after. The replay bypasses the queue, which
     /// a tenant can fill. It runs in its own task, because other calls wait for its result even if
     /// this caller disconnects.
-    fn replay(self: &Arc<Self>, pulse: &Pulse, call: &Call, since: Instant, allowed: Duration) {
-        let Some((start, sample)) = pulse.schedule_replay(kind(call), since, GAP.min(allowed / 4))
+    fn replay(
+        self: &Arc<Self>,
+        health: &PathHealth,
+        call: &Call,
+        since: Instant,
+        allowed: Duration,
+    ) {
+        let Some((start, sample)) = health.schedule_replay(kind(call), since, GAP.min(allowed / 4))
         else {
             return;
         };
@@ -102,10 +108,10 @@ impl Confirmer {
             || call.review.as_ref()?.blank_like().filter(|it| it.body().len() <= LARGEST_SAMPLE);
         // If no replay can be built, the outage cannot be confirmed, so record it as answered.
         let Some(sample) = sample.or_else(|| blank().map(Arc::new)) else {
-            return pulse.note_replay(kind(call), since, true);
+            return health.note_replay(kind(call), since, true);
         };
         let (head, kind) = (headers::for_replay(&call.head), kind(call));
-        let (confirmer, pulse, snapshot) = (self.clone(), pulse.clone(), call.snapshot.clone());
+        let (confirmer, health, snapshot) = (self.clone(), health.clone(), call.snapshot.clone());
         tokio::spawn(async move {
             sleep_until(start).await;
             let outgoing = Outgoing {
@@ -126,7 +132,7 @@ impl Confirmer {
                 .replays
                 .with_label_values(&[if is_answered { "answered" } else { "failed" }])
                 .inc();
-            pulse.note_replay(kind, start, is_answered);
+            health.note_replay(kind, start, is_answered);
         });
     }
 }
@@ -176,9 +182,9 @@ fn verdict(called: &Called) -> Option<&Verdict> {
     }
 }
 
-fn noted(pulse: &Pulse, call: &Call, called: Called) -> Called {
+fn noted(health: &PathHealth, call: &Call, called: Called) -> Called {
     if verdict(&called).is_some() {
-        pulse.note_verdict(call.arrived.elapsed(), || sample(call.review.as_ref()?));
+        health.note_verdict(call.arrived.elapsed(), || sample(call.review.as_ref()?));
     }
     called
 }

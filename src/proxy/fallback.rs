@@ -7,8 +7,8 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 
-use super::heavy::{HEAVY_BYTES, Heavy};
 use super::intake::Taken;
+use super::parser_thread::{LARGE_REVIEW_BYTES, ParserThread};
 use super::recheck::Rechecks;
 use super::state::{Budgets, Failures};
 use super::{Call, Next, respond};
@@ -29,7 +29,7 @@ pub(super) struct Ledger {
 }
 
 pub(super) async fn fallback(
-    (ledger, heavy): &(Arc<Ledger>, Heavy),
+    (ledger, parser): &(Arc<Ledger>, ParserThread),
     (call, refused): Taken,
     mut next: impl Next<Arc<Call>, Answered, Failed>,
 ) -> Result<Response, Infallible> {
@@ -44,13 +44,13 @@ pub(super) async fn fallback(
     if !is_heavy(&call, &called) {
         return Ok(waiting.end(called, None));
     }
-    Ok(Box::pin(heavy.run(call.last_moment(), |too_heavy| waiting.end(called, too_heavy))).await)
+    Ok(Box::pin(parser.run(call.last_moment(), |not_parsed| waiting.end(called, not_parsed))).await)
 }
 
 /// Whether the decision may be slow enough to need the parsing thread.
 fn is_heavy(call: &Call, called: &Called) -> bool {
     let answer_bytes = called.as_ref().map_or(0, |answered| answered.reply.body().len());
-    let is_large = call.body.len() + answer_bytes >= HEAVY_BYTES;
+    let is_large = call.body.len() + answer_bytes >= LARGE_REVIEW_BYTES;
     let outcome = outcome(called);
     let selected =
         call.selection.deciding(outcome).into_iter().chain(call.selection.shadows.iter().copied());
@@ -79,9 +79,9 @@ fn conclude(
     Ledger { budgets, rechecks, profile, failures }: &Ledger,
     call: &Call,
     called: Called,
-    too_heavy: Option<Reason>,
+    not_parsed: Option<Reason>,
 ) -> Response {
-    let Some(subject) = call.subject(too_heavy) else {
+    let Some(subject) = call.subject(not_parsed) else {
         audit::record(Event::Forwarded);
         return respond::undecided(called);
     };
@@ -200,7 +200,7 @@ impl Case<'_> {
         }
         if let Some((key, verdict)) = plan.remember.take() {
             memory.store(key, verdict, call.snapshot.remembered_bytes);
-        } else if subject.too_heavy == Some(Reason::NoTimeToParse) && may_deny(outcome) {
+        } else if subject.not_parsed == Some(Reason::NoTimeToParse) && may_deny(outcome) {
             // This may be a denial, but its key was not computed, so drop all remembered allows.
             memory.forget_allows();
         }
@@ -254,9 +254,9 @@ struct Waiting {
 }
 
 impl Waiting {
-    fn end(mut self, called: Called, too_heavy: Option<Reason>) -> Response {
+    fn end(mut self, called: Called, not_parsed: Option<Reason>) -> Response {
         self.has_ended = true;
-        conclude(&self.ledger, &self.call, called, too_heavy)
+        conclude(&self.ledger, &self.call, called, not_parsed)
     }
 }
 
@@ -266,7 +266,8 @@ impl Drop for Waiting {
         let is_heavy = || {
             let mut shadows =
                 call.selection.shadows.iter().map(|it| it.among(&call.snapshot.config.rules));
-            call.body.len() >= HEAVY_BYTES || shadows.any(|it| it.rule.fallback.require().is_some())
+            call.body.len() >= LARGE_REVIEW_BYTES
+                || shadows.any(|it| it.rule.fallback.require().is_some())
         };
         if !self.has_ended
             && let Some(subject) = call.subject(is_heavy().then_some(Reason::NoTimeToParse))
@@ -302,7 +303,7 @@ mod tests {
                 profile: Arc::default(),
                 failures: Arc::default(),
             }),
-            Heavy::default(),
+            ParserThread::default(),
         );
         let (call, mut responses) = (Call::for_test(keys), Vec::new());
         for called in webhook {

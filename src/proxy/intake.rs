@@ -12,7 +12,7 @@ use http_body_util::BodyExt;
 use hyper::body::Body;
 use tokio::time::{Instant, timeout_at};
 
-use super::heavy::{HEAVY_BYTES, Heavy};
+use super::parser_thread::{LARGE_REVIEW_BYTES, ParserThread};
 use super::{Call, Next, Snapshot};
 use crate::admission::Review;
 use crate::config::Limits;
@@ -29,7 +29,7 @@ const ENVELOPE: usize = 32 << 10;
 pub(super) type Taken = (Arc<Call>, Option<Failure>);
 
 pub(super) async fn intake(
-    (snapshot, buffers, heavy): &(Arc<ArcSwap<Snapshot>>, Arc<Buffers>, Heavy),
+    (snapshot, buffers, parser): &(Arc<ArcSwap<Snapshot>>, Arc<Buffers>, ParserThread),
     request: Request<impl Body<Data = Bytes> + Unpin>,
     mut next: impl Next<Taken, Response, Infallible>,
 ) -> Result<Response, Infallible> {
@@ -59,12 +59,12 @@ pub(super) async fn intake(
     let copied = call.review.as_ref().map(Review::envelope_size).filter(|size| *size > ENVELOPE);
     let charge = copied.map(|size| buffers.charge(call.snapshot.config.limits, size));
     let refusal = refusal.or(matches!(charge, Some(Err(_))).then_some(Failure::NoRoomForRequest));
-    let call = if call.body.len() >= HEAVY_BYTES && call.snapshot.matches_on_objects {
+    let call = if call.body.len() >= LARGE_REVIEW_BYTES && call.snapshot.matches_on_objects {
         // Wait at most half of the caller's time for the parsing thread. The rest is kept for the
         // webhook, which can give a verdict even if the rule is unknown.
         let by = arrived + deadline::usable(caller_timeout) / 2;
         let start = Instant::now();
-        let mut call = Box::pin(heavy.run(by, |too_heavy| call.with_rule(too_heavy))).await;
+        let mut call = Box::pin(parser.run(by, |not_parsed| call.with_rule(not_parsed))).await;
         call.parsing = start.elapsed();
         call
     } else {
@@ -149,7 +149,8 @@ mod tests {
         let next = service_fn(async |(call, refused): Taken| {
             Ok(Response::new(format!("{} {refused:?}", call.rule().unwrap().name).into()))
         });
-        let state = (Arc::new(ArcSwap::from_pointee(snapshot)), Arc::default(), Heavy::default());
+        let state =
+            (Arc::new(ArcSwap::from_pointee(snapshot)), Arc::default(), ParserThread::default());
         let request = Request::post("/").body(StreamBody::new(body)).unwrap();
         let said = intake(&state, request, next).await.unwrap().collect().await.unwrap();
         assert_eq!(state.1.used(), 0);

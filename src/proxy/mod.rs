@@ -6,11 +6,11 @@ mod call;
 mod confirm;
 mod deadline;
 mod fallback;
-mod heavy;
 mod intake;
 mod layer;
 mod observe;
 mod overrides;
+mod parser_thread;
 mod reach;
 mod recheck;
 mod respond;
@@ -31,13 +31,13 @@ use self::call::Call;
 use self::confirm::Confirmer;
 use self::deadline::Stoppable;
 use self::fallback::Ledger;
-use self::heavy::Heavy;
 use self::layer::{Next, layer};
 use self::overrides::Overrides;
+use self::parser_thread::ParserThread;
 use self::recheck::{Rechecks, Worker};
 use self::shed::Queue;
 pub(crate) use self::snapshot::{ConfigFile, Snapshot};
-use self::state::{Breakers, Budgets, Failures, Gate, Pulses, Silences};
+use self::state::{Breakers, Budgets, Failures, Gate, HangDetector, HealthByPath};
 use crate::audit::{NOTICES, Profile};
 use crate::net::buffer::Buffers;
 use crate::net::drain::Drain;
@@ -77,8 +77,8 @@ impl Proxy {
 
     /// The whole stack, outermost first. `descriptors` is the process's file descriptor limit.
     pub(crate) fn stack(&self, drain: &Arc<Drain>, descriptors: usize) -> impl Handler + use<> {
-        let (buffers, heavy, silences) =
-            (self.buffers.clone(), Heavy::default(), Arc::<Silences>::default());
+        let (buffers, parser, hangs) =
+            (self.buffers.clone(), ParserThread::default(), Arc::<HangDetector>::default());
         let ledger = Arc::new(Ledger {
             budgets: self.budgets.clone(),
             rechecks: self.rechecks.clone(),
@@ -86,14 +86,14 @@ impl Proxy {
             failures: self.failures.clone(),
         });
         let confirmer = Arc::new(Confirmer {
-            pulses: Pulses::default(),
+            paths: HealthByPath::default(),
             breakers: self.breakers.clone(),
             buffers: buffers.clone(),
             shutdown: drain.cut.clone(),
         });
         let queue = Arc::new(Queue {
             gate: self.gate.clone(),
-            silences: silences.clone(),
+            hangs: hangs.clone(),
             buffers: buffers.clone(),
             descriptors,
         });
@@ -103,10 +103,10 @@ impl Proxy {
             // Reads the body and finds the rule, which all that follows depends on.
             .layer(layer!(
                 intake::intake,
-                (self.snapshot.clone(), self.buffers.clone(), heavy.clone())
+                (self.snapshot.clone(), self.buffers.clone(), parser.clone())
             ))
             // The one place where a failure becomes a response.
-            .layer(layer!(fallback::fallback, (ledger.clone(), heavy.clone())))
+            .layer(layer!(fallback::fallback, (ledger.clone(), parser.clone())))
             // Outside the breaker, so that it also sees the calls that an open breaker fails at
             // once.
             .layer(layer!(reach::reach, ()))
@@ -118,7 +118,7 @@ impl Proxy {
             .layer(layer!(retry::retry, drain.cut.clone()))
             // Outside the deadline, since it needs to know whether the rule's or the caller's time
             // ran out.
-            .layer(layer!(blame::blame, silences.clone()))
+            .layer(layer!(blame::blame, hangs.clone()))
             // Outside the queue, because time spent there is the caller's time too.
             .layer(layer!(deadline::deadline, drain.cut.clone()))
             .layer(layer!(shed::shed, queue.clone()))

@@ -7,13 +7,13 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Next;
 use super::deadline::Stoppable;
-use super::state::{Capacity, Claim, Gate, Silences, WAITING_BYTES};
+use super::state::{Capacity, Claim, Gate, HangDetector, WAITING_BYTES};
 use crate::net::buffer::Buffers;
 use crate::upstream::{Failed, Failure};
 
 pub(super) struct Queue {
     pub(super) gate: Arc<Gate>,
-    pub(super) silences: Arc<Silences>,
+    pub(super) hangs: Arc<HangDetector>,
     pub(super) buffers: Arc<Buffers>,
     /// The process's file descriptor limit.
     pub(super) descriptors: usize,
@@ -32,10 +32,9 @@ pub(super) async fn shed<T>(
         free_bytes: config.limits.buffer_bytes.0.saturating_sub(queue.buffers.used()),
         is_shared: config.rules.iter().any(|rule| !rule.shadow),
     };
-    let witness =
-        || call.can_witness().then(|| queue.silences.witness(call.path(), share)).flatten();
+    let witness = || call.can_witness().then(|| queue.hangs.witness(call.path(), share)).flatten();
     let mut as_witness = witness();
-    // A rule's only witness (see `state/silences.rs`) skips the queue. So a queued call has a
+    // A rule's only witness (see `state/hang_detector.rs`) skips the queue. So a queued call has a
     // witness ahead of it, whose result shows whether the webhook was hung or only busy.
     let is_urgent = as_witness.as_ref().is_some_and(|witness| witness.is_alone());
     let place = queue.gate.enter(Claim { share, bytes: call.body.len(), is_urgent }, capacity);

@@ -76,7 +76,7 @@ impl Scenario {
             review: &self.review,
             path: &self.path,
             namespace_labels: self.namespace_labels.as_ref(),
-            too_heavy: config.limits.oversized(self.review.body()),
+            not_parsed: config.limits.oversized(self.review.body()),
         };
         let selection = Selection::of(&config.rules, &subject);
         let (selected, shadows) = (selection.deciding(self.outcome(None)), &selection.shadows);

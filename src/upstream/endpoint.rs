@@ -131,7 +131,7 @@ impl Endpoint {
         failure.filter(Failure::may_be_ours).map_or(Ok(()), Err)
     }
 
-    pub(super) fn tidy(&self) {
+    pub(super) fn prune_idle(&self) {
         let mut idle = self.idle.lock();
         let count = idle.len();
         idle.retain_mut(|(connection, _)| connection.is_usable());

@@ -156,12 +156,12 @@ impl Upstream {
     }
 
     /// Closes pooled connections that are stale or dead.
-    pub(crate) fn tidy(&self) {
+    pub(crate) fn prune_idle(&self) {
         if let Some(first) = &self.first {
-            first.tidy();
+            first.prune_idle();
         }
         if let Some(replicas) = &self.replicas {
-            replicas.tidy(self.first.as_deref());
+            replicas.prune_idle(self.first.as_deref());
         }
     }
 }

@@ -87,9 +87,9 @@ impl Replicas {
         self.endpoints.load().iter().map(|(_, endpoint)| endpoint.clone()).collect()
     }
 
-    pub(super) fn tidy(&self, first: Option<&Endpoint>) {
+    pub(super) fn prune_idle(&self, first: Option<&Endpoint>) {
         let endpoints = self.endpoints.load();
-        endpoints.iter().for_each(|(_, endpoint)| endpoint.tidy());
+        endpoints.iter().for_each(|(_, endpoint)| endpoint.prune_idle());
         let all = || endpoints.iter().map(|(_, endpoint)| &**endpoint).chain(first);
         for (state, ejected) in [("healthy", false), ("ejected", true)] {
             let count = all().filter(|endpoint| endpoint.health.is_ejected() == ejected).count();

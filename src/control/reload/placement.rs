@@ -8,7 +8,7 @@ use crate::config::address::{HostName, is_object_name};
 #[derive(clap::Args, Clone, Default)]
 #[command(about = None, long_about = None)]
 pub(crate) struct Placement {
-    /// Run as a standby: a pod of this Service that has no webhook, and calls those that have
+    /// Run as a standby: a proxy-only pod of this Service, which forwards to the Service's webhook pods
     #[arg(long, value_name = "SERVICE", value_parser = service_name)]
     pub(super) standby: Option<String>,
     /// Refuse a certificate that is not for this name, such as webhook.policy.svc

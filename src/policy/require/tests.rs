@@ -16,7 +16,7 @@ fn compiled(sources: &[&str]) -> Result<Require, String> {
 fn check(sources: &[&str], extra: Value) -> Result<(), Reason> {
     let review =
         fixtures::edited("pod-create", |request| request["object"]["spec"]["extra"] = extra);
-    let subject = Subject { review: &review, path: "/", namespace_labels: None, too_heavy: None };
+    let subject = Subject { review: &review, path: "/", namespace_labels: None, not_parsed: None };
     compiled(sources).unwrap().check(&subject)
 }
 

@@ -1,6 +1,6 @@
 //! Puts admitted reviews to the webhook again, as dry runs, once it is back.
 
-mod lane;
+mod path_queue;
 mod pending;
 
 use std::collections::{BTreeMap, HashMap};
@@ -16,7 +16,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::lane::Lane;
+use self::path_queue::PathQueue;
 use self::pending::Pending;
 use super::Snapshot;
 use super::state::{Breakers, Budgets, Failures, Gate};
@@ -28,7 +28,7 @@ use crate::net::drain::until;
 use crate::policy::{Health, Rule};
 use crate::upstream::Outgoing;
 
-const MOST_REVIEWS: usize = 4096;
+const MAX_REVIEWS: usize = 4096;
 const PATHS_AT_ONCE: usize = 8;
 /// Between looks at a webhook that live calls keep busy.
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(250);
@@ -43,7 +43,7 @@ pub(super) struct Rechecks {
 #[derive(Default)]
 struct Queue {
     /// By path.
-    lanes: BTreeMap<String, Lane>,
+    paths: BTreeMap<String, PathQueue>,
     reviews: usize,
     bytes: usize,
     hurry: bool,
@@ -80,16 +80,16 @@ impl Rechecks {
         let pending = dry_run.map(|dry_run| Pending::new(context, rule, given, dry_run));
         let mut queue = self.queue.lock();
         let fits = |it: &Pending| {
-            queue.reviews < MOST_REVIEWS
+            queue.reviews < MAX_REVIEWS
                 && queue.bytes + it.admitted.size() <= limits.buffer_bytes.0 / 4
         };
         let Some(pending) = pending.filter(fits) else { return give_up("the queue is full") };
         queue.bytes += pending.admitted.size();
         queue.reviews += 1;
         queue
-            .lanes
+            .paths
             .entry(head.uri.path().into())
-            .or_insert_with(Lane::new)
+            .or_insert_with(PathQueue::new)
             .entries
             .push_back(pending);
         self.changed.notify_one();
@@ -98,7 +98,7 @@ impl Rechecks {
     /// How many wait, by their rule.
     pub(super) fn pending(&self) -> HashMap<String, usize> {
         let mut counts = HashMap::new();
-        for pending in self.queue.lock().lanes.values().flat_map(|lane| &lane.entries) {
+        for pending in self.queue.lock().paths.values().flat_map(|queue| &queue.entries) {
             *counts.entry(pending.admitted.rule.clone()).or_default() += 1;
         }
         counts
@@ -111,7 +111,7 @@ impl Rechecks {
         self.queue.lock().hurry = true;
         self.changed.notify_one();
         until(|| {
-            !self.queue.lock().lanes.values().any(|lane| lane.is_worth_waiting_for(start, by))
+            !self.queue.lock().paths.values().any(|queue| queue.is_worth_waiting_for(start, by))
         })
         .await;
     }
@@ -119,18 +119,18 @@ impl Rechecks {
     pub(super) fn abandon(&self) {
         let queue = std::mem::take(&mut *self.queue.lock());
         queue
-            .lanes
+            .paths
             .values()
-            .flat_map(|lane| &lane.entries)
+            .flat_map(|queue| &queue.entries)
             .for_each(|it| it.give_up("the proxy shut down"));
     }
 
     /// The review that has been due the longest, or else when one will be.
     fn begin(&self) -> Result<Pending, Option<Instant>> {
-        let Queue { lanes, hurry, .. } = &mut *self.queue.lock();
-        let dues = lanes.values_mut().filter_map(|lane| Some((lane.due(*hurry)?, lane)));
-        let (due, lane) = dues.min_by_key(|(due, _)| *due).ok_or(None)?;
-        (due <= Instant::now()).then(|| lane.begin()).flatten().ok_or(Some(due))
+        let Queue { paths, hurry, .. } = &mut *self.queue.lock();
+        let dues = paths.values_mut().filter_map(|queue| Some((queue.due(*hurry)?, queue)));
+        let (due, queue) = dues.min_by_key(|(due, _)| *due).ok_or(None)?;
+        (due <= Instant::now()).then(|| queue.begin()).flatten().ok_or(Some(due))
     }
 
     fn end(
@@ -140,10 +140,11 @@ impl Rechecks {
         answer: Option<(Verdict, Rechecked)>,
         warm_up: Duration,
     ) {
-        let Queue { lanes, reviews, bytes, .. } = &mut *self.queue.lock();
-        if let Some(done) = lanes.get_mut(path).and_then(|lane| lane.end(asked, answer, warm_up)) {
+        let Queue { paths, reviews, bytes, .. } = &mut *self.queue.lock();
+        if let Some(done) = paths.get_mut(path).and_then(|queue| queue.end(asked, answer, warm_up))
+        {
             (*reviews, *bytes) = (*reviews - 1, *bytes - done.admitted.size());
-            lanes.retain(|_, lane| !lane.entries.is_empty());
+            paths.retain(|_, queue| !queue.entries.is_empty());
         }
     }
 }

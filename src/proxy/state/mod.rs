@@ -4,9 +4,9 @@ mod breakers;
 mod budgets;
 mod failures;
 mod gate;
+mod hang_detector;
 mod memory;
-mod pulses;
-mod silences;
+mod path_health;
 
 use std::collections::HashMap;
 
@@ -14,9 +14,9 @@ pub(super) use self::breakers::{Breakers, Position};
 pub(super) use self::budgets::Budgets;
 pub(super) use self::failures::Failures;
 pub(super) use self::gate::{Capacity, Claim, Gate, WAITING_BYTES};
+pub(super) use self::hang_detector::HangDetector;
 pub(super) use self::memory::Memory;
-pub(super) use self::pulses::{Kind, Pulse, Pulses};
-pub(super) use self::silences::Silences;
+pub(super) use self::path_health::{HealthByPath, Kind, PathHealth};
 
 /// By path, and then by rule.
 type ByPath<T> = HashMap<String, HashMap<String, T>>;

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 
 use super::certificates::Certificates;
-use super::pulse::{self, Failures};
+use super::outage::{self, Failures};
 use super::standby::{Neighbours, UnreadyProxy};
 use crate::cluster::{Inventory, Reached, pods};
 use crate::config::Config;
@@ -109,10 +109,10 @@ impl Backend {
                 .and_then(|found| found.metadata.labels)
                 .unwrap_or_default(),
             certificates: Certificates::read(cluster, namespace, &members).await,
-            failures: pulse::recent_failures(cluster, &base, &ready_proxies).await,
+            failures: outage::recent_failures(cluster, &base, &ready_proxies).await,
             probe: match ready_proxies.is_empty() || ready().next().is_none() {
                 true => None,
-                false => Some(pulse::ask(cluster, called).await),
+                false => Some(outage::ask(cluster, called).await),
             },
             members,
         })

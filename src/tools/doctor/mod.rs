@@ -3,7 +3,7 @@
 mod backend;
 mod certificates;
 mod checks;
-mod pulse;
+mod outage;
 mod rules;
 mod standby;
 

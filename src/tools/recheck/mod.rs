@@ -21,9 +21,9 @@ use crate::cluster::Inventory;
 use crate::policy::Labels;
 
 /// Of each kind. The counts are always whole.
-const MOST_LISTED: usize = 10_000;
+const MAX_LISTED: usize = 10_000;
 /// After this many in a row with no verdict, the webhook is taken to be down still.
-const MOST_FAILURES: usize = 20;
+const MAX_FAILURES: usize = 20;
 
 pub(crate) struct Options {
     pub(crate) wanted: Wanted,
@@ -209,7 +209,7 @@ impl Run<'_> {
             Reply::NotChecked(why) => (&mut totals.not_checked, not_checked, why),
         };
         *count += 1;
-        if list.len() < MOST_LISTED {
+        if list.len() < MAX_LISTED {
             let (webhook, name) = (asked.webhook.name.clone(), review.request.name.to_string());
             let owner = self.owners.top(self.cluster, &metadata).await;
             list.push(Finding {
@@ -221,11 +221,11 @@ impl Run<'_> {
                 message,
             });
         }
-        if self.failures_in_a_row < MOST_FAILURES {
+        if self.failures_in_a_row < MAX_FAILURES {
             return Ok(());
         }
         Err(format!(
-            "{} gave no verdict on {MOST_FAILURES} objects in a row, so the rest were not tried; run this again once it is back",
+            "{} gave no verdict on {MAX_FAILURES} objects in a row, so the rest were not tried; run this again once it is back",
             asked.webhook.name
         ))
     }

@@ -84,7 +84,7 @@ impl<'a> Asked<'a> {
         let review = json!({"kind": "AdmissionReview", "apiVersion": format!("admission.k8s.io/{version}"), "request": request});
         let review = Review::read(&review.to_string().into())?;
         let subject =
-            Subject { review: &review, path: "/", namespace_labels: None, too_heavy: None };
+            Subject { review: &review, path: "/", namespace_labels: None, not_parsed: None };
         let is_left_out = !self.conditions.is_empty()
             && matches!(self.conditions.check(&subject), Err(Reason::Unmet(_)));
         (!is_left_out).then_some(review)

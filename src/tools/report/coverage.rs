@@ -10,8 +10,8 @@ use crate::text::counted;
 
 /// A proxy writes a checkpoint each minute.
 const SLACK: SignedDuration = SignedDuration::from_secs(90);
-const MOST_RUNS: usize = 100_000;
-const MOST_GAPS: usize = 1000;
+const MAX_RUNS: usize = 100_000;
+const MAX_GAPS: usize = 1000;
 
 /// The period that was asked for.
 #[derive(Clone, Copy)]
@@ -99,7 +99,7 @@ impl Survey {
         let name =
             if record.pod.is_empty() { format!("(in {file})") } else { record.pod.to_string() };
         let Some(time) = record.time else { return true };
-        let has_room = self.runs < MOST_RUNS;
+        let has_room = self.runs < MAX_RUNS;
         let log = self.log(("pod", name, record.process.to_string()), time);
         let Some((runs, seq)) = log.map(|log| &mut log.runs).zip(record.seq) else { return true };
         let before = runs.range(..=seq).next_back().map(|(first, run)| (*first, *run));
@@ -129,7 +129,7 @@ impl Survey {
         let is_long = |from: Timestamp, to| from.duration_until(to) > SLACK;
         let mut gap = |from, to, what: String| {
             let matters = period.overlaps(from, to);
-            coverage.gaps.extend((matters && coverage.gaps.len() < MOST_GAPS).then_some(Gap {
+            coverage.gaps.extend((matters && coverage.gaps.len() < MAX_GAPS).then_some(Gap {
                 from,
                 to,
                 what,
@@ -200,7 +200,7 @@ impl Survey {
     }
 
     fn log(&mut self, key: (&'static str, String, String), time: Timestamp) -> Option<&mut Log> {
-        if self.logs.len() >= MOST_RUNS && !self.logs.contains_key(&key) {
+        if self.logs.len() >= MAX_RUNS && !self.logs.contains_key(&key) {
             return None;
         }
         let log =

@@ -40,7 +40,7 @@ const FIELDS: [&str; 14] = [
     "insertid",
 ];
 /// Text within text has a parser of its own, which would not know how deep it is.
-const DEEPEST: usize = 12;
+const MAX_DEPTH: usize = 12;
 
 /// Calls its function with each event, as a map of [`FIELDS`] in lower case, or null for a damaged one.
 pub(super) struct Events<'a> {
@@ -84,7 +84,7 @@ impl<'de> DeserializeSeed<'de> for Events<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, d: D) -> Result<(), D::Error> {
-        if self.depth > DEEPEST {
+        if self.depth > MAX_DEPTH {
             IgnoredAny::deserialize(d).map(drop)
         } else {
             d.deserialize_any(self)

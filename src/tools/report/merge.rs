@@ -9,7 +9,7 @@ use super::line::Record;
 use super::tally::Tally;
 
 /// Of each kind. Past this, the rest are counted as they come.
-pub(super) const MOST_HELD: usize = 50_000;
+pub(super) const MAX_HELD: usize = 50_000;
 /// From a request's arrival to its record, with some room for clocks that differ.
 const DELAY: [SignedDuration; 2] = [SignedDuration::from_secs(-5), SignedDuration::from_secs(65)];
 
@@ -35,7 +35,7 @@ impl Merge {
     }
 
     pub(super) fn add_logged(&mut self, record: Record) {
-        if self.logged.len() >= MOST_HELD {
+        if self.logged.len() >= MAX_HELD {
             self.is_overfull = true;
             self.settle_logged();
         }
@@ -45,7 +45,7 @@ impl Merge {
     pub(super) fn add_audited(&mut self, Write { id, is_rejected, records, .. }: Write) {
         if records.is_empty() || self.ids.contains(&id) {
             return;
-        } else if self.ids.len() >= MOST_HELD {
+        } else if self.ids.len() >= MAX_HELD {
             self.is_overfull = true;
             return records
                 .into_iter()

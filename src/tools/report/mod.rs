@@ -21,7 +21,7 @@ pub(crate) use self::coverage::Period;
 use self::coverage::{Gap, Survey};
 use self::export::Events;
 use self::line::Line;
-use self::merge::{MOST_HELD, Merge};
+use self::merge::{MAX_HELD, Merge};
 pub(crate) use self::table::render;
 use self::tally::{Report, Tally};
 use super::{Error, input};
@@ -165,7 +165,7 @@ impl Reading {
             (
                 is_overfull && self.records > 0 && self.audit_events > 0,
                 format!(
-                    "past {MOST_HELD} reviews, one that is in both kinds of log may count twice; give one kind, or use --since"
+                    "past {MAX_HELD} reviews, one that is in both kinds of log may count twice; give one kind, or use --since"
                 ),
             ),
         ];

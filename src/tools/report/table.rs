@@ -6,8 +6,8 @@ use super::coverage::Coverage;
 use super::tally::{Counts, Object, Report};
 use crate::text::{self, counted, table};
 
-const MOST_COUNTS: usize = 8;
-const MOST_ROWS: usize = 20;
+const MAX_COUNTS: usize = 8;
+const MAX_ROWS: usize = 20;
 
 pub(crate) fn render(report: &Report) -> String {
     let totals = &report.totals;
@@ -125,10 +125,10 @@ fn coverage(Coverage { from, to, sources, gaps }: &Coverage) -> Vec<String> {
 }
 
 fn first_rows(header: &[&str], rows: impl ExactSizeIterator<Item = Vec<String>>) -> String {
-    let more = rows.len().saturating_sub(MOST_ROWS);
+    let more = rows.len().saturating_sub(MAX_ROWS);
     let more =
         if more > 0 { format!("\n  and {more} more (see --output json)") } else { String::new() };
-    table(header, rows.take(MOST_ROWS)) + &more
+    table(header, rows.take(MAX_ROWS)) + &more
 }
 
 fn row(object: &Object) -> Vec<String> {
@@ -155,10 +155,9 @@ fn largest(counts: &Counts) -> String {
     all.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
     let mut shown: Vec<_> = all
         .iter()
-        .take(MOST_COUNTS)
+        .take(MAX_COUNTS)
         .map(|(key, count)| format!("{} {count}", text::inert(key)))
         .collect();
-    shown
-        .extend((all.len() > MOST_COUNTS).then(|| format!("and {} more", all.len() - MOST_COUNTS)));
+    shown.extend((all.len() > MAX_COUNTS).then(|| format!("and {} more", all.len() - MAX_COUNTS)));
     shown.join(", ")
 }

@@ -11,10 +11,10 @@ use super::line::Record;
 
 /// Failures further apart than this belong to different outages.
 const GAP_SECONDS: i64 = 60;
-const MOST_KEYS: usize = 10_000;
-const MOST_WINDOWS: usize = 100_000;
+const MAX_KEYS: usize = 10_000;
+const MAX_WINDOWS: usize = 100_000;
 /// Objects held while they wait for their recheck. Beyond this they are only counted.
-const MOST_WAITING: usize = 50_000;
+const MAX_WAITING: usize = 50_000;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -165,7 +165,7 @@ impl Tally {
                 Some((&mut totals.never_rechecked, &mut report.never_rechecked))
             }
             _ => {
-                if self.waiting.len() >= MOST_WAITING
+                if self.waiting.len() >= MAX_WAITING
                     || self.waiting.insert(record.uid.to_string(), Object::of(record)).is_some()
                 {
                     self.unlisted += 1;
@@ -189,8 +189,7 @@ impl Tally {
             self.unlisted -= 1;
         } else if admission.is_none() {
             totals.admitted += 1;
-            self.orphans
-                .extend((self.orphans.len() < MOST_WAITING).then(|| record.uid.to_string()));
+            self.orphans.extend((self.orphans.len() < MAX_WAITING).then(|| record.uid.to_string()));
         }
         let (count, list) = match &*record.verdict {
             "allowed" => return totals.later_allowed += 1,
@@ -213,7 +212,7 @@ impl Tally {
         let minute = time.as_second().div_euclid(GAP_SECONDS);
         if let Some(window) = self.windows.get_mut(&minute) {
             window.absorb(&one);
-        } else if self.windows.len() < MOST_WINDOWS {
+        } else if self.windows.len() < MAX_WINDOWS {
             self.windows.insert(minute, one);
         }
     }
@@ -267,7 +266,7 @@ impl Window {
 impl Counts {
     fn add(&mut self, key: &str) {
         let key =
-            if self.0.len() < MOST_KEYS || self.0.contains_key(key) { key } else { "(others)" };
+            if self.0.len() < MAX_KEYS || self.0.contains_key(key) { key } else { "(others)" };
         match self.0.get_mut(key) {
             Some(count) => *count += 1,
             None => drop(self.0.insert(key.into(), 1)),

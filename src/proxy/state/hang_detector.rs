@@ -17,7 +17,7 @@ use super::{LONGEST_PATH, MAX_PATHS};
 /// No caller waits longer, so an older failure tells nothing.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
-pub(crate) struct Silences(Mutex<LruCache<String, Silence>>);
+pub(crate) struct HangDetector(Mutex<LruCache<String, Silence>>);
 
 struct Silence {
     /// Nothing is known of the time before this.
@@ -39,13 +39,13 @@ struct Witnesses {
 /// Counts a call as a witness, until it is dropped.
 pub(crate) struct Witness(Arc<()>);
 
-impl Default for Silences {
+impl Default for HangDetector {
     fn default() -> Self {
         Self(Mutex::new(LruCache::sparse(NonZero::new(MAX_PATHS).expect("a constant"))))
     }
 }
 
-impl Silences {
+impl HangDetector {
     pub(crate) fn witness(&self, path: &str, share: u64) -> Option<Witness> {
         self.with_rule(path, share, |rule| Witness(rule.in_flight.clone()))
     }

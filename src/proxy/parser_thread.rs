@@ -11,18 +11,18 @@ use tokio::time::{Instant, timeout_at};
 use crate::policy::Reason;
 
 /// Smaller bodies are parsed inline, which takes about as long as receiving them.
-pub(super) const HEAVY_BYTES: usize = 128 << 10;
+pub(super) const LARGE_REVIEW_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
-pub(super) struct Heavy(Arc<Semaphore>);
+pub(super) struct ParserThread(Arc<Semaphore>);
 
-impl Default for Heavy {
+impl Default for ParserThread {
     fn default() -> Self {
         Self(Semaphore::new(1).into())
     }
 }
 
-impl Heavy {
+impl ParserThread {
     /// Runs `job` on the parsing thread. If that is still busy at `by`, `job` runs on the current
     /// task instead, with a `Reason` that tells it not to parse.
     pub(super) async fn run<T: Send + 'static>(
@@ -48,11 +48,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_job_blocks_no_task_and_the_next_gives_up_in_time() {
-        let (heavy, soon) = (Heavy::default(), Instant::now() + Duration::from_millis(50));
+        let (parser, soon) = (ParserThread::default(), Instant::now() + Duration::from_millis(50));
         let (release, released) = std::sync::mpsc::channel();
-        let first = heavy.run(soon, move |reason| (released.recv().unwrap(), reason).1);
-        let second = async { (heavy.run(soon, |reason| reason).await, release.send(())).0 };
+        let first = parser.run(soon, move |reason| (released.recv().unwrap(), reason).1);
+        let second = async { (parser.run(soon, |reason| reason).await, release.send(())).0 };
         assert_eq!(tokio::join!(biased; first, second), (None, Some(Reason::NoTimeToParse)));
-        assert_eq!(heavy.run(soon, |reason| reason).await, None);
+        assert_eq!(parser.run(soon, |reason| reason).await, None);
     }
 }

@@ -17,11 +17,11 @@ use crate::admission::Review;
 const MAX_PATHS: NonZero<usize> = NonZero::new(256).expect("not zero");
 const MAX_KINDS: usize = 64;
 
-pub(crate) struct Pulses(Mutex<LruCache<String, Pulse>>);
+pub(crate) struct HealthByPath(Mutex<LruCache<String, PathHealth>>);
 
 /// One path's recent verdicts and replays. A replay is a dry run sent to test the webhook.
 #[derive(Clone, Default)]
-pub(crate) struct Pulse(watch::Sender<State>);
+pub(crate) struct PathHealth(watch::Sender<State>);
 
 /// A hash of a review's resource and operation, from which a blank replay is built. Replays are
 /// tracked per kind: otherwise a kind whose blank replay always fails would let a tenant fake an
@@ -45,20 +45,20 @@ struct Replays {
     failed_at: Option<Instant>,
 }
 
-impl Default for Pulses {
+impl Default for HealthByPath {
     fn default() -> Self {
         Self(Mutex::new(LruCache::sparse(MAX_PATHS)))
     }
 }
 
-impl Pulses {
-    pub(crate) fn of(&self, path: &str) -> Pulse {
+impl HealthByPath {
+    pub(crate) fn of(&self, path: &str) -> PathHealth {
         let path = &path[..path.floor_char_boundary(LONGEST_PATH)];
-        self.0.lock().get_or_insert_ref(path, Pulse::default).clone()
+        self.0.lock().get_or_insert_ref(path, PathHealth::default).clone()
     }
 }
 
-impl Pulse {
+impl PathHealth {
     /// `sample` is called only if there is none yet.
     pub(crate) fn note_verdict(&self, took: Duration, sample: impl FnOnce() -> Option<Review>) {
         self.0.send_modify(|state| {
@@ -131,11 +131,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn failing_reviews_share_replays_and_none_goes_by_an_earlier_one() {
-        let (pulse, gap, mut starts) = (Pulse::default(), Duration::from_millis(100), Vec::new());
+        let (health, gap, mut starts) =
+            (PathHealth::default(), Duration::from_millis(100), Vec::new());
         let first = Instant::now();
         for _ in 0..1000 {
             starts.extend(
-                pulse
+                health
                     .schedule_replay(1, Instant::now(), gap)
                     .map(|(start, _)| (start - first).as_millis()),
             );
@@ -143,13 +144,13 @@ mod tests {
         }
         assert_eq!(starts, Vec::from_iter((0..=1000).step_by(100)));
 
-        let found = |since| pulse.is_down(1, since).now_or_never();
-        pulse.schedule_replay(2, first, gap);
-        pulse.note_replay(2, first, false);
+        let found = |since| health.is_down(1, since).now_or_never();
+        health.schedule_replay(2, first, gap);
+        health.note_replay(2, first, false);
         assert_eq!(found(first), None, "another kind's failure");
-        pulse.note_replay(1, first, false);
+        health.note_replay(1, first, false);
         assert_eq!([found(first), found(first + gap)], [Some(true), None]);
-        pulse.note_replay(2, first, true);
+        health.note_replay(2, first, true);
         assert_eq!([found(first), found(first + gap)], [Some(false); 2]);
     }
 }

@@ -15,10 +15,10 @@ const GAP: Duration = Duration::from_millis(20);
 const GAP_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// A review is given up on after failing this often while its path was answering, or after waiting
 /// this long.
-const MOST_STRIKES: u32 = 5;
+const MAX_STRIKES: u32 = 5;
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
-pub(super) struct Lane {
+pub(super) struct PathQueue {
     /// The one being asked about stays at the front, so that a shutdown still finds it.
     pub(super) entries: VecDeque<Pending>,
     /// `None` while one is being asked about.
@@ -29,7 +29,7 @@ pub(super) struct Lane {
     failed_at: Option<Instant>,
 }
 
-impl Lane {
+impl PathQueue {
     /// The webhook has only just failed.
     pub(super) fn new() -> Self {
         let next_at = Some(Instant::now() + GAP_AFTER_FAILURE);
@@ -101,7 +101,7 @@ impl Lane {
         }
         if admitted.at.elapsed() >= LONGEST_WAIT {
             pending.give_up("the webhook gave no verdict on it for a day");
-        } else if pending.strikes >= MOST_STRIKES {
+        } else if pending.strikes >= MAX_STRIKES {
             pending.give_up("the webhook is answering, but gives no verdict on this review");
         } else {
             self.entries.push_back(pending);
