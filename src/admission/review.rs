@@ -93,6 +93,15 @@ impl Review {
     ///
     /// With the apiserver's field order, this also works on a body truncated after its envelope.
     pub(crate) fn read(body: &Bytes) -> Option<Self> {
+        Self::parse(body, true)
+    }
+
+    /// For a review that a person wrote, in which fields of the envelope may follow `object`.
+    pub(crate) fn read_in_any_order(body: &Bytes) -> Option<Self> {
+        Self::parse(body, false)
+    }
+
+    fn parse(body: &Bytes, may_stop: bool) -> Option<Self> {
         let json = &mut Reader::new(body);
         let (mut kind, mut version, mut found) = (None::<Kind>, None, None);
         json.take(b'{')?;
@@ -102,7 +111,8 @@ impl Review {
                 Some(b"kind") => once(&mut kind, json.parse()?)?,
                 Some(b"apiVersion") => once(&mut version, json.parse()?)?,
                 Some(b"request") => {
-                    let (request, rest) = Request::read(json, kind.is_some() && version.is_some())?;
+                    let (request, rest) =
+                        Request::read(json, may_stop && kind.is_some() && version.is_some())?;
                     once(&mut found, (request, rest))?;
                     if rest.is_unseen {
                         break;

@@ -57,13 +57,14 @@ pub(crate) fn verdict(denial: Option<String>, patch: Option<Vec<Value>>) -> Opti
 pub(crate) fn read_review(path: &std::path::Path) -> Result<Review, Error> {
     let (name, bytes) = input::read(path)?;
     let source = Source::new(&name, &bytes)?;
-    if let Some(review) = Review::read(&source.text.clone().into()) {
+    if let Some(review) = Review::read_in_any_order(&source.text.clone().into()) {
         return Ok(review);
     }
     // A syntax error would quote the file, which may hold a Secret.
     let documents = source.documents().map_err(|problem| problem.summary().to_owned())?;
-    let review =
-        documents.first().and_then(|document| Review::read(&document.value.to_string().into()));
+    let review = documents
+        .first()
+        .and_then(|document| Review::read_in_any_order(&document.value.to_string().into()));
     Ok(review.ok_or(format!(
         "{name}: this is not an AdmissionReview with request.uid, .resource and .operation. The proxy only forwards \
          anything else. To try a plain manifest, use `failopen test`"

@@ -154,8 +154,7 @@ impl TestCase {
         for (key, value) in own.into_iter().filter_map(|(key, value)| Some((key, value?))) {
             json_patch::merge(&mut review, &json!({"request": {key: value}}));
         }
-        // Indented, so that the order of keys does not matter.
-        Ok(Review::read(&format!("{review:#}").into()).ok_or(
+        Ok(Review::read_in_any_order(&review.to_string().into()).ok_or(
             "`review` is not an AdmissionReview with request.uid, .resource and .operation",
         )?)
     }

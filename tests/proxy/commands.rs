@@ -180,6 +180,26 @@ fn report_finds_outage_windows_and_implies_no_clean_bill() {
 }
 
 #[test]
+fn explain_and_test_read_a_review_with_its_keys_in_any_order() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("config.yaml");
+    let rules = "rules: [{name: r, match: {namespaces: [shop]}, timeout: 1s, fallback: allow}]";
+    std::fs::write(
+        &config,
+        format!("version: 1\nupstream: {{url: 'https://127.0.0.1:1'}}\n{rules}"),
+    )
+    .unwrap();
+    let mut review = review("secret-create");
+    review["request"].as_object_mut().unwrap().shift_remove("namespace");
+    let case =
+        json!({"name": "c", "review": review, "namespace": "shop", "expect": {"action": "allow"}});
+    failopen(&["test", "-"], &json!({"config": config, "cases": [case]}).to_string()).ok();
+    review["request"]["namespace"] = "shop".into();
+    let explain = ["explain", "-o", "json", "--config", config.to_str().unwrap(), "-"];
+    assert_eq!(failopen(&explain, &review.to_string()).json()["action"], "allow");
+}
+
+#[test]
 fn completions_name_the_commands() {
     for shell in ["bash", "zsh", "fish"] {
         assert!(failopen(&["completions", shell], "").ok().contains("doctor"));
