@@ -196,8 +196,7 @@ async fn the_suggested_rules_keep_the_cluster_up_through_a_hang_and_admit_nothin
 #[tokio::test(flavor = "multi_thread")]
 async fn an_override_opens_a_rule_everywhere_while_every_write_and_exec_goes_through_the_hung_webhook()
  {
-    let mut site = Installation::new("overridden", 1).await;
-    site.add_probes();
+    let site = Installation::new("overridden", 1).await;
     let rules = "rules: [{name: control-plane, match: {preset: control-plane}, timeout: 1s, fallback: allow}, {name: rest, timeout: 500ms, fallback: deny}]";
     site.install(&site.injected("--standby", rules)).await;
     site.settle("webhook-standby").await;
@@ -213,7 +212,7 @@ async fn an_override_opens_a_rule_everywhere_while_every_write_and_exec_goes_thr
         site.set_webhook(field, value).await;
     }
     let (webhook, connections) = (site.pods("webhook").await.remove(0), site.force_connections());
-    // A hang that its probes do not notice.
+    // A hang that its TCP probe does not notice.
     set_fault(&webhook, "hang").await;
     let write = async || create("default", &format!("n{}", fastrand::u32(..))).await;
     eventually("writes to be refused", async || write().await.status == 503).await;
