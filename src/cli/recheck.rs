@@ -41,6 +41,9 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args) -> Outcome {
+    if args.since > Some(Timestamp::now()) {
+        return Err("--since is in the future; give an earlier time".into());
+    }
     let options = Options {
         wanted: Wanted::new(args.since, args.report.as_deref())?,
         namespace: args.namespace.clone(),
@@ -67,7 +70,7 @@ pub(super) fn run(args: &Args) -> Outcome {
 }
 
 fn render(findings: &Findings) -> String {
-    let Totals { listed, asked, allowed, denied, mutated, not_checked, as_updates } =
+    let Totals { listed, asked, allowed, denied, mutated, not_checked, as_updates, left_out } =
         findings.totals;
     let mut parts = vec![format!(
         "Listed {}, and sent {}. Denied: {denied}. Would be mutated: {mutated}. Not checked: {not_checked}. Allowed: {allowed}.",
@@ -96,6 +99,12 @@ fn render(findings: &Findings) -> String {
         parts.extend((count > 0).then(|| format!("{title} ({count}){rows}{more}")));
     }
     let mut notes = findings.notes.clone();
+    notes.extend((left_out > 0).then(|| {
+        format!(
+            "The webhook's operations, selectors or conditions leave out {}.",
+            counted(left_out, "changed object")
+        )
+    }));
     notes.extend((as_updates > 0).then(|| {
         format!(
             "{as_updates} went as updates that change nothing, which some policies pass unseen."

@@ -224,6 +224,9 @@ async fn recheck_names_a_missed_mutation_where_a_dry_run_through_the_apiserver_c
         it["kind"] = "MutatingWebhookConfiguration".into();
         it["webhooks"][0]["clientConfig"]["service"]["path"] = "/mutate".into();
         it["webhooks"][0]["rules"][0]["resources"] = json!(["configmaps", "secrets"]);
+        let by_group =
+            json!({"name": "admins", "expression": "'system:masters' in request.userInfo.groups"});
+        it["webhooks"][0]["matchConditions"].as_array_mut().unwrap().push(by_group);
     });
     assert_eq!(create("unmutated", "missed-1").await.status, 201);
     must(
@@ -252,5 +255,21 @@ async fn recheck_names_a_missed_mutation_where_a_dry_run_through_the_apiserver_c
         .status,
         409
     );
+    assert!(
+        shown.contains("matchCondition admins") && shown.contains("leave out 2 changed objects")
+    );
+
+    // None of these may pass for an all-clear.
+    let recheck =
+        |flags: &[&str], input: &str| failopen(&[&["recheck", "unmutated"], flags].concat(), input);
+    recheck(&["--since=1h", "-n", "typo"], "").fails_with("no namespace typo");
+    recheck(&["--since=2999-01-01T00:00:00Z"], "").fails_with("in the future");
+    let of_no_log = recheck(&["--report=-"], &failopen(&["report", "-o", "json"], "").ok());
+    assert!(of_no_log.code == Some(1) && of_no_log.out.contains("the report has gaps"));
+    let only_exec =
+        json!([{"op": "add", "path": "/webhooks/0/rules/0/resources", "value": ["pods/exec"]}]);
+    must("PATCH", &site.configuration().replace("validating", "mutating"), only_exec).await;
+    let of_exec = recheck(&["--since=1h"], "");
+    assert!(of_exec.code == Some(1) && of_exec.out.contains("nothing to recheck"));
     kubectl("delete mutatingwebhookconfiguration unmutated", "");
 }

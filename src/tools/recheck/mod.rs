@@ -57,6 +57,8 @@ pub(crate) struct Totals {
     pub(crate) not_checked: u64,
     /// Of those asked about: as an update that changes nothing, which some policies pass unseen.
     pub(crate) as_updates: u64,
+    /// Changed in the period, but left out by the webhook's operations, selectors or conditions.
+    pub(crate) left_out: u64,
 }
 
 #[derive(Serialize)]
@@ -74,6 +76,7 @@ struct Run<'a> {
     options: &'a Options,
     progress: &'a mut dyn FnMut(&str, Totals),
     findings: Findings,
+    covers_a_resource: bool,
     pace: Interval,
     owners: Owners,
     /// The labels of the latest namespace. A list is in the order of its namespaces.
@@ -101,14 +104,18 @@ pub(crate) async fn run(
     if webhooks.is_empty() {
         return Err(format!("no webhook calls {name}; `failopen doctor` lists them"));
     }
+    if let Some(namespace) = &options.namespace {
+        let found = cluster.get::<Value>(&format!("/api/v1/namespaces/{namespace}")).await?;
+        found.ok_or(format!("--namespace: there is no namespace {namespace}"))?;
+    }
     let mut pace = interval(options.gap);
     pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let findings = Findings { notes: options.wanted.notes.clone(), ..Findings::default() };
     let mut run = Run {
         cluster,
         options,
         progress,
-        findings,
+        findings: Findings::default(),
+        covers_a_resource: false,
         pace,
         owners: Owners::new(),
         namespace: Default::default(),
@@ -121,6 +128,17 @@ pub(crate) async fn run(
         };
         run.findings.failures.extend(done.err());
     }
+    let Findings { failures, notes, .. } = &mut run.findings;
+    if !run.covers_a_resource && failures.is_empty() {
+        failures.push(format!("the rules of {name} cover the creation or update of no stored object, so there is nothing to recheck"));
+    }
+    if options.wanted.has_gaps {
+        failures.push(
+            "the report has gaps, so it may lack objects; --since alone needs no record".into(),
+        );
+    }
+    let not_found = options.wanted.not_found();
+    notes.extend((not_found > 0).then(|| format!("For {not_found} of the report's writes, no object was found: it is gone, or this run does not cover it.")));
     Ok(run.findings)
 }
 
@@ -137,6 +155,7 @@ impl Run<'_> {
         for resource in
             resources::covered(self.cluster, asked.webhook, &mut self.findings.failures).await?
         {
+            self.covers_a_resource = true;
             let is_wanted =
                 wanted.has_any(&resource) && (resource.is_namespaced || namespace.is_none());
             let mut from = is_wanted.then(String::new);
@@ -189,6 +208,7 @@ impl Run<'_> {
         let user = user_info(change.user.unwrap_or(&self.options.user));
         let Some(review) = operation.and_then(|it| asked.review(resource, it, object, &user))
         else {
+            self.findings.totals.left_out += 1;
             return Ok(());
         };
 

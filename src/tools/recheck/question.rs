@@ -1,7 +1,7 @@
 //! Puts one stored object to one webhook, through the apiserver's proxy to its Service.
 //!
-//! A dry run through the apiserver would not do. Quotas, allocated addresses and other webhooks
-//! refuse it first, a mutation would not show, and it would need the right to create everything.
+//! A dry run of the write would not do. Creating an object that exists ends in a 409, which hides any
+//! mutation, and it would need the right to create everything.
 
 use std::time::Duration;
 
@@ -15,9 +15,12 @@ use crate::policy::{Reason, Require, Subject};
 use crate::text;
 use crate::tools::webhook;
 
+/// These parts of the original review are not known, so a `matchCondition` on them cannot be judged.
+const MADE_UP: [&str; 5] = ["userInfo", "dryRun", "oldObject", "operation", "options"];
+
 pub(super) struct Asked<'a> {
     pub(super) webhook: &'a ValidatingWebhook,
-    /// Those of its `matchConditions` that the proxy's CEL has the functions for.
+    /// Those of its `matchConditions` that can be evaluated here.
     conditions: Require,
 }
 
@@ -47,8 +50,10 @@ impl<'a> Asked<'a> {
         }
         let (mut conditions, mut room) = (Require::default(), usize::MAX);
         for condition in webhook.match_conditions.iter().flatten() {
-            if conditions.add(&condition.expression, None, &mut room).is_err() {
-                notes.push(format!("The matchCondition {} of {name} is taken to hold, so it may be asked about more than it would be.", condition.name));
+            if MADE_UP.iter().any(|field| condition.expression.contains(field))
+                || conditions.add(&condition.expression, None, &mut room).is_err()
+            {
+                notes.push(format!("The matchCondition {} of {name} cannot be evaluated here and was ignored, so a finding may be an object that it exempts.", condition.name));
             }
         }
         Ok(Self { webhook, conditions })
@@ -126,9 +131,17 @@ impl<'a> Asked<'a> {
             }
         };
         let message = text::clip(verdict.message_about(review), 1000).into_owned();
-        if let Some(rule) = verdict.annotations.get("failopen-rule") {
-            return Err(format!("failopen's rule \"{rule}\" answered, and not the webhook"));
-        } else if verdict.is_internal_error() {
+        let annotation = |key| verdict.annotations.get(key).map(String::as_str);
+        match (annotation("failopen-rule"), annotation("failopen-action")) {
+            (None, _) | (_, Some("protect")) => {}
+            (Some(rule), Some("waive")) => {
+                return Ok(Reply::Denied(format!("failopen's rule \"{rule}\" waives this denial")));
+            }
+            (Some(rule), _) => {
+                return Err(format!("failopen's rule \"{rule}\" answered, and not the webhook"));
+            }
+        }
+        if verdict.is_internal_error() {
             return Err(format!("it answered with code {}: {message}", verdict.code));
         } else if !verdict.allowed {
             return Ok(Reply::Denied(message));
@@ -155,8 +168,8 @@ pub(super) fn namespace_of<'a>(resource: &Resource, metadata: &'a Value) -> &'a 
 fn as_created(object: &mut Value, resource: &Resource) {
     let was_scheduled = resource.kind == "Pod"
         && !object["metadata"]["managedFields"].to_string().contains("f:nodeName");
-    let mut added =
-        json!({"status": null, "metadata": {"resourceVersion": null, "managedFields": null}});
+    let metadata = json!({"resourceVersion": null, "managedFields": null, "deletionTimestamp": null, "deletionGracePeriodSeconds": null});
+    let mut added = json!({"status": null, "metadata": metadata});
     if was_scheduled {
         added["spec"] = json!({"nodeName": null});
     }

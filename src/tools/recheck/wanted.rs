@@ -1,5 +1,6 @@
 //! Which objects to recheck: those that changed in a period, or those that a report lists.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::path::Path;
 
@@ -18,7 +19,8 @@ pub(crate) struct Wanted {
     since: Option<Timestamp>,
     /// By resource, namespace and name. The name is empty where it was yet to be generated.
     listed: Option<HashMap<[String; 3], Vec<Listed>>>,
-    pub(super) notes: Vec<String>,
+    /// The report may lack some objects.
+    pub(super) has_gaps: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -31,6 +33,9 @@ struct Listed {
     name: String,
     generate_name: String,
     user: String,
+    /// An object in the cluster has been matched to this write.
+    #[serde(skip)]
+    is_found: Cell<bool>,
 }
 
 /// How an object came to be wanted.
@@ -47,7 +52,7 @@ impl Wanted {
         let (name, bytes) = input::read(report)?;
         let report: Value =
             serde_json::from_str(&crate::text::decode(&bytes).0).unwrap_or_default();
-        let (mut listed, mut notes) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        let mut listed = HashMap::<_, Vec<_>>::new();
         for list in LISTS {
             let objects = Vec::<Listed>::deserialize(&report[list])
                 .map_err(|_| format!("{name}: {list}: this is not a report's list; give the output of `failopen report --output json`"))?;
@@ -62,19 +67,27 @@ impl Wanted {
                 .filter(|it| matches!(it.operation.as_str(), "CREATE" | "UPDATE"))
             {
                 let resource = object.resource.split('/').next().unwrap_or_default();
+                // A review puts a Namespace in itself, but an audit event of its creation does not.
+                let namespace =
+                    if resource == "namespaces" { &object.name } else { &object.namespace };
                 listed
-                    .entry([resource, &object.namespace, &object.name].map(String::from))
+                    .entry([resource, namespace, &object.name].map(String::from))
                     .or_default()
                     .push(object);
             }
         }
-        if report["coverage"]["gaps"].as_array().is_some_and(|gaps| !gaps.is_empty()) {
-            notes.push(
-                "The report has gaps, so it may lack objects; --since alone needs no record."
-                    .into(),
-            );
-        }
-        Ok(Self { since, listed: Some(listed), notes })
+        let has_gaps = report["coverage"]["gaps"].as_array().is_some_and(|gaps| !gaps.is_empty());
+        Ok(Self { since, listed: Some(listed), has_gaps })
+    }
+
+    /// How many of the report's writes no object has been matched to.
+    pub(super) fn not_found(&self) -> usize {
+        self.listed
+            .iter()
+            .flat_map(HashMap::values)
+            .flatten()
+            .filter(|it| !it.is_found.get())
+            .count()
     }
 
     pub(super) fn has_any(&self, resource: &Resource) -> bool {
@@ -99,7 +112,7 @@ impl Wanted {
         let is_recent = |at: Option<Timestamp>| {
             at.map(|it| it.as_second()) >= self.since.map(|it| it.as_second())
         };
-        if !is_recent(changed) || !metadata["deletionTimestamp"].is_null() {
+        if !is_recent(changed) {
             return None;
         }
         let Some(listed) = &self.listed else {
@@ -109,14 +122,47 @@ impl Wanted {
         let named = |name: &str| {
             listed.get(&[&resource.name, namespace, name].map(String::from)).into_iter().flatten()
         };
-        let may_be_it = |it: &&Listed| {
-            let is_then = created
+        let was_created_by = |it: &Listed| {
+            created
                 .zip(it.time)
-                .is_none_or(|(a, b)| a.duration_until(b).abs() < SignedDuration::from_secs(60));
-            is_then && metadata["generateName"].is_string() && name.starts_with(&it.generate_name)
+                .is_none_or(|(a, b)| a.duration_until(b).abs() < SignedDuration::from_secs(60))
+        };
+        let may_be_it = |it: &&Listed| {
+            was_created_by(it)
+                && metadata["generateName"].is_string()
+                && name.starts_with(&it.generate_name)
         };
         let writes: Vec<&Listed> = named(name).chain(named("").filter(may_be_it)).collect();
+        writes.iter().for_each(|it| it.is_found.set(true));
         let user = writes.first()?.user.as_str();
-        Some(Change { is_new: writes.iter().any(|it| it.operation == "CREATE"), user: Some(user) })
+        // In GKE's audit log, a server-side apply that creates an object looks like an update.
+        let is_new = writes.iter().any(|it| it.operation == "CREATE" || was_created_by(it));
+        Some(Change { is_new, user: Some(user) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_reports_writes_are_matched_as_audit_logs_give_them_and_the_rest_are_counted() {
+        let time = "2020-01-01T00:00:00Z";
+        let write = |operation, name| json!({"time": time, "operation": operation, "resource": "namespaces", "name": name});
+        let writes = [write("CREATE", "made"), write("UPDATE", "applied"), write("CREATE", "gone")];
+        let report = json!({"denied": [], "mutated": [], "neverRechecked": writes, "leftToFailurePolicy": []});
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, report.to_string()).unwrap();
+        let wanted = Wanted::new(None, Some(file.path())).unwrap();
+        let [group, version, name, kind] = ["", "v1", "namespaces", "Namespace"].map(String::from);
+        let resource = Resource { group, version, name, kind, is_namespaced: false };
+        for name in ["made", "applied"] {
+            let metadata =
+                json!({"name": name, "creationTimestamp": time, "deletionTimestamp": time});
+            assert!(wanted.change(&resource, name, &metadata).unwrap().is_new, "{name}");
+        }
+        assert_eq!(wanted.not_found(), 1);
     }
 }
