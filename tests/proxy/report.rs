@@ -135,6 +135,45 @@ fn a_review_that_is_in_both_kinds_of_log_counts_once_in_either_order() {
     }
 }
 
+#[test]
+fn no_admission_is_hidden_by_its_caller_or_by_input_that_cannot_be_read() {
+    let event = |changes: Value| {
+        let mut event = events().remove(1);
+        json_patch::merge(&mut event, &changes);
+        json_patch::merge(&mut event, &json!({"requestObject": null}));
+        format!("{event}\n")
+    };
+    let at = |time: &str| event(json!({"requestReceivedTimestamp": format!("2020-01-01T{time}Z")}));
+    let same_id =
+        event(json!({"responseStatus": {"code": 409}})) + &at("10:09:59") + &at("10:10:01");
+    let exec =
+        event(json!({"objectRef": {"subresource": "exec"}, "requestURI": "/exec?dryRun=All"}));
+    for (log, admitted, gap) in [
+        (same_id, 2, ""),
+        (exec, 1, ""),
+        (at("10:00:00") + &at("10:11:00"), 2, "no log here covers this time"),
+        (at("10:00:00") + &at("10:00:01")[200..], 1, "1 record cut off or not in JSON"),
+    ] {
+        let report = report(&[], &log);
+        assert_eq!((&report["totals"]["admitted"], &*gaps(&report)), (&json!(admitted), gap));
+    }
+    assert!(
+        gaps(&report(&["-", "LICENSE"], &at("10:00:00"))).starts_with("LICENSE holds no record")
+    );
+}
+
+#[test]
+fn a_period_includes_the_later_rechecks_of_what_got_in_within_it() {
+    let log: String = [("10", "fallback", "1"), ("12", "fallback", "2"), ("13", "recheck", "1"), ("13", "recheck", "2")]
+        .map(|(hour, event, uid)| {
+            let time = format!("2020-01-01T{hour}:00:00Z");
+            format!("{}\n", json!({"time": time, "event": event, "uid": uid, "action": "allow", "recheck": true, "verdict": "denied"}))
+        })
+        .concat();
+    let totals = report(&["--until", "2020-01-01T11:00:00Z"], &log)["totals"].take();
+    assert_eq!(["admitted", "denied", "neverRechecked"].map(|key| &totals[key]), [1, 1, 0]);
+}
+
 const ALLOW: &str =
     "shutdown: {minDelay: 0s, quietPeriod: 0s}\nrules: [{name: r, timeout: 5s, fallback: allow}]";
 

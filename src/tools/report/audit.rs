@@ -10,6 +10,7 @@ pub(super) const FAILED_OPEN: &str = "failedOpen";
 
 /// One request to the apiserver.
 pub(super) struct Write {
+    /// The same at each stage of the request. The client can choose `auditID`, so this has the time too.
     pub(super) id: String,
     pub(super) time: Option<Timestamp>,
     /// The apiserver went on to refuse it.
@@ -64,7 +65,7 @@ impl Write {
         // After a timeout, the write may have been made all the same.
         let is_rejected = code >= Some(400) && code != Some(504);
         Some(Self {
-            id: text(&event["auditid"]).into(),
+            id: format!("{} {time:?}", text(&event["auditid"])),
             time,
             is_rejected,
             records: records.collect(),
@@ -102,7 +103,8 @@ fn subject(event: &Value) -> Record {
         }
         .into(),
         user: first(&event["impersonateduser"]["username"], &event["user"]["username"]),
-        dry_run: query.split('&').any(|pair| pair == "dryRun=All"),
+        // The apiserver ignores the parameter in an exec.
+        dry_run: operation != "CONNECT" && query.split('&').any(|pair| pair == "dryRun=All"),
         ..Record::default()
     }
 }

@@ -10,6 +10,8 @@ use crate::text::counted;
 
 /// A proxy writes a checkpoint each minute.
 const SLACK: SignedDuration = SignedDuration::from_secs(90);
+/// Audit events are not numbered, so a silence longer than this is the only sign that some are missing.
+const AUDIT_SILENCE: SignedDuration = SignedDuration::from_mins(10);
 const MAX_RUNS: usize = 100_000;
 const MAX_GAPS: usize = 1000;
 
@@ -29,7 +31,7 @@ pub(super) struct Coverage {
     pub(super) gaps: Vec<Gap>,
 }
 
-/// One process's log, or one file of audit events.
+/// One process's log, or an unbroken stretch of a file of audit events.
 #[derive(Serialize)]
 pub(super) struct Source {
     /// `pod` or `audit`.
@@ -49,7 +51,7 @@ pub(super) struct Gap {
 /// Builds a [`Coverage`] from records in any order.
 #[derive(Default)]
 pub(super) struct Survey {
-    /// By kind, name and process.
+    /// By kind, name and process. In place of a process, audit events have a slice of time.
     logs: BTreeMap<(&'static str, String, String), Log>,
     runs: usize,
 }
@@ -91,7 +93,8 @@ impl Period {
 
 impl Survey {
     pub(super) fn add_audit(&mut self, file: &str, time: Timestamp) {
-        self.log(("audit", file.into(), String::new()), time);
+        let slice = time.as_second() / AUDIT_SILENCE.as_secs();
+        self.log(("audit", file.into(), format!("{slice:012}")), time);
     }
 
     /// False if it has seen this record before.
@@ -177,7 +180,15 @@ impl Survey {
                     ),
                 );
             }
-            coverage.sources.push(Source { kind, name, from, to });
+            let goes_on = |last: &&mut Source| {
+                kind == "audit"
+                    && last.name == name
+                    && last.to.duration_until(from) <= AUDIT_SILENCE
+            };
+            match coverage.sources.last_mut().filter(goes_on) {
+                Some(last) => last.to = to,
+                None => coverage.sources.push(Source { kind, name, from, to }),
+            }
         }
 
         coverage.sources.sort_by_key(|source| source.from);

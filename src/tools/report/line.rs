@@ -42,6 +42,8 @@ pub(super) struct Record {
     pub(super) pod: CompactString,
     pub(super) process: CompactString,
     pub(super) seq: Option<u64>,
+    #[serde(skip)]
+    pub(super) is_outside_period: bool,
 }
 
 const EVENTS: [&str; 6] =

@@ -50,6 +50,8 @@ struct Reading {
     damaged: u64,
     /// What `log_dropped` records tell of, where no numbering does.
     dropped: u64,
+    /// Files with no record and no audit event.
+    unread: Vec<String>,
 }
 
 impl Reading {
@@ -64,6 +66,7 @@ impl Reading {
             audit_events: 0,
             damaged: 0,
             dropped: 0,
+            unread: Vec::new(),
         }
     }
 
@@ -73,7 +76,7 @@ impl Reading {
         let reader: Box<dyn Read> =
             if is_gzip { Box::new(MultiGzDecoder::new(reader)) } else { Box::new(reader) };
         let (mut reader, mut buffer) = (BufReader::new(DecodeReaderBytes::new(reader)), Vec::new());
-        let records_before = self.records;
+        let (records_before, events_before) = (self.records, self.audit_events);
         while (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut buffer)? > 0 {
             self.lines += 1;
             let line = text::decode(&buffer).0;
@@ -90,6 +93,8 @@ impl Reading {
                     self.documents(name, json.as_bytes(), is_audit(json))?
                 }
                 parsed => {
+                    self.damaged +=
+                        u64::from(matches!(parsed, Line::Other) && is_part_of_an_event(json));
                     self.add(name, parsed);
                     if !is_whole {
                         reader.skip_until(b'\n')?;
@@ -97,6 +102,9 @@ impl Reading {
                 }
             }
             buffer.clear();
+        }
+        if (self.records, self.audit_events) == (records_before, events_before) {
+            self.unread.push(name.into());
         }
         Ok(())
     }
@@ -132,7 +140,13 @@ impl Reading {
             Line::Damaged => self.damaged += 1,
             Line::Aside(record) => drop(self.survey.add(file, &record)),
             Line::Record(record) if !self.survey.add(file, &record) => {}
-            Line::Record(record) if !self.period.holds(record.time) => {}
+            Line::Record(mut record) if !self.period.holds(record.time) => {
+                // It may be the late verdict on something that got in within the period.
+                record.is_outside_period = true;
+                if record.event.starts_with("recheck") {
+                    self.merge.add_logged(*record);
+                }
+            }
             Line::Record(record) if record.event != "log_dropped" => self.merge.add_logged(*record),
             Line::Record(record) if record.seq.is_none() => {
                 self.dropped = self.dropped.saturating_add(record.lines)
@@ -169,8 +183,12 @@ impl Reading {
                 ),
             ),
         ];
-        let unplaced = unplaced.into_iter().filter(|(holds, _)| *holds);
-        coverage.gaps.extend(unplaced.map(|(_, what)| Gap { from: None, to: None, what }));
+        let unread = self
+            .unread
+            .iter()
+            .map(|file| format!("{file} holds no record and no audit event in a known format"));
+        let unplaced = unplaced.into_iter().filter_map(|(holds, what)| holds.then_some(what));
+        coverage.gaps.extend(unplaced.chain(unread).map(|what| Gap { from: None, to: None, what }));
         let mut report = Report {
             lines: self.lines,
             records: self.records,
@@ -187,6 +205,11 @@ impl Reading {
 /// By the first keys of an event, in any of its shapes.
 fn is_audit(start: &str) -> bool {
     ["auditID", "AuditId", "insertId"].iter().any(|key| start.contains(key))
+}
+
+/// For a line that is not JSON, such as an event that has lost its start.
+fn is_part_of_an_event(line: &str) -> bool {
+    is_audit(line) || ["failed-open.", "/failopen-action"].iter().any(|key| line.contains(key))
 }
 
 #[cfg(fuzzing)]

@@ -17,7 +17,7 @@ pub(crate) fn render(report: &Report) -> String {
             counted(report.lines, "line")
         ),
         0 => format!(
-            "These {} show nothing admitted unchecked, but only for the time below.",
+            "Nothing was admitted unchecked in {}, but that holds only for the time below.",
             counted(report.lines, "line")
         ),
         admitted => format!(

@@ -185,7 +185,9 @@ impl Tally {
     fn recheck(&mut self, record: &Record) {
         let (report, admission) = (&mut self.report, self.waiting.remove(&*record.uid));
         let totals = &mut report.totals;
-        if admission.is_none() && self.unlisted > 0 {
+        if admission.is_none() && record.is_outside_period {
+            return;
+        } else if admission.is_none() && self.unlisted > 0 {
             self.unlisted -= 1;
         } else if admission.is_none() {
             totals.admitted += 1;
