@@ -15,6 +15,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: FAILOPEN_POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: FAILOPEN_POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
           restartPolicy: Always
           ports:
             - {name: failopen-admin, containerPort: 9544}

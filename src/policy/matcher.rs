@@ -95,6 +95,11 @@ fn globs(list: &[Glob], value: &str) -> bool {
 }
 
 impl Matcher {
+    /// Whether the preset holds because this is the `pods/exec` of `status` or `override`.
+    pub(super) fn takes_as_operator_command(&self, subject: &Subject) -> bool {
+        self.own_namespace.as_ref().is_some_and(|own| is_operator_command(subject.review, own))
+    }
+
     /// The keys that need the objects come last, so most reviews are never read that far.
     fn fit(&self, parsed: &Parsed) -> Fit {
         self.missed_in_envelope(&parsed.subject).map_or_else(|| self.fit_rest(parsed), Fit::Misses)
@@ -136,10 +141,7 @@ impl Matcher {
             return Some("scope");
         }
         if self.preset.is_some_and(|preset| !preset.holds(request))
-            && !self
-                .own_namespace
-                .as_ref()
-                .is_some_and(|own| is_operator_command(subject.review, own))
+            && !self.takes_as_operator_command(subject)
         {
             return Some("preset");
         }

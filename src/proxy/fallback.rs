@@ -92,13 +92,16 @@ fn conclude(
         (selected, case.settle(selected, outcome))
     })
     .unwrap_or_else(|denial| (Ok(*denial), (call.selection.first, Plan::default())));
-    if let Outcome::Verdict(verdict) = outcome(&called)
-        && !verdict.is_internal_error()
-    {
-        budgets.note_verdict(call.path());
-        failures.note_verdict(call.path());
-    } else if let Err(failed) = &called {
-        failures.note_failure(call.path(), &failed.failure);
+    match (outcome(&called), &called) {
+        (Outcome::Verdict(verdict), _) if verdict.is_internal_error() => {
+            failures.note_failure(call.path(), &Failure::InternalError)
+        }
+        (Outcome::Verdict(_), _) => {
+            budgets.note_verdict(call.path());
+            failures.note_verdict(call.path());
+        }
+        (_, Err(failed)) => failures.note_failure(call.path(), &failed.failure),
+        _ => {}
     }
 
     let context = case.context(selected);

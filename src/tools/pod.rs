@@ -20,6 +20,7 @@ pub(crate) struct Pod {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct PodStatus {
+    phase: String,
     pub(crate) container_statuses: Vec<ContainerStatus>,
     pub(crate) init_container_statuses: Vec<ContainerStatus>,
 }
@@ -71,7 +72,7 @@ pub(crate) struct Volume {
     pub(crate) config_map: Option<ConfigMapVolumeSource>,
 }
 
-/// The pods that a Service selects, but for those that are terminating.
+/// The pods that a Service selects, except those that are terminating or have ended, as after an eviction.
 pub(crate) async fn behind(
     cluster: &Inventory,
     service: Option<&Service>,
@@ -83,7 +84,10 @@ pub(crate) async fn behind(
     let Some(namespace) = namespace.filter(|_| !selector.is_empty()) else { return Ok(Vec::new()) };
     let path = format!("/api/v1/namespaces/{namespace}/pods?labelSelector={}", selector.join(","));
     let mut pods: Vec<Pod> = cluster.list(&path).await?;
-    pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
+    pods.retain(|pod| {
+        pod.metadata.deletion_timestamp.is_none()
+            && !matches!(&*pod.status.phase, "Failed" | "Succeeded")
+    });
     Ok(pods)
 }
 

@@ -104,3 +104,40 @@ async fn it_ends_by_itself_or_with_its_rule_and_a_wrong_one_is_refused() {
     assert_eq!(proxy.until_events("override_ended", 2).await[1]["reason"], "its rule was removed");
     assert_eq!(metric_if_any(proxy.admin, "override_active", &[]).await, None);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_that_denies_does_not_refuse_the_command_that_would_clear_it() {
+    let (webhook, mut plan) = (Webhook::start(None), Plan::new(NAME));
+    plan.before = "export FAILOPEN_POD_NAMESPACE=own".into();
+    let rules = "rules: [{name: p, match: {preset: control-plane}, timeout: 5s, fallback: allow}]";
+    let proxy = plan.start(&webhook, rules).await;
+    webhook.refuse().await;
+    set(&proxy, "p", "deny", 600_000);
+    let (mut exec, mut status) = (review("pod-exec-connect"), review("pod-status-update"));
+    let options = json!({"container": "failopen", "command": ["failopen", "channel"]});
+    json_patch::merge(&mut exec["request"], &json!({"namespace": "own", "object": options}));
+    status["request"]["userInfo"] = json!({"username": "system:kube-scheduler"});
+    assert_eq!(proxy.ask(&exec).await.summary(), "allowed by p allow unavailable");
+    assert_eq!(proxy.ask(&status).await.summary(), "denied by p deny unavailable");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_status_shows_each_way_in_which_the_webhook_gives_no_verdict() {
+    let (webhook, proxy) = start("rules: [{name: r, timeout: 5s, fallback: deny}]").await;
+    webhook.script(|seen| match seen.name() {
+        "busy" => Act::Send(http(429, "", "")),
+        "panic" => seen.answer(json!({"allowed": false, "status": {"code": 500}})),
+        "hang" => HANG,
+        _ => seen.allow(),
+    });
+    for (name, timeout, why) in
+        [("busy", 9, "429"), ("panic", 9, "500 or more"), ("hang", 1, "no answer")]
+    {
+        let review = review_in("a", name).to_string();
+        proxy.server.caller().post(&format!("/validate?timeout={timeout}s"), review).await.unwrap();
+        let failing = || proxy.channel(json!({"ask": "status"}))["failing"].take();
+        assert!(failing()[0]["why"].to_string().contains(why), "{name}: {}", failing());
+        proxy.ask(&review_in("a", "fine")).await;
+        assert_eq!(failing(), json!([]));
+    }
+}

@@ -17,14 +17,18 @@ pub(crate) struct Placement {
     /// The pod's address, which is tried if the webhook does not listen on loopback
     #[arg(long, env = "FAILOPEN_POD_IP", value_name = "IP")]
     pub(super) pod_ip: Option<IpAddr>,
+    /// The pod's namespace, if --server-name does not give it
+    #[arg(long, env = "FAILOPEN_POD_NAMESPACE", value_name = "NAME")]
+    pod_namespace: Option<String>,
 }
 
 impl Placement {
-    /// The pod's namespace, taken from `--server-name`, since the pod may have no service account
-    /// mounted to read it from.
+    /// It comes from a flag, since the pod may have no service account mounted to read it from.
     pub(super) fn namespace(&self) -> Option<String> {
-        let name = self.server_name.as_ref()?.0.to_str();
-        Some(name.strip_suffix(".svc")?.split_once('.')?.1.into())
+        self.pod_namespace.clone().or_else(|| {
+            let name = self.server_name.as_ref()?.0.to_str();
+            Some(name.strip_suffix(".svc")?.split_once('.')?.1.into())
+        })
     }
 }
 

@@ -3,7 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
+use http::StatusCode;
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
 use super::LONGEST_PATH;
@@ -12,6 +13,8 @@ use crate::policy::Cause;
 use crate::upstream::Failure;
 
 const MAX_PATHS: usize = 64;
+/// A path that is no longer called gets no verdict to clear it.
+const SHOWN_FOR: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Default)]
 pub(crate) struct Failures(Mutex<BTreeMap<String, Failing>>);
@@ -19,10 +22,8 @@ pub(crate) struct Failures(Mutex<BTreeMap<String, Failing>>);
 impl Failures {
     pub(crate) fn note_failure(&self, path: &str, failure: &Failure) {
         let (now, mut paths) = (Timestamp::now(), self.0.lock());
-        // The other causes are the caller's doing, or the proxy's.
-        let is_the_webhooks =
-            matches!(failure.cause(), Cause::Timeout | Cause::Unavailable | Cause::BadResponse);
-        if !is_the_webhooks
+        paths.retain(|_, failing| is_recent(failing));
+        if !is_worth_showing(failure)
             || path.len() > LONGEST_PATH
             || (paths.len() >= MAX_PATHS && !paths.contains_key(path))
         {
@@ -47,6 +48,22 @@ impl Failures {
     }
 
     pub(crate) fn all(&self) -> Vec<Failing> {
-        self.0.lock().values().cloned().collect()
+        self.0.lock().values().filter(|failing| is_recent(failing)).cloned().collect()
+    }
+}
+
+fn is_recent(failing: &Failing) -> bool {
+    failing.latest.duration_until(Timestamp::now()) < SHOWN_FOR
+}
+
+fn is_worth_showing(failure: &Failure) -> bool {
+    match failure {
+        // The webhook's state shows these, and changes back without waiting for a review.
+        Failure::NoReadyPod | Failure::WebhookUnready => false,
+        Failure::Deadline { .. }
+        | Failure::InternalError
+        | Failure::BadAnswer { status: StatusCode::TOO_MANY_REQUESTS, .. } => true,
+        // The other causes are the caller's doing, or the proxy's.
+        _ => matches!(failure.cause(), Cause::Timeout | Cause::Unavailable | Cause::BadResponse),
     }
 }
