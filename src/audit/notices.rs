@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Ending, Event, Rechecked};
 use crate::admission::Review;
 use crate::admission::tree::{Allowance, Node};
-use crate::cluster::{EventWriter, Unwritten};
+use crate::cluster::{EventWriter, Unwritten, Written};
 use crate::config::address::is_object_name;
 use crate::net::drain::until;
 use crate::policy::Taken;
@@ -44,7 +44,7 @@ pub(crate) struct Notices {
 #[derive(Default)]
 struct State {
     is_on: bool,
-    /// The latest write failed, and another may work.
+    /// The outage holds up the writes, so a drain does not wait for them.
     is_blocked: bool,
     hurry: bool,
     /// One for each of [`REASONS`].
@@ -157,6 +157,8 @@ impl Notices {
                 .await;
             let is_blocked = matches!(written, Err(Unwritten::ForNow(_)))
                 && notice.first.duration_until(Timestamp::now()).unsigned_abs() < LONGEST_WAIT;
+            // Such an Event spends the budget that is meant for tenants' writes.
+            let is_costly = matches!(written, Ok(Written::ByFallback));
             count(if is_blocked {
                 "retried"
             } else if written.is_ok() {
@@ -175,7 +177,7 @@ impl Notices {
             }
             {
                 let state = &mut *self.state.lock();
-                state.is_blocked = is_blocked;
+                state.is_blocked = is_blocked || is_costly;
                 match state.waiting[reason].get_mut(&target) {
                     Some(kept) if is_blocked => kept.due = Instant::now(),
                     Some(kept) => {
@@ -188,7 +190,11 @@ impl Notices {
                     None => {}
                 }
             }
-            pause = if is_blocked { LONGEST_BACK_OFF.min(pause * 4) } else { GAP };
+            pause = match (is_costly, is_blocked) {
+                (true, _) => LONGEST_BACK_OFF,
+                (_, true) => LONGEST_BACK_OFF.min(pause * 4),
+                _ => GAP,
+            };
             sleep(pause).await;
         }
     }

@@ -24,7 +24,7 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub(crate) struct Inventory(Client);
+pub(crate) struct Inventory(pub(super) Client);
 
 #[derive(clap::Args, Clone, Default)]
 #[command(about = None, long_about = None)]

@@ -6,7 +6,7 @@ mod mirror;
 pub(crate) mod pods;
 mod watches;
 
-pub(crate) use events::{EventWriter, Unwritten};
+pub(crate) use events::{EventWriter, Unwritten, Written};
 pub(crate) use inventory::{Access, Inventory, Reached, status_message};
 pub(crate) use mirror::Mirror;
 pub(crate) use watches::{SecretPair, Watches, caller};

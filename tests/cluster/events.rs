@@ -47,6 +47,19 @@ async fn events_wait_for_an_outage_that_blocks_them_make_no_loop_and_quote_no_se
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn events_that_need_a_fallback_leave_the_budget_to_tenants() {
+    let rules = "record: {events: true}\nrules: [{name: r, timeout: 5s, fallback: {action: allow, budget: {allows: 12}}}]";
+    let site = Site::new("frugal", rules).await;
+    site.register("Validating", json!({"rules": [rule("", "*")]})).await;
+    site.webhook.refuse().await;
+    for n in 0..10 {
+        assert_eq!(create("frugal", &format!("n{n}")).await.status, 201);
+        sleep(ms(300)).await;
+    }
+    eventually("an Event", async || !events("frugal").await.is_empty()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_flood_of_fallbacks_causes_five_writes_a_second_at_most() {
     let site = Site::new(
         "flood",
