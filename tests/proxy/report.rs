@@ -148,10 +148,18 @@ fn no_admission_is_hidden_by_its_caller_or_by_input_that_cannot_be_read() {
         event(json!({"responseStatus": {"code": 409}})) + &at("10:09:59") + &at("10:10:01");
     let exec =
         event(json!({"objectRef": {"subresource": "exec"}, "requestURI": "/exec?dryRun=All"}));
+    let delete = event(json!({"verb": "delete", "requestURI": "/x?dryRun=All"}));
+    let with_a_hole = at("10:00:00") + &at("10:11:00");
+    let of_a_pod = [(1, "09", "started"), (2, "11", "stopped")].map(|(seq, hour, event)| {
+        let time = format!("2020-01-01T{hour}:00:00Z");
+        format!("{}\n", json!({"time": time, "event": event, "pod": "standby", "seq": seq}))
+    });
     for (log, admitted, gap) in [
         (same_id, 2, ""),
         (exec, 1, ""),
-        (at("10:00:00") + &at("10:11:00"), 2, "no log here covers this time"),
+        (delete, 1, ""),
+        (of_a_pod.concat() + &with_a_hole, 2, "standard input has no audit event"),
+        (with_a_hole, 2, "standard input has no audit event"),
         (at("10:00:00") + &at("10:00:01")[200..], 1, "1 record cut off or not in JSON"),
     ] {
         let report = report(&[], &log);

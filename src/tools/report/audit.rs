@@ -103,8 +103,9 @@ fn subject(event: &Value) -> Record {
         }
         .into(),
         user: first(&event["impersonateduser"]["username"], &event["user"]["username"]),
-        // The apiserver ignores the parameter in an exec.
-        dry_run: operation != "CONNECT" && query.split('&').any(|pair| pair == "dryRun=All"),
+        // The apiserver ignores the parameter in an exec, and in a DELETE that has a body.
+        dry_run: !matches!(operation, "CONNECT" | "DELETE")
+            && query.split('&').any(|pair| pair == "dryRun=All"),
         ..Record::default()
     }
 }

@@ -31,7 +31,7 @@ pub(super) struct Coverage {
     pub(super) gaps: Vec<Gap>,
 }
 
-/// One process's log, or an unbroken stretch of a file of audit events.
+/// One process's log, or a file of audit events.
 #[derive(Serialize)]
 pub(super) struct Source {
     /// `pod` or `audit`.
@@ -180,13 +180,13 @@ impl Survey {
                     ),
                 );
             }
-            let goes_on = |last: &&mut Source| {
-                kind == "audit"
-                    && last.name == name
-                    && last.to.duration_until(from) <= AUDIT_SILENCE
-            };
-            match coverage.sources.last_mut().filter(goes_on) {
-                Some(last) => last.to = to,
+            match coverage.sources.last_mut().filter(|last| kind == "audit" && last.name == name) {
+                Some(last) => {
+                    if last.to.duration_until(from) > AUDIT_SILENCE {
+                        gap(Some(last.to), Some(from), format!("{name} has no audit event"));
+                    }
+                    last.to = to;
+                }
                 None => coverage.sources.push(Source { kind, name, from, to }),
             }
         }
