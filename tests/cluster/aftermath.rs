@@ -266,10 +266,25 @@ async fn recheck_names_a_missed_mutation_where_a_dry_run_through_the_apiserver_c
     recheck(&["--since=2999-01-01T00:00:00Z"], "").fails_with("in the future");
     let of_no_log = recheck(&["--report=-"], &failopen(&["report", "-o", "json"], "").ok());
     assert!(of_no_log.code == Some(1) && of_no_log.out.contains("the report has gaps"));
-    let only_exec =
-        json!([{"op": "add", "path": "/webhooks/0/rules/0/resources", "value": ["pods/exec"]}]);
-    must("PATCH", &site.configuration().replace("validating", "mutating"), only_exec).await;
-    let of_exec = recheck(&["--since=1h"], "");
-    assert!(of_exec.code == Some(1) && of_exec.out.contains("nothing to recheck"));
+    for (resource, flags) in
+        [("pods/exec", &["--since=1h"][..]), ("namespaces", &["--since=1h", "-n=unmutated"])]
+    {
+        let only =
+            json!([{"op": "add", "path": "/webhooks/0/rules/0/resources", "value": [resource]}]);
+        must("PATCH", &site.configuration().replace("validating", "mutating"), only).await;
+        let ran = recheck(flags, "");
+        assert!(ran.code == Some(1) && ran.out.contains("nothing to recheck"), "{resource}");
+    }
     kubectl("delete mutatingwebhookconfiguration unmutated", "");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn recheck_counts_a_waived_denial_as_a_denial() {
+    let site = Installation::new("waived", 1).await;
+    let rules = "rules: [{name: r, waive: [{message: 'deny-waived: .*', until: 2099-12-31}]}]";
+    site.install(&site.injected("", rules)).await;
+    assert_eq!(create("waived", "deny-waived").await.status, 201);
+    let ran = failopen(&["recheck", "waived", "--since", "1h"], "");
+    assert!(ran.code == Some(1) && ran.out.contains("Denied: 1."), "{}", ran.out);
+    assert!(ran.out.contains(r#"rule "r" waives this denial"#), "{}", ran.out);
 }

@@ -130,7 +130,8 @@ pub(crate) async fn run(
     }
     let Findings { failures, notes, .. } = &mut run.findings;
     if !run.covers_a_resource && failures.is_empty() {
-        failures.push(format!("the rules of {name} cover the creation or update of no stored object, so there is nothing to recheck"));
+        let place = if options.namespace.is_some() { " in a namespace" } else { "" };
+        failures.push(format!("the rules of {name} cover the creation or update of no stored object{place}, so there is nothing to recheck"));
     }
     if options.wanted.has_gaps {
         failures.push(
@@ -155,10 +156,9 @@ impl Run<'_> {
         for resource in
             resources::covered(self.cluster, asked.webhook, &mut self.findings.failures).await?
         {
-            self.covers_a_resource = true;
-            let is_wanted =
-                wanted.has_any(&resource) && (resource.is_namespaced || namespace.is_none());
-            let mut from = is_wanted.then(String::new);
+            let is_in_scope = resource.is_namespaced || namespace.is_none();
+            self.covers_a_resource |= is_in_scope;
+            let mut from = (is_in_scope && wanted.has_any(&resource)).then(String::new);
             while from.is_some() {
                 let page = resource.page(self.cluster, namespace.as_deref(), &mut from).await;
                 let page = page.map_err(|why| {

@@ -41,7 +41,7 @@ struct Listed {
 /// How an object came to be wanted.
 pub(super) struct Change<'a> {
     pub(super) is_new: bool,
-    /// Only a report knows who made it.
+    /// Only a report knows who made it. `None` if several did, since the webhook may exempt one of them.
     pub(super) user: Option<&'a str>,
 }
 
@@ -137,7 +137,7 @@ impl Wanted {
         let user = writes.first()?.user.as_str();
         // In GKE's audit log, a server-side apply that creates an object looks like an update.
         let is_new = writes.iter().any(|it| it.operation == "CREATE" || was_created_by(it));
-        Some(Change { is_new, user: Some(user) })
+        Some(Change { is_new, user: writes.iter().all(|it| it.user == user).then_some(user) })
     }
 }
 
@@ -147,20 +147,36 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_reports_writes_are_matched_as_audit_logs_give_them_and_the_rest_are_counted() {
-        let time = "2020-01-01T00:00:00Z";
-        let write = |operation, name| json!({"time": time, "operation": operation, "resource": "namespaces", "name": name});
-        let writes = [write("CREATE", "made"), write("UPDATE", "applied"), write("CREATE", "gone")];
+    const TIME: &str = "2020-01-01T00:00:00Z";
+
+    /// A report of writes to Namespaces, each as its operation, name and user.
+    fn of(writes: &[[&str; 3]]) -> (Wanted, Resource) {
+        let writes = Vec::from_iter(writes.iter().map(|[operation, name, user]| {
+            json!({"time": TIME, "operation": operation, "resource": "namespaces", "name": name, "user": user})
+        }));
         let report = json!({"denied": [], "mutated": [], "neverRechecked": writes, "leftToFailurePolicy": []});
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, report.to_string()).unwrap();
-        let wanted = Wanted::new(None, Some(file.path())).unwrap();
         let [group, version, name, kind] = ["", "v1", "namespaces", "Namespace"].map(String::from);
         let resource = Resource { group, version, name, kind, is_namespaced: false };
+        (Wanted::new(None, Some(file.path())).unwrap(), resource)
+    }
+
+    #[test]
+    fn an_object_is_sent_under_its_writers_name_only_if_it_had_one_writer() {
+        let (wanted, resource) =
+            of(&[["CREATE", "a", "exempt"], ["UPDATE", "a", "tenant"], ["CREATE", "b", "exempt"]]);
+        let user = |name| wanted.change(&resource, name, &json!({"name": name})).unwrap().user;
+        assert_eq!([user("a"), user("b")], [None, Some("exempt")]);
+    }
+
+    #[test]
+    fn a_reports_writes_are_matched_as_audit_logs_give_them_and_the_rest_are_counted() {
+        let (wanted, resource) =
+            of(&[["CREATE", "made", ""], ["UPDATE", "applied", ""], ["CREATE", "gone", ""]]);
         for name in ["made", "applied"] {
             let metadata =
-                json!({"name": name, "creationTimestamp": time, "deletionTimestamp": time});
+                json!({"name": name, "creationTimestamp": TIME, "deletionTimestamp": TIME});
             assert!(wanted.change(&resource, name, &metadata).unwrap().is_new, "{name}");
         }
         assert_eq!(wanted.not_found(), 1);
