@@ -80,9 +80,9 @@ spec:
             - name: SERVICE
               valueFrom:
                 fieldRef: {fieldPath: "metadata.annotations['failopen/service']"}
-            - name: NAMESPACE
+            - name: FAILOPEN_POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-            - {name: FAILOPEN_SERVER_NAME, value: $(SERVICE).$(NAMESPACE).svc}
+            - {name: FAILOPEN_SERVER_NAME, value: $(SERVICE).$(FAILOPEN_POD_NAMESPACE).svc}
           ports:
             - {name: failopen-admin, containerPort: 9544}
             # A standby listens on the webhook's own port.

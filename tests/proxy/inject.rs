@@ -161,7 +161,7 @@ fn a_whole_configuration_is_kept_as_written_and_moved_off_a_taken_port() {
 fn the_kustomize_component_has_the_same_sidecar() {
     let mut injected = pod(&inject("", &read("deploy/example/webhook.yaml")).ok());
     // The component does not know the Service's name.
-    injected["initContainers"][0]["env"].as_array_mut().unwrap().truncate(2);
+    injected["initContainers"][0]["env"].as_array_mut().unwrap().truncate(3);
     let component = pod(&read("deploy/component/sidecar.yaml"));
     assert_eq!(injected["initContainers"], component["initContainers"]);
     assert_eq!(injected["volumes"][2], component["volumes"][1]);

@@ -80,8 +80,11 @@ impl Proxy<'_> {
         // fails on an unknown flag.
         let field =
             |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
-        let server_name =
-            self.args.server_name.clone().unwrap_or(format!("{}.$(NAMESPACE).svc", self.service));
+        let server_name = self
+            .args
+            .server_name
+            .clone()
+            .unwrap_or(format!("{}.$(FAILOPEN_POD_NAMESPACE).svc", self.service));
         let mut container = json!({
             "name": NAME,
             "image": self.image,
@@ -89,7 +92,7 @@ impl Proxy<'_> {
             "env": [
                 field("FAILOPEN_POD_IP", "status.podIP"),
                 field("FAILOPEN_POD_NAME", "metadata.name"),
-                field("NAMESPACE", "metadata.namespace"),
+                field("FAILOPEN_POD_NAMESPACE", "metadata.namespace"),
                 {"name": "FAILOPEN_SERVER_NAME", "value": server_name},
             ],
             "ports": [{"name": "failopen-admin", "containerPort": admin}],
