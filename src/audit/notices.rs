@@ -149,6 +149,7 @@ impl Notices {
         let mut pause = GAP;
         loop {
             let Some((reason, target, notice)) = self.next() else {
+                self.state.lock().is_blocked = false;
                 let _ = timeout(Duration::from_secs(1), self.changed.notified()).await;
                 continue;
             };
