@@ -74,9 +74,9 @@ fn it_is_a_post_renderer_for_helm_3_and_4() {
         "cd '{}'; mkdir -p chart/templates bin; ln -s '{}' bin/failopen; cp '{}' chart/templates
          printf 'apiVersion: v2\\nname: chart\\nversion: 1.0.0\\n' >chart/Chart.yaml
          export PATH=$PWD/bin:$PATH HELM_DATA_HOME=$PWD/data HELM_CACHE_HOME=$PWD/cache
-         helm3 template chart --post-renderer failopen --post-renderer-args inject --post-renderer-args --image=three
+         helm3 template chart --post-renderer failopen --post-renderer-args inject --post-renderer-args --image=three --post-renderer-args --standby
          helm4 plugin install '{}' >&2
-         helm4 template chart --post-renderer failopen --post-renderer-args --image=four",
+         helm4 template chart --post-renderer failopen --post-renderer-args --image=four --post-renderer-args --standby",
         home.path().display(),
         binary().display(),
         project("deploy/example/webhook.yaml"),
@@ -85,4 +85,5 @@ fn it_is_a_post_renderer_for_helm_3_and_4() {
     let rendered = run("sh", &["-ec", &script], "").ok();
     assert!(rendered.contains("image: three") && rendered.contains("image: four"), "{rendered}");
     assert_eq!(rendered.matches("kind: ConfigMap").count(), 2);
+    assert!(rendered.contains("name: webhook-standby"), "{rendered}");
 }

@@ -62,10 +62,8 @@ async fn it_replaces_the_action_and_the_budget_but_turns_no_denial_and_admits_no
         );
     }
     assert_eq!(status["rules"][1]["override"]["action"], "deny");
-    assert!(
-        status["rules"][0]["rechecksPending"] != 0 && status["failing"][0]["path"] == "/validate",
-        "{status}"
-    );
+    assert_ne!(status["rules"][0]["rechecksPending"], 0);
+    assert_eq!([0, 1].map(|n| &status["failing"][n]["path"]), ["/", "/validate"]);
     assert_eq!(proxy.metric("override_active", &[]).await, 2.0);
     assert_eq!(proxy.metric("overrides_total", &[]).await, 3.0);
     assert_eq!(proxy.until_events("override_set", 3).await[0]["user"], "sre");
