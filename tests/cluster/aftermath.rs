@@ -237,7 +237,7 @@ async fn recheck_names_a_missed_mutation_where_a_dry_run_through_the_apiserver_c
     .await;
     site.install(&site.manifests).await;
     assert_eq!(create("unmutated", "checked-1").await.status, 201);
-    let shown = failopen(&["recheck", "unmutated", "--since", "1h"], "").out;
+    let shown = failopen(&["recheck", "unmutated", "--since=1h", "-n=unmutated"], "").out;
     println!("{shown}");
     assert!(shown.contains("Denied: 1. Would be mutated: 1. Not checked: 0. Allowed: 1."));
     assert!(
@@ -281,9 +281,9 @@ async fn recheck_names_a_missed_mutation_where_a_dry_run_through_the_apiserver_c
 #[tokio::test(flavor = "multi_thread")]
 async fn recheck_counts_a_waived_denial_as_a_denial() {
     let site = Installation::new("waived", 1).await;
-    let rules = "rules: [{name: r, waive: [{message: 'deny-waived: .*', until: 2099-12-31}]}]";
+    let rules = "rules: [{name: r, waive: [{message: 'deny-2: .*', until: 2099-12-31}]}]";
     site.install(&site.injected("", rules)).await;
-    assert_eq!(create("waived", "deny-waived").await.status, 201);
+    assert_eq!(create("waived", "deny-2").await.status, 201);
     let ran = failopen(&["recheck", "waived", "--since", "1h"], "");
     assert!(ran.code == Some(1) && ran.out.contains("Denied: 1."), "{}", ran.out);
     assert!(ran.out.contains(r#"rule "r" waives this denial"#), "{}", ran.out);
