@@ -189,6 +189,9 @@ async fn the_suggested_rules_keep_the_cluster_up_through_a_hang_and_admit_nothin
     println!("figure: in a hang of {hang} s: {writes:#?}");
 
     signal(&webhooks, "CONT");
+    // The ReplicaSet that was refused has backed off for minutes. A new one has not.
+    let restart = ["-n", "tenant", "rollout", "restart", "deployment/sleeper"];
+    eventually("writes", async || run("kubectl", &restart, "").code == Some(0)).await;
     until_served("tenant", &Value::Null).await;
     connections.finish().await;
 }
