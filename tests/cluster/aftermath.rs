@@ -89,13 +89,11 @@ async fn outage(site: &Installation, tenant: &str) {
             _ => create(tenant, &format!("fine-{n}")).await,
         };
         // Over 25 at once, so the apiserver opens new connections.
-        let statuses: Vec<u16> = stream::iter(0..495)
-            .map(write)
-            .buffer_unordered(100)
-            .map(|it| it.status)
-            .collect()
-            .await;
-        assert_eq!((statuses, write(9).await.status), (vec![201; 495], 409));
+        let mut replies: Vec<_> =
+            stream::iter(0..495).map(write).buffer_unordered(100).collect().await;
+        replies.retain(|reply| reply.status != 201);
+        assert!(replies.is_empty(), "{replies:?}");
+        assert_eq!(write(9).await.status, 409);
         eventually("the Deployments' pods", async || {
             get(&pods).await["items"].as_array().unwrap().len() == 7
         })
