@@ -89,8 +89,12 @@ impl Activity {
             && !self.mid_write.load(Relaxed)
     }
 
-    /// Closes the connection if it has had no request since this was last called.
+    /// Closes the connection if it has had no request since this was last called. A new one gets
+    /// longer, counted from the end of its handshake: a busy caller opened it for a call that is on its way.
     pub(super) fn leave_if_idle(&self) {
+        if !self.is_proven() && !self.is_quiet() {
+            return;
+        }
         let begun = self.begun.load(Relaxed);
         if begun == self.ended.load(Relaxed) && self.idle_at.swap(begun + 1, Relaxed) == begun + 1 {
             self.leave.notify_one();

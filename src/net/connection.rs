@@ -51,12 +51,7 @@ impl<H> Shared<H> {
 }
 
 /// Runs a connection until it ends or stalls.
-pub(super) async fn serve(
-    shared: &Shared<impl Handler>,
-    stream: Stream,
-    activity: &Arc<Activity>,
-    born: Instant,
-) {
+pub(super) async fn serve(shared: &Shared<impl Handler>, stream: Stream, activity: &Arc<Activity>) {
     let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     let io = Watched::new(stream, activity.clone(), !is_h2);
     let mut serving = pin!(async {
@@ -65,7 +60,7 @@ pub(super) async fn serve(
             false => serve_h1(shared, io, activity).await,
         }
     });
-    let mut watching = pin!(watch(&shared.drain, activity, born));
+    let mut watching = pin!(watch(&shared.drain, activity));
     // Each future has its own wake filter. `watch` is rarely ready, and polling it takes locks that
     // all connections share, while hyper wakes itself for every request body.
     let (watch_wakes, own_wakes) = (WakeFilter::new(), WakeFilter::new());
@@ -85,12 +80,13 @@ pub(super) async fn serve(
 
 /// Returns when the connection has stalled. It sets flags in `activity` without waking anything, so
 /// the connection must be polled after each poll of this future.
-async fn watch(drain: &Drain, activity: &Activity, born: Instant) {
+async fn watch(drain: &Drain, activity: &Activity) {
+    let first_request_due = Instant::now() + FIRST_REQUEST_GRACE;
     let closing = async {
         tokio::select! {
             () = activity.leave.notified() => {}
             () = drain.closing.cancelled() => if !activity.is_proven() {
-                drain.cut.run_until_cancelled(sleep_until(born + FIRST_REQUEST_GRACE)).await;
+                drain.cut.run_until_cancelled(sleep_until(first_request_due)).await;
             }
         }
         activity.closing.store(true, Relaxed);

@@ -11,7 +11,7 @@ use hyper::body::Incoming;
 use rustls::{AlertDescription, ServerConfig};
 use serde_json::json;
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::connection::{self, Shared, Stream};
@@ -67,11 +67,11 @@ pub(crate) async fn run(
     }
     let shared = Arc::new(Shared::new(handler, drain.clone()));
     let serve = |tcp, guard: ConnectionGuard| {
-        let (born, tls, shared) = (Instant::now(), tls(), shared.clone());
+        let (tls, shared) = (tls(), shared.clone());
         async move {
             // Boxed, so that a connection does not keep a handshake's state.
             if let Some(stream) = Box::pin(handshake(tls, tcp)).await {
-                connection::serve(&shared, stream, &guard.activity, born).await;
+                connection::serve(&shared, stream, &guard.activity).await;
             }
             drop(guard);
         }

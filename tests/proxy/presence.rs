@@ -1,7 +1,9 @@
 //! What the proxy does while its webhook is gone, unready or out of its reach.
 
 use serde_json::json;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 
 use crate::support::*;
 
@@ -52,6 +54,24 @@ async fn a_sidecar_whose_webhook_is_gone_sends_busy_and_idle_callers_away() {
         until_state(&proxy, "up").await;
         assert!(!closes(&proxy.ask(&review("secret-create")).await));
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_caller_whose_handshake_is_slow_is_answered_before_it_is_sent_away() {
+    let (webhook, proxy) = start(RULES).await;
+    webhook.refuse().await;
+    assert!(closes(&proxy.ask(&review("secret-create")).await));
+    let tcp = TcpStream::connect(proxy.server.address).await.unwrap();
+    sleep(ms(3000)).await;
+    let name = proxy.server.name.clone().try_into().unwrap();
+    let mut tls = TlsConnector::from(proxy.server.tls.clone()).connect(name, tcp).await.unwrap();
+    sleep(ms(100)).await;
+    let body = review("secret-create").to_string();
+    let head = format!("POST / HTTP/1.1\r\nhost: a\r\ncontent-length: {}\r\n\r\n", body.len());
+    tls.write_all((head + &body).as_bytes()).await.unwrap();
+    let mut answer = String::new();
+    tls.read_to_string(&mut answer).await.unwrap();
+    assert!(answer.contains(r#""allowed":true"#), "{answer:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
