@@ -33,12 +33,15 @@ async fn outages(site: &Installation) -> Vec<Harm> {
     let hang = setting("HANG_SECONDS", 120);
     // Each process that the liveness probe starts is stopped too.
     let (load, pods, start) = (writers(&site.name), site.pods("webhook").await, Instant::now());
-    while start.elapsed() < Duration::from_secs(hang) {
+    let hangs_again = |pod: &serde_json::Value| {
+        !is_ready(pod) && pod["status"]["containerStatuses"][0]["restartCount"] != 0
+    };
+    while start.elapsed().as_secs() < hang || !site.pods("webhook").await.iter().all(hangs_again) {
+        assert!(start.elapsed().as_secs() < hang + 120, "no liveness restart");
         signal(&pods, "STOP");
         sleep(ms(500)).await;
     }
-    let hung = site.pods("webhook").await;
-    assert!(hung.iter().all(|pod| !is_ready(pod) && pod["status"]["containerStatuses"][0]["restartCount"] != 0));
+    let hang = start.elapsed().as_secs();
     signal(&pods, "CONT");
     recover(load, &format!("a hang of {hang} s")).await;
 
