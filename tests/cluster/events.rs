@@ -63,16 +63,17 @@ async fn events_that_need_a_fallback_leave_the_budget_to_tenants() {
 async fn a_flood_of_fallbacks_causes_five_writes_a_second_at_most() {
     let site = Site::new(
         "flood",
-        "record: {events: true}\nrules: [{name: r, timeout: 5s, fallback: allow}]",
+        "record: {events: true}\nrules: [{name: r, timeout: 5s, breaker: {after: 5}, fallback: allow}]",
     )
     .await;
-    site.webhook.refuse().await;
+    // Not a closed port, which would cost each call a new handshake.
+    site.webhook.script(|_| Act::Send(http(500, "", "")));
     let (start, model) = (Instant::now(), review_in("flood", "NAME").to_string());
     let load = Load::of(16, ms(8), &site.proxy.server, move |mut caller| {
         let review = model.replace("NAME", &format!("n{}", fastrand::u64(..)));
         async move {
             let summary = caller.post("/", review).await.unwrap().summary();
-            (caller, summary.replace("allowed by r allow unavailable", "ok"))
+            (caller, summary.replace("allowed by r allow badResponse", "ok"))
         }
     });
     sleep(ms(if full() { 30_000 } else { 3000 })).await;
