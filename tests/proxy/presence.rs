@@ -3,7 +3,6 @@
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 
 use crate::support::*;
 
@@ -63,8 +62,7 @@ async fn a_caller_whose_handshake_is_slow_is_answered_before_it_is_sent_away() {
     assert!(closes(&proxy.ask(&review("secret-create")).await));
     let tcp = TcpStream::connect(proxy.server.address).await.unwrap();
     sleep(ms(3000)).await;
-    let name = proxy.server.name.clone().try_into().unwrap();
-    let mut tls = TlsConnector::from(proxy.server.tls.clone()).connect(name, tcp).await.unwrap();
+    let mut tls = proxy.server.handshake(tcp).await.unwrap();
     sleep(ms(100)).await;
     let body = review("secret-create").to_string();
     let head = format!("POST / HTTP/1.1\r\nhost: a\r\ncontent-length: {}\r\n\r\n", body.len());

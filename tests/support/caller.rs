@@ -45,7 +45,10 @@ pub(crate) struct Reply {
 
 impl Server {
     pub(crate) async fn connect(&self) -> Result<TlsStream<TcpStream>, Error> {
-        let tcp = TcpStream::connect(self.address).await?;
+        self.handshake(TcpStream::connect(self.address).await?).await
+    }
+
+    pub(crate) async fn handshake(&self, tcp: TcpStream) -> Result<TlsStream<TcpStream>, Error> {
         tcp.set_nodelay(true)?;
         Ok(TlsConnector::from(self.tls.clone()).connect(self.name.clone().try_into()?, tcp).await?)
     }
