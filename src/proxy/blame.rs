@@ -111,6 +111,16 @@ mod tests {
         caller: u64,
         arrivals: impl Iterator<Item = u64>,
     ) -> BTreeMap<&'static str, usize> {
+        endings_by_call(move |_| webhook, caller, arrivals).await
+    }
+
+    /// The same, for a webhook that goes by the millisecond at which a call arrived at the proxy.
+    async fn endings_by_call(
+        webhook: impl Fn(u128) -> Webhook + Copy + Send + Sync + 'static,
+        caller: u64,
+        arrivals: impl Iterator<Item = u64>,
+    ) -> BTreeMap<&'static str, usize> {
+        let start = Instant::now();
         let mut snapshot = Snapshot::for_test("[{name: r, timeout: 2s, fallback: allow}]");
         (snapshot.config.upstream.max_in_flight, snapshot.config.limits.connections) =
             (Count(16), Count(200));
@@ -127,7 +137,8 @@ mod tests {
             .layer(layer!(blame, hangs.clone()))
             .layer(layer!(deadline, CancellationToken::new()))
             .layer(layer!(shed, queue.clone()))
-            .service(service_fn(move |Stoppable { stop, .. }| async move {
+            .service(service_fn(move |Stoppable { call, stop }| async move {
+                let webhook = webhook((call.arrived - start).as_millis());
                 let waited =
                     stop.run_until_cancelled(sleep(Duration::from_millis(webhook.0))).await;
                 waited.map_or(Err(Failure::Stopped(Stage::Answer).unsent()), |()| webhook.1())
@@ -201,6 +212,23 @@ mod tests {
                 "{latency} {endings:?}"
             );
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn nor_does_one_that_slows_some_answers_past_the_timeout() {
+        let starved = |at| -> Webhook { (if at % 70 == 10 { 2500 } else { 1500 }, allow) };
+        let flooded = endings_by_call(starved, 10, steady(10)).await;
+        assert_eq!(flooded.into_keys().collect::<Vec<_>>(), ["overloaded", "verdict"]);
+        // With no queue, the same slow answers are the webhook's own fault.
+        let calm = endings_by_call(starved, 10, steady(200)).await;
+        assert_eq!(calm, [("timeout", 14), ("verdict", 86)].into());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_last_verdicts_before_a_hang_do_not_hide_it() {
+        let webhook = |at| if at < 5000 { (200, allow as _) } else { HANG };
+        let endings = endings_by_call(webhook, 10, steady(20)).await;
+        assert_eq!(endings, [("timeout", 750), ("verdict", 250)].into());
     }
 
     #[tokio::test(start_paused = true)]

@@ -24,7 +24,7 @@ pub(super) async fn shed<T>(
     attempt: Stoppable,
     mut next: impl Next<Stoppable, T, Failed>,
 ) -> Result<T, Failed> {
-    let Stoppable { call, stop } = &attempt;
+    let (call, stop) = (attempt.call.clone(), &attempt.stop);
     let (config, share) = (&call.snapshot.config, call.share());
     let capacity = Capacity {
         slots: config.upstream.max_in_flight.0,
@@ -40,6 +40,7 @@ pub(super) async fn shed<T>(
     let place = queue.gate.enter(Claim { share, bytes: call.body.len(), is_urgent }, capacity);
     let mut place = place.ok_or_else(|| Failure::QueueFull.unsent())?;
 
+    let allowed = || call.deadline().map_or(call.caller_timeout, |(after, _)| after);
     let (mut held_up, mut charge) = (false, None);
     if let Some(turn) = place.turn.take() {
         drop(as_witness);
@@ -50,16 +51,18 @@ pub(super) async fn shed<T>(
         let Some(Ok(Ok(()))) = Box::pin(turn).await else {
             return Err(Failure::QueueTooSlow.unsent());
         };
-        let allowed = call.deadline().map_or(call.caller_timeout, |(after, _)| after);
-        held_up = queued.elapsed() > allowed / 10;
+        held_up = queued.elapsed() > allowed() / 10;
         as_witness = if held_up { None } else { witness() };
     }
     let called = next.call(attempt).await;
     place.ran_out = matches!(called, Err(Failed { failure: Failure::Stopped(_), .. }));
     drop((as_witness, charge));
-    // A call that queued for long and then ran out of time is blamed on the queue. Otherwise a
-    // flood could leave a healthy webhook too little time and so provoke a `timeout`.
-    called.map_err(|failed| {
-        if held_up && place.ran_out { failed.because(Failure::QueueTooSlow) } else { failed }
-    })
+    // A flood must not provoke a `timeout` from a healthy webhook. It can leave a call too little
+    // time after the queue, or slow the webhook down. Only recent verdicts show the second: those
+    // from the start of the call may have been the last before a hang.
+    let is_flooded =
+        || place.has_queue_behind() && queue.hangs.has_verdict_within(call.path(), allowed() / 2);
+    let blames_queue = place.ran_out && (held_up || is_flooded());
+    called
+        .map_err(|failed| if blames_queue { failed.because(Failure::QueueTooSlow) } else { failed })
 }

@@ -44,7 +44,9 @@ pub(crate) enum Failure {
         "the rule's calls already use their whole share of limits.connections or limits.bufferBytes"
     )]
     QueueFull,
-    #[error("its time ran out after waiting in the queue for upstream.maxInFlight")]
+    #[error(
+        "its time ran out while the rule had more calls than upstream.maxInFlight lets through"
+    )]
     QueueTooSlow,
     #[error("it was behind other calls, and the webhook has given no verdict for {}", Span(*.0))]
     Silence(Duration),

@@ -154,6 +154,14 @@ impl State {
     }
 }
 
+impl Place {
+    /// Whether calls of the same rule are waiting for a slot.
+    pub(crate) fn has_queue_behind(&self) -> bool {
+        let state = self.gate.0.lock();
+        state.shares.iter().any(|it| it.id == self.claim.share && !it.queue.is_empty())
+    }
+}
+
 impl Drop for Place {
     fn drop(&mut self) {
         let state = &mut *self.gate.0.lock();

@@ -63,6 +63,11 @@ impl HangDetector {
         }
     }
 
+    pub(crate) fn has_verdict_within(&self, path: &str, span: Duration) -> bool {
+        let verdict_at = self.0.lock().peek(path).and_then(|silence| silence.verdict_at);
+        verdict_at.is_some_and(|at| at.elapsed() < span)
+    }
+
     /// `None` if the path may have had a verdict since `from`. Otherwise, whether one of the rule's
     /// witnesses has failed since then, or with `by_timeout` has timed out.
     pub(crate) fn is_witnessed(
