@@ -20,7 +20,7 @@ pub(crate) struct Channel(UnixListener);
 impl Channel {
     /// A pod may have two proxies, so each is known by its admin port.
     pub(crate) fn open(admin_port: u16) -> io::Result<Self> {
-        UnixListener::bind(name(admin_port)).map(Self)
+        UnixListener::bind(name(admin_port)?).map(Self)
     }
 
     /// Answers one request at a time, for as long as it is polled.
@@ -42,7 +42,7 @@ impl Channel {
 
     pub(crate) async fn ask(admin_port: u16, request: &[u8]) -> io::Result<Vec<u8>> {
         let exchange = async {
-            let mut stream = UnixStream::connect(name(admin_port)).await?;
+            let mut stream = UnixStream::connect(name(admin_port)?).await?;
             check_peer(&stream)?;
             stream.write_all(request).await?;
             stream.shutdown().await?;
@@ -52,8 +52,12 @@ impl Channel {
     }
 }
 
-fn name(admin_port: u16) -> String {
-    format!("\0failopen/{admin_port}")
+fn name(admin_port: u16) -> io::Result<String> {
+    if cfg!(target_os = "linux") {
+        Ok(format!("\0failopen/{admin_port}"))
+    } else {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "only a proxy on Linux has this channel"))
+    }
 }
 
 async fn receive(stream: &mut UnixStream, most: u64) -> io::Result<Vec<u8>> {
