@@ -219,6 +219,9 @@ mod tests {
         let starved = |at| -> Webhook { (if at % 70 == 10 { 2500 } else { 1500 }, allow) };
         let flooded = endings_by_call(starved, 10, steady(10)).await;
         assert_eq!(flooded.into_keys().collect::<Vec<_>>(), ["overloaded", "verdict"]);
+        // The queue of a burst is gone by the time that its slow calls run out.
+        let burst = endings_by_call(starved, 10, 0..20).await;
+        assert_eq!(burst.into_keys().collect::<Vec<_>>(), ["overloaded", "verdict"]);
         // With no queue, the same slow answers are the webhook's own fault.
         let calm = endings_by_call(starved, 10, steady(200)).await;
         assert_eq!(calm, [("timeout", 14), ("verdict", 86)].into());
@@ -229,6 +232,10 @@ mod tests {
         let webhook = |at| if at < 5000 { (200, allow as _) } else { HANG };
         let endings = endings_by_call(webhook, 10, steady(20)).await;
         assert_eq!(endings, [("timeout", 750), ("verdict", 250)].into());
+        // Unless they took over half of the timeout: the hang's first calls then look like a flood's.
+        let webhook = |at| if at < 5000 { (1450, allow as _) } else { HANG };
+        let endings = endings_by_call(webhook, 10, steady(125)).await;
+        assert_eq!(endings, [("overloaded", 3), ("timeout", 117), ("verdict", 40)].into());
     }
 
     #[tokio::test(start_paused = true)]

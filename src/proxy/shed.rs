@@ -61,7 +61,7 @@ pub(super) async fn shed<T>(
     // time after the queue, or slow the webhook down. Only recent verdicts show the second: those
     // from the start of the call may have been the last before a hang.
     let is_flooded =
-        || place.has_queue_behind() && queue.hangs.has_verdict_within(call.path(), allowed() / 2);
+        || place.is_in_a_flood() && queue.hangs.has_verdict_within(call.path(), allowed() / 2);
     let blames_queue = place.ran_out && (held_up || is_flooded());
     called
         .map_err(|failed| if blames_queue { failed.because(Failure::QueueTooSlow) } else { failed })

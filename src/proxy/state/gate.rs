@@ -69,6 +69,9 @@ struct Share {
     in_flight: usize,
     bytes: usize,
     queue: BTreeMap<u64, oneshot::Sender<()>>,
+    /// The last call that found no slot although the rule held many. A rule that holds few is kept
+    /// waiting by the others.
+    flooded_at: Option<u64>,
 }
 
 impl Capacity {
@@ -102,10 +105,14 @@ impl Gate {
         let has_memory = has_room(share.bytes, capacity.free_bytes);
         let free_connections = capacity.connections.saturating_sub(*in_flight + *waiting + 1);
 
+        let has_slot =
+            has_memory && share.queue.is_empty() && capacity.admits(*in_flight, share.in_flight);
+        if !has_slot && share.in_flight > capacity.reserved() {
+            share.flooded_at = Some(*next_number);
+        }
+
         let mut turn = None;
-        if (has_memory && share.queue.is_empty() && capacity.admits(*in_flight, share.in_flight))
-            || (claim.is_urgent && capacity.admits(*in_flight, capacity.reserved() / 4))
-        {
+        if has_slot || (claim.is_urgent && capacity.admits(*in_flight, capacity.reserved() / 4)) {
             share.in_flight += 1;
             *in_flight += 1;
         } else if has_memory
@@ -155,10 +162,13 @@ impl State {
 }
 
 impl Place {
-    /// Whether calls of the same rule are waiting for a slot.
-    pub(crate) fn has_queue_behind(&self) -> bool {
+    /// Whether the rule has had more calls than it has slots for, since this one came.
+    pub(crate) fn is_in_a_flood(&self) -> bool {
         let state = self.gate.0.lock();
-        state.shares.iter().any(|it| it.id == self.claim.share && !it.queue.is_empty())
+        state
+            .shares
+            .iter()
+            .any(|it| it.id == self.claim.share && it.flooded_at >= Some(self.number))
     }
 }
 
@@ -215,6 +225,21 @@ mod tests {
         drop((floods, others));
         assert_eq!(gate.load(), (0, 0));
         assert!(gate.0.lock().shares.is_empty());
+    }
+
+    #[test]
+    fn a_flood_is_its_own_rules_and_is_remembered_by_the_calls_that_were_in_it() {
+        let gate = Arc::<Gate>::default();
+        let enter = |share, count| -> Vec<Place> {
+            (0..count).map(|_| gate.enter(claim(share), CAPACITY).unwrap()).collect()
+        };
+        let mut flood = enter(1, 28);
+        assert!(!flood[0].is_in_a_flood());
+        flood.extend(enter(1, 1));
+        let mut bystanders = enter(2, 4);
+        assert!(!has_slot(&mut bystanders[3]) && !bystanders[0].is_in_a_flood());
+        flood.truncate(1);
+        assert!(flood[0].is_in_a_flood() && !enter(1, 1)[0].is_in_a_flood());
     }
 
     #[test]
