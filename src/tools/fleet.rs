@@ -24,6 +24,8 @@ pub(super) struct Fleet {
 struct Member {
     pod: String,
     container: Container,
+    /// Why the container is not running.
+    stuck: Option<String>,
 }
 
 impl Fleet {
@@ -35,10 +37,9 @@ impl Fleet {
             "there is no Service {service}; `failopen doctor` lists the webhooks"
         ))?;
         let member = |pod: pod::Pod| {
-            Some(Member {
-                container: pod::find_proxy(&pod.spec)?.0.clone(),
-                pod: pod.metadata.name?,
-            })
+            let container = pod::find_proxy(&pod.spec)?.0.clone();
+            let stuck = pod.status.stuck(&container.name).map(Into::into);
+            Some(Member { pod: pod.metadata.name?, container, stuck })
         };
         let proxies =
             pod::behind(cluster, Some(&found)).await?.into_iter().filter_map(member).collect();
@@ -73,7 +74,10 @@ impl Fleet {
         request: &Request,
     ) -> Vec<(String, Result<T, String>)> {
         let request = json!(request).to_string();
-        let ask = async |Member { pod, container }: &Member| {
+        let ask = async |Member { pod, container, stuck }: &Member| {
+            if let Some(reason) = stuck {
+                return (pod.clone(), Err(format!("its proxy is not running: {reason}")));
+            }
             let command = ["failopen", "channel", &admin_port(container).to_string(), &request];
             let printed = cluster
                 .exec([&self.namespace, pod, &container.name], &command, LARGEST_ANSWER)

@@ -32,6 +32,12 @@ impl PodStatus {
             .chain(&self.init_container_statuses)
             .find(|it| it.name == name)
     }
+
+    /// Why the kubelet cannot run this container, such as `ImagePullBackOff`.
+    pub(crate) fn stuck(&self, name: &str) -> Option<&str> {
+        let reason = self.container(name)?.state["waiting"]["reason"].as_str();
+        reason.filter(|it| !["ContainerCreating", "PodInitializing"].contains(it))
+    }
 }
 
 #[derive(Deserialize)]
@@ -39,6 +45,8 @@ pub(crate) struct ContainerStatus {
     pub(crate) name: String,
     pub(crate) ready: bool,
     pub(crate) started: Option<bool>,
+    #[serde(default)]
+    state: serde_json::Value,
 }
 
 #[derive(Deserialize)]

@@ -40,8 +40,11 @@ impl Configuration {
         format!("{kind}webhookconfiguration/{}", self.metadata.name.as_deref().unwrap_or_default())
     }
 
+    /// A webhook's own name counts too, since that is what a failed write shows.
     pub(super) fn is_named(&self, name: &str) -> bool {
-        self.metadata.name.as_deref() == Some(name) || self.title().eq_ignore_ascii_case(name)
+        self.metadata.name.as_deref() == Some(name)
+            || self.title().eq_ignore_ascii_case(name)
+            || self.webhooks.iter().any(|webhook| webhook.name == name)
     }
 }
 
@@ -59,7 +62,7 @@ pub(super) fn resolve(
                 Ok(name.into())
             }
             _ => Err(format!(
-                "there is no webhook configuration named {name}; name one, or a Service as NAMESPACE/NAME"
+                "there is no webhook configuration named {name}; name one that `failopen doctor` lists, or a Service as NAMESPACE/NAME"
             )),
         };
     }

@@ -95,6 +95,23 @@ async fn it_finds_each_planted_fault_and_nothing_on_a_healthy_installation() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn it_finds_an_image_that_cannot_run_while_the_old_pods_serve() {
+    let site = Installation::new("stalled", 1).await;
+    site.install(&site.manifests).await;
+    apply(&site.injected("", "rules: []").replace("failopen:local", "failopen:absent"));
+    let by_webhook = get(&site.configuration()).await["webhooks"][0]["name"].take();
+    let by_webhook = by_webhook.as_str().unwrap();
+    assert!(failopen(&["doctor", by_webhook], "").out.contains("configuration/stalled "));
+    let report = || failopen(&["doctor", "stalled"], "");
+    eventually("the image's error", async || report().out.contains("is not running: ")).await;
+    let report = report();
+    for expected in ["not-running", "unprotected-pods", "warning: no-rules", "2 findings"] {
+        assert!(report.code == Some(1) && report.out.contains(expected), "{}", report.out);
+    }
+    assert!(failopen(&["status", "stalled"], "").out.contains("its proxy is not running: "));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn it_finds_what_selects_a_standby_from_outside_the_manifests() {
     let site = Installation::new("selected", 1).await;
     site.install(&site.injected("--standby=1", ALLOWING)).await;

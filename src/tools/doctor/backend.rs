@@ -6,6 +6,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 
 use super::certificates::Certificates;
 use super::outage::{self, Failures};
+use super::rollout::Rollout;
 use super::standby::{Neighbours, UnreadyProxy};
 use crate::cluster::{Inventory, Reached, pods};
 use crate::config::Config;
@@ -20,6 +21,7 @@ pub(super) struct Backend {
     /// Its ready endpoints, and how many of those are standbys.
     pub(super) ready: usize,
     pub(super) ready_standbys: usize,
+    pub(super) rollout: Rollout,
     /// The proxies that are running and not ready.
     pub(super) unready_proxies: Vec<UnreadyProxy>,
     /// `None` without a standby.
@@ -60,6 +62,9 @@ impl Backend {
         );
         let slices: Vec<EndpointSlice> = cluster.list(&slices).await?;
         let mut pods = pod::behind(cluster, service.as_ref()).await?;
+        let ready: Vec<_> =
+            slices.iter().flat_map(|it| &it.endpoints).filter(|it| pods::is_ready(it)).collect();
+        let rollout = Rollout::of(&pods, &ready);
         // Pods with the same labels belong to one revision, so only one of them is checked.
         let revision = |pod: &Pod| pod.metadata.labels.clone();
         let (mut unready_proxies, mut ready_proxies) = (Vec::new(), Vec::new());
@@ -91,7 +96,6 @@ impl Backend {
             };
             members.push(Member { labels: pod.metadata.labels.unwrap_or_default(), spec, proxy });
         }
-        let ready = || slices.iter().flat_map(|it| &it.endpoints).filter(|it| pods::is_ready(it));
         let neighbours = match members.iter().any(Member::is_standby) {
             true => Some(Neighbours::read(cluster, namespace).await),
             false => None,
@@ -99,8 +103,9 @@ impl Backend {
         Ok(Self {
             name: format!("{namespace}/{name}"),
             service,
-            ready: ready().count(),
-            ready_standbys: ready().filter(|it| pods::is_standby(it)).count(),
+            ready: ready.len(),
+            ready_standbys: ready.iter().filter(|it| pods::is_standby(it)).count(),
+            rollout,
             unready_proxies,
             neighbours,
             namespace_labels: cluster
@@ -110,7 +115,7 @@ impl Backend {
                 .unwrap_or_default(),
             certificates: Certificates::read(cluster, namespace, &members).await,
             failures: outage::recent_failures(cluster, &base, &ready_proxies).await,
-            probe: match ready_proxies.is_empty() || ready().next().is_none() {
+            probe: match ready_proxies.is_empty() || ready.is_empty() {
                 true => None,
                 false => Some(outage::ask(cluster, called).await),
             },

@@ -39,6 +39,7 @@ impl Examination {
         };
         let Some(target) = self.check_service(webhook, backend) else { return };
         self.check_certificate(webhook, backend);
+        self.check_rollout(&backend.rollout);
         self.check_outage_coverage(backend);
         self.check_webhook_answers(backend);
         for member in &backend.members {

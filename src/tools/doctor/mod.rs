@@ -4,6 +4,7 @@ mod backend;
 mod certificates;
 mod checks;
 mod outage;
+mod rollout;
 mod rules;
 mod standby;
 

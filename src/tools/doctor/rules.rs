@@ -15,6 +15,13 @@ impl Examination {
         for mismatch in fit::mismatches(config, &entry) {
             self.add_finding(mismatch.check, mismatch.problem, mismatch.fix);
         }
+        if config.rules.is_empty() {
+            self.warn(
+                "no-rules",
+                "the proxy has no rules, so in an outage failurePolicy decides",
+                "write some with `failopen suggest`, and pass them to inject with --config every time",
+            );
+        }
         self.check_heartbeats(webhook, Some(config));
         for (_, problem) in lint::wide_matchers(&config.rules) {
             self.warn("wide-matcher", &problem, lint::NARROW);

@@ -110,10 +110,13 @@ fn notes(pods: &[Pod], rules: &[Rule]) -> Vec<String> {
         notes.extend(
             lacking_override
                 .iter()
-                .map(|pod| format!("Pod {pod} LACKS that override; run `failopen override` again")),
+                .map(|pod| format!("Pod {pod} LACKS that override; run `failopen override` again, or with --clear if the outage is over")),
         );
     }
     let known = || pods.iter().filter_map(|pod| Some((&pod.name, pod.status.as_ref()?)));
+    if rules.is_empty() && known().next().is_some() {
+        notes.push("There are no rules, so in an outage failurePolicy decides".into());
+    }
     for (pod, status) in known() {
         notes.extend(
             status.unready.iter().map(|why| format!("The proxy in {pod} is not ready: {why}")),
