@@ -9,7 +9,7 @@ use crate::tools::input;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// A configuration file, or manifests with a configuration in a ConfigMap; - for standard input
+    /// A configuration file (complete, or with only `rules`), or manifests with a configuration in a ConfigMap; - for standard input
     file: PathBuf,
     /// Fail on warnings too
     #[arg(long)]

@@ -5,8 +5,14 @@ use std::time::Duration;
 use super::Config;
 use crate::policy::{Action, Cause, Coverage, HEARTBEATS, Matcher, Rule, Taken, deadline};
 
+/// kubectl takes these, but reviews have only plurals. A custom resource's plural can be any word,
+/// so only common built-in resources are listed.
+const SINGULARS: &str = "clusterrole clusterrolebinding configmap cronjob daemonset deployment event \
+    ingress job lease namespace networkpolicy node persistentvolume persistentvolumeclaim pod \
+    replicaset role rolebinding secret service serviceaccount statefulset";
+
 /// Each warning's field and text.
-pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
+pub(crate) fn warnings(config: &Config) -> Vec<(String, String)> {
     let (mut found, mut earlier) = (Vec::new(), Coverage::default());
     for (index, rule) in config.rules.iter().enumerate() {
         let mut warn = |key: &str, text: &str| {
@@ -24,6 +30,19 @@ pub(super) fn warnings(config: &Config) -> Vec<(String, String)> {
         }
         if !rule.shadow && rule.except.is_empty() {
             earlier.add(&rule.matcher, rule.name.as_str());
+        }
+        for (key, matchers) in
+            [("match.resources", std::slice::from_ref(&rule.matcher)), ("except", &rule.except)]
+        {
+            let resources = matchers.iter().flat_map(|it| &it.resources).map(|it| &it.resource);
+            for name in resources.filter(|name| SINGULARS.split(' ').any(|it| it == *name)) {
+                warn(
+                    key,
+                    &format!(
+                        "names `{name}`, which matches nothing; write the plural (see `kubectl api-resources`)"
+                    ),
+                );
+            }
         }
         if !rule.shadow {
             risks(rule, &mut warn);

@@ -29,7 +29,7 @@ pub(crate) fn load_all(name: &str, bytes: &[u8]) -> Result<Vec<(Loaded, String)>
     let source = Source::new(name, bytes)?;
     let documents = source.documents()?;
     if documents.iter().all(|document| document.value.get("kind").is_none()) {
-        return Ok(vec![(bare(&source)?, source.text.clone())]);
+        return Ok(vec![(bare_with(&source, complete_rules)?, source.text.clone())]);
     }
     let mut found = Vec::new();
     for document in documents.iter().filter(|document| document.value["kind"] == "ConfigMap") {
@@ -73,7 +73,24 @@ fn embedded(outer: &Source, document: &Document, key: &str, text: &str) -> Sourc
     }
 }
 
+/// A file for `inject --config` may have rules and neither `version` nor `upstream.url`. The rules
+/// mean the same whichever port `inject` fills in.
+fn complete_rules(value: &mut Value) {
+    let lacks_url =
+        value.get("upstream").is_none_or(|it| it.is_object() && it.get("url").is_none());
+    if value.get("rules").is_some() && value.get("version").is_none() && lacks_url {
+        json_patch::merge(
+            value,
+            &json!({"version": 1, "upstream": {"url": "https://127.0.0.1:9443"}}),
+        );
+    }
+}
+
 fn bare(source: &Source) -> Result<Loaded, Problem> {
+    bare_with(source, |_| ())
+}
+
+fn bare_with(source: &Source, complete: fn(&mut Value)) -> Result<Loaded, Problem> {
     let mut documents = source.documents()?.into_iter();
     let Some(mut document) = documents.next() else {
         return Err(Problem::new(
@@ -91,6 +108,7 @@ fn bare(source: &Source) -> Result<Loaded, Problem> {
             .problem("kind", "this is a manifest; mount the ConfigMap and name the file in it"));
     }
     let mut value = document.value.take();
+    complete(&mut value);
     drop_blanks(&mut value, "").map_err(|field| {
         document.problem(&field, "this is empty; give it a value or remove the key")
     })?;

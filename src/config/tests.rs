@@ -69,7 +69,7 @@ fn each_mistake_names_its_line_its_field_and_its_remedy() {
             "9:40: rules[0].fallback.budget.alows: unknown key `alows`; did you mean `allows`?",
         ),
         ("rules:", "rulez: []\nrules:", "5:1: rulez: unknown key `rulez`; did you mean `rules`?"),
-        ("1500ms", "5", "8:5: rules[0].timeout: `5` has no unit; write `5s` or `5ms`"),
+        ("1500ms", "5", "8:5: rules[0].timeout: `5` has no unit; write `5ms`, `5s` or `5m`"),
         ("1500ms", "0s", "8:5: rules[0].timeout: must be more than zero"),
         (
             "namespaces: [shop]",
@@ -160,6 +160,11 @@ fn risky_and_unreachable_rules_are_warned_of() {
             "`b` is unreachable",
         ),
         ("{name: a, match: {users: u}, breaker: {}, fallback: deny}", "a breaker and no `timeout`"),
+        ("{name: a, match: {resources: [pods, secret]}}", "`secret`, which matches nothing"),
+        (
+            "{name: a, match: {users: u}, except: [{resources: pod/exec}]}",
+            "`pod`, which matches nothing",
+        ),
         ("{name: a, match: {users: u}, waive: {message: 'a.*'}}", "second violation"),
         ("{name: a, match: {namespaces: team-x}}, {name: b, match: {namespaces: 'team-*'}}", ""),
         (

@@ -100,9 +100,9 @@ impl FromStr for Span {
                 Ok(Self(span.into()))
             }
             _ if text.trim().parse::<f64>().is_ok_and(|n| n.is_finite() && n >= 0.0) => {
-                Err(format!("`{text}` has no unit; write `{text}s` or `{text}ms`"))
+                Err(format!("`{text}` has no unit; write `{text}ms`, `{text}s` or `{text}m`"))
             }
-            _ => Err(format!("`{text}` is not a duration; write it like 500ms, 2s or 1m30s")),
+            _ => Err(format!("`{text}` is not a duration; write it like 500ms, 2s, 1m30s or 24h")),
         }
     }
 }

@@ -91,7 +91,7 @@ impl FromStr for ApiVersion {
 /// `pods`, `pods/exec`, `pods/*`, `*/status`, `*` or `*/*`.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ResourcePattern {
-    pub(super) resource: String,
+    pub(crate) resource: String,
     pub(super) sub_resource: String,
 }
 

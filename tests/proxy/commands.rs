@@ -23,6 +23,20 @@ fn check_warns_without_failing_and_fails_on_an_error() {
 }
 
 #[test]
+fn the_rules_that_inject_takes_can_be_checked_and_explained_but_not_served() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "rules: [{name: a, match: {resources: pods}, fallback: deny}]").unwrap();
+    let path = file.path().to_str().unwrap();
+    assert!(failopen(&["check", "--strict", path], "").ok().ends_with("ok, 1 rule\n"));
+    let explained =
+        failopen(&["explain", "--config", path, "-"], &review("pod-create").to_string());
+    assert!(explained.ok().contains("deny"));
+    failopen(&["serve", "--config", path], "").fails_with("`version` is required");
+    failopen(&["check", "-"], "version: 1\nrules: []").fails_with("`upstream` is required");
+    failopen(&["check", "-"], "upstream: 1\nrules: []").fails_with("standard input");
+}
+
+#[test]
 fn explain_knows_each_kind_of_rule() {
     let mut pod = review("pod-create-generate-name");
     pod["request"]["userInfo"]["username"] =

@@ -248,12 +248,13 @@ fn the_pod_fits_openshift_quotas_registries_and_meshes() {
 #[test]
 fn risks_are_warned_of_only_where_they_apply() {
     let (plain, slow) = (shape("keys-named-in-args"), tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&slow, "rules: [{name: r, timeout: 3s, fallback: allow}]").unwrap();
+    std::fs::write(&slow, "rules: [{name: r, match: {users: u}, timeout: 3s, fallback: allow}]")
+        .unwrap();
     let config = format!("--config {}", slow.path().display());
     let calm = inject(&config, &plain.replace("timeoutSeconds: 3", "timeoutSeconds: 5")).err;
     assert!(!calm.contains("warning"), "{calm}");
     for (flags, manifests, expected) in [
-        ("", plain.clone(), "are lost at the next helm upgrade"),
+        ("", plain.clone(), "removes any rules that the proxy has now"),
         (&config, plain.clone(), "timeoutSeconds: 3 leaves 2.4s"),
         (&config, plain.replace("8443", "10250"), "admits only 443 and 10250"),
         (

@@ -41,12 +41,9 @@ fn every_example_configuration_loads_without_a_warning() {
         .collect();
     assert!(blocks.len() >= 4);
     for block in blocks {
-        let lacking = [
-            ("version:", "version: 1\n"),
-            ("upstream:", "upstream: {url: 'https://127.0.0.1:9443'}\n"),
-        ];
-        let lacking: String =
-            lacking.iter().filter(|(key, _)| !block.contains(key)).map(|(_, line)| *line).collect();
+        let is_partial = block.contains("url:") && !block.contains("version:");
+        let lacking = String::from(if is_partial { "version: 1\n" } else { "" });
+        let block = if block.contains("rules:") { block } else { block + "rules: []\n" };
         failopen(&["check", "--strict", "-"], &(lacking + &block)).ok();
     }
 }

@@ -42,6 +42,21 @@ fn twice_changes_nothing_and_remove_undoes_it() {
 }
 
 #[test]
+fn the_summary_tells_of_no_rules_a_doubtful_rule_and_a_new_image() {
+    let original = read("tests/manifests/numbered.yaml");
+    let bare = inject("", &original);
+    assert!(bare.err.contains("has no rules, so in an outage failurePolicy decides"));
+    let upgraded = failopen(&["inject", "--image=new", "-"], &bare.ok());
+    assert!(upgraded.err.contains("the image changes from failopen:local to new"));
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "rules: [{name: a, match: {resources: pod}, fallback: deny}]").unwrap();
+    let summary = inject(&format!("--config {}", file.path().display()), &original).err;
+    assert!(summary.contains("`pod`, which matches nothing") && !summary.contains("no rules"));
+    assert!(inject("--config absent.yaml", &original).err.starts_with("error: absent.yaml: "));
+}
+
+#[test]
 fn a_numbered_target_moves_to_the_name_that_old_pods_have() {
     let original = read("tests/manifests/numbered.yaml");
     let injected = inject("", &original).ok();

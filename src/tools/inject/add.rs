@@ -12,7 +12,7 @@ use super::{
     Args, NAME, advice, certificate, discover, fingerprint, is_edited, neighbours, ports, rbac,
     remove, settings, sidecar, verify,
 };
-use crate::config::KEY;
+use crate::config::{KEY, lint};
 use crate::text::counted;
 use crate::tools::{Error, input};
 
@@ -34,12 +34,18 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
     let is_done = own.is_none()
         && earlier["prepared"] != true
         && args.standby.is_none_or(|count| earlier["flags"]["standby"] == count);
+    let old_image = set_image(&mut stream.objects[workload], None);
     let mut args = args.merged_over(&earlier["flags"]);
     for index in marked {
         args.image = set_image(&mut stream.objects[index], args.image.clone()).or(args.image);
     }
     let workload = &stream.objects[workload];
-    if is_done {
+    if is_done
+        && let Some((old, new)) =
+            old_image.zip(args.image.as_ref()).filter(|(old, new)| old != *new)
+    {
+        return Ok(vec![format!("{}: the image changes from {old} to {new}", title(workload))]);
+    } else if is_done {
         return Ok(vec![format!(
             "{}: already has the sidecar; only --image, --config and --standby change it (or --remove first)",
             title(workload)
@@ -171,11 +177,21 @@ fn inject(
     summary.extend(mismatches);
     if args.config.is_none() && args.kustomize.is_none() {
         let has_edits = before.iter().any(|it| is_edited(it) && remove::is_marked(it, &reference));
+        let risk = if config.rules.is_empty() && !has_edits {
+            format!(
+                "ConfigMap/{config_map} has no rules, so in an outage failurePolicy decides. Applying it removes any rules that the proxy has now"
+            )
+        } else {
+            format!(
+                "edits to ConfigMap/{config_map} are lost at the next helm upgrade or apply of the original manifests"
+            )
+        };
         summary.push(format!(
-            "warning: {} ConfigMap/{config_map} are lost at the next helm upgrade or apply of the original manifests. Keep the rules in a file, and pass it with --config every time",
-            if has_edits { "the edits to" } else { "any edits to" }
+            "warning: {risk}. Keep the rules in a file, and pass it with --config every time"
         ));
     }
+    let warnings = lint::warnings(&config).into_iter();
+    summary.extend(warnings.map(|(field, text)| format!("warning: {field}: {text}")));
     summary.extend(advice::lines(stream, (&service, &workload, &target), &config, args));
     if needs_two_applies && args.prepare {
         services.into_iter().for_each(|index| stream.objects[index] = before[index].clone());

@@ -178,7 +178,7 @@ pub(crate) type Transformed = Result<(String, Vec<String>), Error>;
 pub(crate) fn transform(args: &Args, name: &str, bytes: &[u8]) -> Transformed {
     let mut stream = Stream::parse(name, bytes)?;
     let Some(folder) = &args.kustomize else {
-        let summary = change(&mut stream, args).map_err(|why| format!("{name}: {why}"))?;
+        let summary = change(&mut stream, args, name)?;
         return Ok((stream.render()?, summary));
     };
     if let Some(marked) = stream.objects.iter().find(|object| tree::mark(object).is_some()) {
@@ -187,8 +187,7 @@ pub(crate) fn transform(args: &Args, name: &str, bytes: &[u8]) -> Transformed {
     // Keep the configuration that is already in the folder, since the user edits it there.
     let config = args.config.clone().or(Some(folder.join(KEY)).filter(|file| file.exists()));
     let before = stream.objects.clone();
-    let mut summary = change(&mut stream, &Args { config, ..args.clone() })
-        .map_err(|why| format!("{name}: {why}"))?;
+    let mut summary = change(&mut stream, &Args { config, ..args.clone() }, name)?;
     summary.push(component::write(folder, &before, &stream.objects)?);
     Ok((String::new(), summary))
 }
@@ -196,17 +195,22 @@ pub(crate) fn transform(args: &Args, name: &str, bytes: &[u8]) -> Transformed {
 pub(crate) async fn transform_live(args: &Args, webhook: &str) -> Transformed {
     let (mut stream, service) = live::read(webhook, args).await?;
     let before = stream.objects.clone();
-    let summary = change(&mut stream, &Args { service: Some(service), ..args.clone() });
-    let summary = summary.map_err(|why| format!("{webhook}: {why}"))?;
+    let summary = change(&mut stream, &Args { service: Some(service), ..args.clone() }, webhook)?;
     Ok((stream.render()?, [summary, live::owners(&before, &stream.objects)].concat()))
 }
 
-fn change(stream: &mut Stream, args: &Args) -> Result<Vec<String>, Error> {
-    match (args.remove, args.prepare) {
+/// An error starts with the name of the `input`, unless it is about the configuration file.
+fn change(stream: &mut Stream, args: &Args, input: &str) -> Result<Vec<String>, Error> {
+    let changed = match (args.remove, args.prepare) {
         (true, true) => remove::prepare(stream, args.service.as_deref()),
         (true, false) => remove::all(stream, args.service.as_deref()),
         (false, _) => add::sidecar(stream, args),
-    }
+    };
+    let config = args.config.as_ref().map(|file| format!("{}:", file.display()));
+    changed.map_err(|why| match config.is_some_and(|it| why.to_string().starts_with(&it)) {
+        true => why,
+        false => format!("{input}: {why}").into(),
+    })
 }
 
 /// Whether this ConfigMap was added by `inject` and its configuration has been edited since.

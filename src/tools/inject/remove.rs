@@ -65,7 +65,7 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
     for (namespace, titles) in to_delete.into_iter().rev() {
         let flag = if namespace.is_empty() { namespace } else { format!(" -n {namespace}") };
         summary.push(format!(
-            "left out; once the rollout has finished, run: kubectl{flag} delete {}",
+            "to delete what inject added, once the rollout has finished, run: kubectl{flag} delete {}",
             titles.join(" ")
         ));
     }
