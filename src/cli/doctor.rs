@@ -12,7 +12,7 @@ pub(super) struct Args {
     /// Text for people, JSON for scripts
     #[arg(long, short, default_value = "text")]
     output: Output,
-    /// The webhook configurations to check [default: all]
+    /// The webhooks to check, by their own names or their configurations' [default: all]
     #[arg(value_name = "NAME")]
     configurations: Vec<String>,
 }

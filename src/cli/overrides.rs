@@ -11,7 +11,7 @@ use crate::tools::overrides;
 pub(super) struct Args {
     #[command(flatten)]
     access: Access,
-    /// A webhook configuration's name, or a Service as NAMESPACE/NAME
+    /// The name of a webhook or of its configuration, or a Service as NAMESPACE/NAME
     webhook: String,
     /// The rule's name, as `failopen status` lists it
     #[arg(long, required_unless_present = "clear")]

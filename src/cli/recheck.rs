@@ -18,7 +18,7 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 pub(super) struct Args {
     #[command(flatten)]
     access: Access,
-    /// A webhook configuration's name, or a Service as NAMESPACE/NAME
+    /// The name of a webhook or of its configuration, or a Service as NAMESPACE/NAME
     webhook: String,
     /// The objects that were created or changed since then, such as 2h or an RFC 3339 time
     #[arg(long, value_name = "WHEN", value_parser = moment, required_unless_present = "report")]

@@ -20,7 +20,7 @@ pub(super) struct Args {
     /// Show it again every two seconds; JSON is then one line each time
     #[arg(long, short)]
     watch: bool,
-    /// A webhook configuration's name, or a Service as NAMESPACE/NAME. Default: all that have the proxy
+    /// The name of a webhook or of its configuration, or a Service as NAMESPACE/NAME. Default: all that have the proxy
     webhook: Option<String>,
 }
 

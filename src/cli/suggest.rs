@@ -8,7 +8,7 @@ use crate::tools::suggest;
 pub(super) struct Args {
     #[command(flatten)]
     access: Access,
-    /// A webhook configuration's name, or a Service as NAMESPACE/NAME
+    /// The name of a webhook or of its configuration, or a Service as NAMESPACE/NAME
     webhook: String,
 }
 

@@ -40,12 +40,24 @@ impl Configuration {
         format!("{kind}webhookconfiguration/{}", self.metadata.name.as_deref().unwrap_or_default())
     }
 
-    /// A webhook's own name counts too, since that is what a failed write shows.
-    pub(super) fn is_named(&self, name: &str) -> bool {
-        self.metadata.name.as_deref() == Some(name)
-            || self.title().eq_ignore_ascii_case(name)
-            || self.webhooks.iter().any(|webhook| webhook.name == name)
+    fn is_named(&self, name: &str) -> bool {
+        self.metadata.name.as_deref() == Some(name) || self.title().eq_ignore_ascii_case(name)
     }
+}
+
+/// The webhooks of the configurations with this `name`. If there is none, the webhooks that have
+/// the name themselves, since that is the one that a failed write shows.
+pub(super) fn named<'a>(
+    all: &'a [Configuration],
+    name: &str,
+) -> Option<Vec<&'a ValidatingWebhook>> {
+    if all.iter().any(|it| it.is_named(name)) {
+        return Some(
+            all.iter().filter(|it| it.is_named(name)).flat_map(|it| &it.webhooks).collect(),
+        );
+    }
+    let own: Vec<_> = all.iter().flat_map(|it| &it.webhooks).filter(|it| it.name == name).collect();
+    (!own.is_empty()).then_some(own)
 }
 
 /// The Service, as `NAMESPACE/NAME`, that `name` stands for. A configuration may call several, of
@@ -55,8 +67,7 @@ pub(super) fn resolve(
     name: &str,
     wanted: impl Fn(&str) -> bool,
 ) -> Result<String, String> {
-    let mut named = configurations.iter().filter(|it| it.is_named(name)).peekable();
-    if named.peek().is_none() {
+    let Some(named) = named(configurations, name) else {
         return match name.split_once('/') {
             Some((namespace, service)) if is_object_name(namespace) && is_object_name(service) => {
                 Ok(name.into())
@@ -65,9 +76,9 @@ pub(super) fn resolve(
                 "there is no webhook configuration named {name}; name one that `failopen doctor` lists, or a Service as NAMESPACE/NAME"
             )),
         };
-    }
+    };
     let services: BTreeSet<String> =
-        named.flat_map(|it| &it.webhooks).filter_map(service).filter(|it| wanted(it)).collect();
+        named.into_iter().filter_map(service).filter(|it| wanted(it)).collect();
     match &Vec::from_iter(services)[..] {
         [only] => Ok(only.clone()),
         [] => Err(format!(
@@ -132,4 +143,24 @@ fn takes(rule: &RuleWithOperations, request: &Request) -> bool {
 
 fn selects(selector: &Option<LabelSelector>, labels: &Labels) -> bool {
     config::selector(&json!(selector)).is_none_or(|selector| selector.matches(Some(labels)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_webhooks_own_name_stands_for_it_alone_unless_a_configuration_has_that_name() {
+        let hook = |name: &str| json!({"name": name, "clientConfig": {"service": {"namespace": "n", "name": name}}});
+        let all: Vec<Configuration> = serde_json::from_value(json!([
+            {"metadata": {"name": "both"}, "webhooks": [hook("a"), hook("b")]},
+            {"metadata": {"name": "b"}, "webhooks": [hook("c")]},
+        ]))
+        .unwrap();
+        let found = ["a", "b", "both", "n/d", "d"].map(|name| resolve(&all, name, |_| true).ok());
+        assert_eq!(
+            found,
+            [Some("n/a"), Some("n/c"), None, Some("n/d"), None].map(|it| it.map(String::from))
+        );
+    }
 }

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use self::backend::Backend;
 use super::Error;
-use super::webhook::Configuration;
+use super::webhook::{self, Configuration};
 use crate::cluster::Inventory;
 
 #[derive(Default, Serialize)]
@@ -36,18 +36,21 @@ pub(crate) struct Finding {
     pub(crate) fix: String,
 }
 
-/// Examines every webhook of the configurations with these `names`, or of all.
+/// Examines the webhooks that these `names` stand for, or all.
 pub(crate) async fn examine(
     cluster: &Inventory,
     names: &[String],
 ) -> Result<Vec<Examination>, Error> {
-    let (mut examinations, mut backends, mut unseen) = (Vec::new(), HashMap::new(), names.to_vec());
-    for configuration in Configuration::all(cluster).await? {
-        if !names.is_empty() && !names.iter().any(|name| configuration.is_named(name)) {
-            continue;
-        }
-        unseen.retain(|name| !configuration.is_named(name));
-        for webhook in &configuration.webhooks {
+    let (configurations, mut wanted) = (Configuration::all(cluster).await?, Vec::new());
+    for name in names {
+        wanted.extend(webhook::named(&configurations, name).ok_or(format!(
+            "there is no webhook configuration named {name}; run without names to see all"
+        ))?);
+    }
+    let is_wanted = |it: &&_| names.is_empty() || wanted.iter().any(|one| std::ptr::eq(*one, *it));
+    let (mut examinations, mut backends) = (Vec::new(), HashMap::new());
+    for configuration in &configurations {
+        for webhook in configuration.webhooks.iter().filter(is_wanted) {
             let mut examination = Examination {
                 configuration: configuration.title(),
                 webhook: webhook.name.clone(),
@@ -67,12 +70,6 @@ pub(crate) async fn examine(
             );
             examinations.push(examination);
         }
-    }
-    if let Some(name) = unseen.first() {
-        return Err(format!(
-            "there is no webhook configuration named {name}; run without names to see all"
-        )
-        .into());
     }
     Ok(examinations)
 }

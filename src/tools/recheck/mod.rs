@@ -92,15 +92,14 @@ pub(crate) async fn run(
     progress: &mut dyn FnMut(&str, Totals),
 ) -> Result<Findings, String> {
     let configurations = Configuration::all(cluster).await?;
-    let is_named = configurations.iter().any(|it| it.is_named(name));
-    let service =
-        if is_named { None } else { Some(webhook::resolve(&configurations, name, |_| true)?) };
-    let webhooks = configurations
-        .iter()
-        .filter(|it| !is_named || it.is_named(name))
-        .flat_map(|it| &it.webhooks);
-    let webhooks: Vec<_> =
-        webhooks.filter(|it| is_named || webhook::service(it) == service).collect();
+    let webhooks = match webhook::named(&configurations, name) {
+        Some(webhooks) => webhooks,
+        None => {
+            let service = Some(webhook::resolve(&configurations, name, |_| true)?);
+            let all = configurations.iter().flat_map(|it| &it.webhooks);
+            all.filter(|it| webhook::service(it) == service).collect()
+        }
+    };
     if webhooks.is_empty() {
         return Err(format!("no webhook calls {name}; `failopen doctor` lists them"));
     }
