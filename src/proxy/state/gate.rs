@@ -105,10 +105,12 @@ impl Gate {
         let has_memory = has_room(share.bytes, capacity.free_bytes);
         let free_connections = capacity.connections.saturating_sub(*in_flight + *waiting + 1);
 
+        let number = *next_number;
+        *next_number += 1;
         let has_slot =
             has_memory && share.queue.is_empty() && capacity.admits(*in_flight, share.in_flight);
         if !has_slot && share.in_flight > capacity.reserved() {
-            share.flooded_at = Some(*next_number);
+            share.flooded_at = Some(number);
         }
 
         let mut turn = None;
@@ -120,7 +122,7 @@ impl Gate {
                 || has_room(share.in_flight + share.queue.len(), free_connections))
         {
             let (waiter, receiver) = oneshot::channel();
-            share.queue.insert(*next_number, waiter);
+            share.queue.insert(number, waiter);
             *waiting += 1;
             claim.bytes += WAITING_BYTES;
             turn = Some(receiver);
@@ -128,8 +130,7 @@ impl Gate {
             return None;
         }
         share.bytes += claim.bytes;
-        *next_number += 1;
-        Some(Place { gate: self.clone(), claim, number: *next_number - 1, turn, ran_out: false })
+        Some(Place { gate: self.clone(), claim, number, turn, ran_out: false })
     }
 
     /// Calls in flight, and calls waiting.
