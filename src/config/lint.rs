@@ -39,7 +39,7 @@ pub(crate) fn warnings(config: &Config) -> Vec<(String, String)> {
                 warn(
                     key,
                     &format!(
-                        "names `{name}`, which matches nothing; write the plural (see `kubectl api-resources`)"
+                        "names `{name}`, which matches no built-in resource; write the plural (see `kubectl api-resources`)"
                     ),
                 );
             }

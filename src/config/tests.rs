@@ -160,10 +160,10 @@ fn risky_and_unreachable_rules_are_warned_of() {
             "`b` is unreachable",
         ),
         ("{name: a, match: {users: u}, breaker: {}, fallback: deny}", "a breaker and no `timeout`"),
-        ("{name: a, match: {resources: [pods, secret]}}", "`secret`, which matches nothing"),
+        ("{name: a, match: {resources: [pods, secret]}}", "`secret`, which matches no"),
         (
             "{name: a, match: {users: u}, except: [{resources: pod/exec}]}",
-            "`pod`, which matches nothing",
+            "`pod`, which matches no",
         ),
         ("{name: a, match: {users: u}, waive: {message: 'a.*'}}", "second violation"),
         ("{name: a, match: {namespaces: team-x}}, {name: b, match: {namespaces: 'team-*'}}", ""),

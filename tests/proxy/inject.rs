@@ -52,7 +52,7 @@ fn the_summary_tells_of_no_rules_a_doubtful_rule_and_a_new_image() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "rules: [{name: a, match: {resources: pod}, fallback: deny}]").unwrap();
     let summary = inject(&format!("--config {}", file.path().display()), &original).err;
-    assert!(summary.contains("`pod`, which matches nothing") && !summary.contains("no rules"));
+    assert!(summary.contains("`pod`, which matches no") && !summary.contains("no rules"));
     assert!(inject("--config absent.yaml", &original).err.starts_with("error: absent.yaml: "));
 }
 
