@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from rig import ROOT, admin_get, free_ports, prepare, rig, row
 
 SCENARIOS = ["steady", "spike", "hang", "brownout", "storm", "flood", "rotation", "drain"]
+# In these, an iteration of k6 sends five reviews.
+OVERLOADS = ("storm", "flood")
 
 RULES = """\
   - name: shop
@@ -44,7 +46,7 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
         listen = [f"--listen=127.0.0.1:{webhook}", f"--control=127.0.0.1:{control}"]
         pair = ["--cert-file=tls.crt", "--key-file=tls.key"]
         stage.start(webhook, [binary, "demo", "webhook", *listen, *pair, *(direct or [])])
-        rules = OVERLOAD_RULES if scenario in ("storm", "flood") else RULES
+        rules = OVERLOAD_RULES if scenario in OVERLOADS else RULES
         for port, admin in ((first, first_admin), (second, second_admin)):
             stage.start(port, [binary, "serve", "--config", stage.configure(port, admin, webhook, rules)])
         environment = {
@@ -80,6 +82,7 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
         metrics = json.loads((stage.folder / "summary.json").read_text())["metrics"]
         names = ["answered", "fallbacks", "shed", "lost", "late", "wrong", "dropped_iterations"]
         counts = {name: int(metrics.get(name, {}).get("count", 0)) for name in names}
+        counts["dropped_iterations"] *= 5 if scenario in OVERLOADS else 1
         happened = direct is not None or took_place(scenario, counts, first_admin)
         return Result(k6.returncode == 0 and happened, counts, metrics["answer_time"])
 

@@ -22,12 +22,15 @@ if (!SCENARIOS.includes(SCENARIO) || !__ENV.TARGET) {
 }
 
 const third = SECONDS / 3;
-const base = SCENARIO in OVERLOADS ? 5 * RATE : RATE;
-const peak = SCENARIO === "spike" ? 5 * RATE : base;
+// An overload sends five reviews at a time. With a VU for each, k6 would use up a small machine.
+const atOnce = SCENARIO in OVERLOADS ? 5 : 1;
+const peak = SCENARIO === "spike" ? 5 * RATE : RATE;
 // In an overload, each review waits for two seconds.
-const callers = Number(__ENV.VUS || (SCENARIO in OVERLOADS ? 3 * base : RATE));
+const callers = Number(__ENV.VUS || (SCENARIO in OVERLOADS ? 3 * RATE : RATE));
 /** @type {(target: number, seconds: number) => {target: number, duration: string}} */
 const stage = (target, seconds) => ({ target, duration: `${Math.round(seconds * 1000)}ms` });
+// An overload climbs to its rate first, since k6 falls behind if it makes all its handshakes at once.
+const climb = SCENARIO in OVERLOADS ? [stage(RATE, third)] : [];
 
 export const options = {
   hosts: __ENV.RESOLVE ? Object.fromEntries([__ENV.RESOLVE.split("=")]) : {},
@@ -36,10 +39,10 @@ export const options = {
     // An open model: reviews keep arriving however slow the answers get.
     reviews: {
       executor: "ramping-arrival-rate",
-      startRate: base,
-      stages: [stage(base, third), stage(peak, 0.2), stage(peak, third), stage(base, 0.2), stage(base, third)],
+      startRate: climb.length ? 0 : RATE,
+      stages: [...climb, stage(RATE, third), stage(peak, 0.2), stage(peak, third), stage(RATE, 0.2), stage(RATE, third)],
       preAllocatedVUs: callers,
-      maxVUs: Number(__ENV.VUS || Math.max(callers, 3 * RATE)),
+      maxVUs: Number(__ENV.VUS || 3 * RATE),
     },
     events: { executor: "shared-iterations", exec: "events", maxDuration: `${SECONDS + 10}s` },
   },
@@ -95,13 +98,18 @@ function isRight(review, response, sent) {
   return duringFault && response.allowed === (review.namespace === "shop") && response.warnings[0].startsWith("failopen:");
 }
 
-/** @returns {void} */
-export default function () {
+/** @returns {Promise<void>} */
+export default async function () {
+  await Promise.all(Array.from({ length: atOnce }, send));
+}
+
+/** @returns {Promise<void>} */
+async function send() {
   const review = nextReview();
   const sent = elapsed();
   // As in a cluster, callers hear of a drain some seconds after it starts.
   const target = SCENARIO === "drain" && sent > third + 2 ? __ENV.NEXT_TARGET || __ENV.TARGET : __ENV.TARGET;
-  const reply = http.post(`${target}?timeout=${TIMEOUT_SECONDS}s`, review.body, {
+  const reply = await http.asyncRequest("POST", `${target}?timeout=${TIMEOUT_SECONDS}s`, review.body, {
     headers: { "Content-Type": "application/json", "User-Agent": "kube-apiserver-admission" },
     timeout: `${TIMEOUT_SECONDS + 1}s`,
   });
