@@ -26,7 +26,7 @@ async fn regenerate(label: &str, proxied: bool) -> Vec<(Outcomes, Instant)> {
         }
         if order == "both CAs for a while" {
             site.set_webhook("clientConfig/caBundle", base64(bundle + &ca.pem()).into()).await;
-            sleep(lead / 2).await;
+            sleep(ms(if full() { 15_000 } else { 8000 })).await;
         }
         bundle = ca.pem();
         let switched = Instant::now();

@@ -8,6 +8,7 @@ mod sources;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde_json::json;
 
@@ -213,7 +214,7 @@ impl Reloader {
             let callers = configurations
                 .as_ref()
                 .map(|all| all.iter().flat_map(|callers| callers.iter()).collect::<Vec<_>>());
-            Some(self.keyring.choose_trusted(callers.as_deref()))
+            Some(self.keyring.choose_trusted(callers.as_deref(), Instant::now()))
         };
         if std::mem::replace(&mut self.standing, standing) != standing {
             outcome::standing(standing);

@@ -1,5 +1,7 @@
 //! Holds the last few certificate and key pairs, and chooses the one to serve.
 
+use std::time::{Duration, Instant};
+
 use jiff::Timestamp;
 use rustls::pki_types::ServerName;
 
@@ -8,11 +10,16 @@ use crate::words::words;
 
 const MAX_PAIRS: usize = 4;
 
+/// Our watch can see a new caBundle before an apiserver calls with it.
+const APISERVER_LAG: Duration = Duration::from_secs(5);
+
 #[derive(Default)]
 pub(crate) struct Keyring {
     /// The newest last.
     pairs: Vec<Pair>,
     current: Option<Pair>,
+    /// The newest pair that the callers trust, and since when it has been that.
+    best: Option<(Chain, Instant)>,
     /// What callers will expect in a certificate, if that is known.
     name: Option<ServerName<'static>>,
     /// Why the latest pair cannot serve.
@@ -70,9 +77,10 @@ impl Keyring {
         self.current = started.or(self.pairs.last()).cloned();
     }
 
-    /// Chooses the newest pair that all callers trust, or else keeps the current one.
-    /// `None` means that the caBundles are not known.
-    pub(crate) fn choose_trusted(&mut self, callers: Option<&[&Caller]>) -> Standing {
+    /// Chooses the newest pair that all callers trust, or else keeps the current one. A current pair
+    /// that they still trust stays for [`APISERVER_LAG`] more. `None` means that the caBundles are
+    /// not known.
+    pub(crate) fn choose_trusted(&mut self, callers: Option<&[&Caller]>, now: Instant) -> Standing {
         let names = |pair: &Pair, caller: &Caller| {
             caller.name.as_ref().is_some_and(|name| pair.chain.names(name))
         };
@@ -83,10 +91,17 @@ impl Keyring {
             names(pair, caller)
                 && caller.trust.as_ref().is_some_and(|trust| trust.accepts(&pair.chain))
         };
-        let trusted = (self.pairs.iter().rev()).find(|pair| {
+        let is_trusted = |pair: &Pair| {
             !concerned.is_empty() && concerned.iter().all(|caller| trusts(pair, caller))
-        });
-        self.current = trusted.or(self.current.as_ref()).or(self.pairs.last()).cloned();
+        };
+        let trusted = self.pairs.iter().rfind(|pair| is_trusted(pair));
+        if self.best.as_ref().map(|(chain, _)| chain) != trusted.map(|pair| &pair.chain) {
+            self.best = trusted.map(|pair| (pair.chain.clone(), now));
+        }
+        let is_recent = self.best.as_ref().is_some_and(|(_, since)| now < *since + APISERVER_LAG);
+        if !(is_recent && self.current().is_some_and(is_trusted)) {
+            self.current = trusted.or(self.current()).or(self.pairs.last()).cloned();
+        }
         match (trusted, callers) {
             (Some(_), _) => Standing::Trusted,
             (None, Some(_)) => Standing::Untrusted,
@@ -131,25 +146,30 @@ mod tests {
     #[test]
     fn it_follows_the_bundles_and_otherwise_stays_put() {
         let [(old, old_ca), (new, new_ca)] = [(); 2].map(|()| pair_and_bundle());
-        let mut keyring = Keyring::default();
+        let (mut keyring, start) = (Keyring::default(), Instant::now());
         keyring.offer(old.clone()).unwrap();
-        assert_eq!(keyring.choose_trusted(None), Standing::Unknown);
+        assert_eq!(keyring.choose_trusted(None, start), Standing::Unknown);
         // More renewals than the keyring holds must not push out the pair in service.
         (0..MAX_PAIRS).for_each(|_| keyring.offer(pair_and_bundle().0).unwrap());
         keyring.offer(new.clone()).unwrap();
         let both = old_ca.clone() + &new_ca;
-        for (bundles, standing, served) in [
-            ([&old_ca, &both], Standing::Trusted, &old),
-            ([&old_ca, &new_ca], Standing::Untrusted, &old),
-            ([&both, &both], Standing::Trusted, &new),
-            ([&old_ca, &old_ca], Standing::Trusted, &old),
+        for (second, bundles, standing, served) in [
+            (0, [&old_ca, &both], Standing::Trusted, &old),
+            (10, [&old_ca, &new_ca], Standing::Untrusted, &old),
+            // An apiserver may still be calling with the old CA alone.
+            (20, [&both, &both], Standing::Trusted, &old),
+            (24, [&both, &both], Standing::Trusted, &old),
+            (25, [&both, &both], Standing::Trusted, &new),
+            // A pair that is no longer trusted goes at once.
+            (25, [&old_ca, &old_ca], Standing::Trusted, &old),
+            (26, [&both, &both], Standing::Trusted, &old),
+            (27, [&new_ca, &new_ca], Standing::Trusted, &new),
         ] {
             let [a, b] = bundles.map(|bundle| caller("w.ns.svc", bundle));
-            assert_eq!(
-                keyring.choose_trusted(Some(&[&a, &b, &caller("other.ns.svc", "")])),
-                standing
-            );
-            assert_eq!(keyring.current().unwrap().chain, served.chain);
+            let callers = [&a, &b, &caller("other.ns.svc", "")];
+            let now = start + Duration::from_secs(second);
+            assert_eq!(keyring.choose_trusted(Some(&callers), now), standing);
+            assert_eq!(keyring.current().unwrap().chain, served.chain, "at {second} s");
         }
     }
 }
