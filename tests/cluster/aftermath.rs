@@ -197,6 +197,9 @@ async fn recheck_finds_the_same_after_an_outage_under_ignore_with_no_proxy() {
             "ignored",
             "--since=1h",
             "--rate=1000",
+            // Other tests store objects of megabytes.
+            "--namespace",
+            &tenant,
         ];
         let ran = run("python3", &command, "");
         (
