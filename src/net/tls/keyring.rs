@@ -18,8 +18,8 @@ pub(crate) struct Keyring {
     /// The newest last.
     pairs: Vec<Pair>,
     current: Option<Pair>,
-    /// The newest pair that the callers trust, and since when it has been that.
-    best: Option<(Chain, Instant)>,
+    /// The callers that use our certificates, and since when they have been as they are.
+    callers: Option<(Vec<Caller>, Instant)>,
     /// What callers will expect in a certificate, if that is known.
     name: Option<ServerName<'static>>,
     /// Why the latest pair cannot serve.
@@ -27,6 +27,7 @@ pub(crate) struct Keyring {
 }
 
 /// How the apiserver verifies one webhook of a configuration.
+#[derive(Clone, PartialEq)]
 pub(crate) struct Caller {
     pub(crate) name: Option<ServerName<'static>>,
     /// `None` if the caBundle is empty or unreadable.
@@ -78,15 +79,23 @@ impl Keyring {
     }
 
     /// Chooses the newest pair that all callers trust, or else keeps the current one. A current pair
-    /// that they still trust stays for [`APISERVER_LAG`] more. `None` means that the caBundles are
-    /// not known.
+    /// that they still trust stays until their last change is [`APISERVER_LAG`] old. `None` means
+    /// that the caBundles are not known.
     pub(crate) fn choose_trusted(&mut self, callers: Option<&[&Caller]>, now: Instant) -> Standing {
         let names = |pair: &Pair, caller: &Caller| {
             caller.name.as_ref().is_some_and(|name| pair.chain.names(name))
         };
         // Webhooks of other Services, whose name is in none of our certificates, are ignored.
         let ours = |caller: &&&Caller| self.pairs.iter().any(|pair| names(pair, caller));
-        let concerned: Vec<&&Caller> = callers.unwrap_or_default().iter().filter(ours).collect();
+        let concerned: Vec<&Caller> =
+            callers.unwrap_or_default().iter().filter(ours).copied().collect();
+        if !self
+            .callers
+            .as_ref()
+            .is_some_and(|(known, _)| known.iter().eq(concerned.iter().copied()))
+        {
+            self.callers = Some((concerned.iter().copied().cloned().collect(), now));
+        }
         let trusts = |pair: &Pair, caller: &Caller| {
             names(pair, caller)
                 && caller.trust.as_ref().is_some_and(|trust| trust.accepts(&pair.chain))
@@ -95,10 +104,8 @@ impl Keyring {
             !concerned.is_empty() && concerned.iter().all(|caller| trusts(pair, caller))
         };
         let trusted = self.pairs.iter().rfind(|pair| is_trusted(pair));
-        if self.best.as_ref().map(|(chain, _)| chain) != trusted.map(|pair| &pair.chain) {
-            self.best = trusted.map(|pair| (pair.chain.clone(), now));
-        }
-        let is_recent = self.best.as_ref().is_some_and(|(_, since)| now < *since + APISERVER_LAG);
+        let is_recent =
+            self.callers.as_ref().is_some_and(|(_, since)| now < *since + APISERVER_LAG);
         if !(is_recent && self.current().is_some_and(is_trusted)) {
             self.current = trusted.or(self.current()).or(self.pairs.last()).cloned();
         }
@@ -170,6 +177,18 @@ mod tests {
             let now = start + Duration::from_secs(second);
             assert_eq!(keyring.choose_trusted(Some(&callers), now), standing);
             assert_eq!(keyring.current().unwrap().chain, served.chain, "at {second} s");
+        }
+    }
+
+    #[test]
+    fn a_pair_that_the_bundles_have_long_trusted_is_served_at_once() {
+        let made = [(); 3].map(|()| pair_and_bundle());
+        let all = caller("w.ns.svc", &made.iter().map(|(_, ca)| ca.as_str()).collect::<String>());
+        let (mut keyring, start) = (Keyring::default(), Instant::now());
+        for ((pair, _), second) in made.into_iter().zip([0, 60, 61]) {
+            keyring.offer(pair.clone()).unwrap();
+            keyring.choose_trusted(Some(&[&all]), start + Duration::from_secs(second));
+            assert_eq!(keyring.current().unwrap().chain, pair.chain, "at {second} s");
         }
     }
 }
