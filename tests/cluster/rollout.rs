@@ -40,7 +40,7 @@ async fn injecting_keeps_old_pods_serving_and_removing_loses_nothing() {
     site.install(&site.manifests).await;
     let injected = site.injected("", ALLOWING);
     let removed = failopen(&["inject", "--remove", "-"], &injected).ok();
-    let mut lost = [0; 3];
+    let mut lost = [const { Vec::new() }; 3];
     for _ in 0..if full() { 4 } else { 1 } {
         for (step, manifests) in [None, Some(&injected), Some(&removed)].into_iter().enumerate() {
             let load = writers(&site.name);
@@ -52,11 +52,12 @@ async fn injecting_keeps_old_pods_serving_and_removing_loses_nothing() {
             let outcomes = load.finish().await;
             // Outgoing pods without a proxy lose calls as they exit. But the Service is never empty.
             assert!(outcomes.bad().len() * 3 < outcomes.0.len());
-            lost[step] += outcomes.bad().len();
+            lost[step].extend(outcomes.bad().into_iter().map(|(_, why)| why.to_string()));
         }
     }
-    println!("figure: calls lost in plain rollouts, injections and removals: {lost:?}");
-    assert_eq!(lost[2], 0);
+    let counts = lost.each_ref().map(Vec::len);
+    println!("figure: calls lost in plain rollouts, injections and removals: {counts:?}");
+    assert!(lost[2].is_empty(), "{:?}", lost[2]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
