@@ -8,9 +8,9 @@ mod sources;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use serde_json::json;
+use tokio::time::Instant;
 
 use self::files::Files;
 use self::hints::Hints;

@@ -1,9 +1,10 @@
 //! Holds the last few certificate and key pairs, and chooses the one to serve.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use rustls::pki_types::ServerName;
+use tokio::time::Instant;
 
 use super::{Chain, Error, Pair, Trust};
 use crate::words::words;
