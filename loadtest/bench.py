@@ -198,7 +198,7 @@ def report(proxies: list[Proxy]) -> bool:
         medians = [proxy.median(load) for proxy in proxies]
         row(load.title, *(f"{m.cpu:.1f} ({m.p50 / 1000:.2f} / {m.p99 / 1000:.2f})" for m in medians))
     row(
-        "MiB: idle (resident, anonymous), Pod load, peak, after",
+        "Memory, MiB: idle, its anonymous part, Pod load, peak, after",
         *(", ".join(f"{mib:.1f}" for mib in proxy.memory) for proxy in proxies),
     )
 

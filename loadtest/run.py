@@ -93,6 +93,8 @@ def took_place(scenario: str, counts: dict[str, int], admin: int) -> bool:
         return 'result="success",source="certificate"} 0' not in admin_get(admin, "/metrics")
     if scenario == "drain":
         return admin_get(admin, "/drained") == "drained\n"
+    if scenario in OVERLOADS and counts["dropped_iterations"] > (counts["answered"] + counts["shed"]) / 20:
+        return False
     if scenario == "flood":
         return counts["shed"] > 0 and counts["answered"] > counts["fallbacks"]
     return (counts["fallbacks"] > 0) == (scenario in ("hang", "brownout", "storm"))
@@ -124,7 +126,7 @@ def main() -> bool:
     if arguments.self_test:
         return thresholds_can_fail(binary)
     passed = True
-    columns = ["Answered", "Fallbacks", "Shed", "Lost", "Late", "Wrong", "Not sent", "p50 ms", "p99 ms"]
+    columns = ["Answered", "Fallbacks", "Deferred", "Lost", "Late", "Wrong", "Not sent", "p50 ms", "p99 ms"]
     row("Scenario", *columns, "", is_head=True)
     for scenario in arguments.scenarios or SCENARIOS:
         result = run(binary, scenario, settings)

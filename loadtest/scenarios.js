@@ -65,6 +65,13 @@ export function setup() {
 }
 
 /** @returns {void} */
+export function teardown() {
+  if (OVERLOADS[SCENARIO] && __ENV.CONTROL) {
+    http.post(`${__ENV.CONTROL}/`);
+  }
+}
+
+/** @returns {void} */
 export function events() {
   sleep(third);
   if (FAULTS[SCENARIO] && __ENV.CONTROL) {
@@ -100,7 +107,8 @@ function isRight(review, response, sent) {
 
 /** @returns {Promise<void>} */
 export default async function () {
-  await Promise.all(Array.from({ length: atOnce }, send));
+  // k6 only logs an exception, and an answer that causes one must fail the run.
+  await Promise.all(Array.from({ length: atOnce }, () => send().catch(() => wrong.add(1))));
 }
 
 /** @returns {Promise<void>} */
