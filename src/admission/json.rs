@@ -113,9 +113,10 @@ impl<'a> Reader<'a> {
         // Asked for bytes, serde_json would take an array of numbers as well.
         self.peek().filter(|next| *next == b'"')?;
         let rest = &self.text[self.place.offset + 1..];
-        let length = rest.iter().position(|byte| matches!(byte, b'"' | b'\\'))?;
-        if rest[length] == b'\\' {
-            return self.parse().map(|Unescaped(bytes)| bytes);
+        let length = rest.iter().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?;
+        if rest[length] != b'"' {
+            // Skipping refuses a bare control character, which reading as bytes does not.
+            return serde_json::from_slice(self.skip()?).ok().map(|Unescaped(bytes)| bytes);
         }
         self.place = Place { offset: self.place.offset + length + 2, is_first: false };
         Some(rest[..length].into())
@@ -187,6 +188,14 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
+
+    #[test]
+    fn a_key_may_hold_a_control_character_only_as_an_escape() {
+        for (key, is_valid) in [("a\0", false), ("\\n\x1f", false), ("\\u0000\\n \x7f", true)] {
+            let text = format!(r#"{{"{key}":1}}"#);
+            assert_eq!(members(text.as_bytes(), |_, _| Some(())).is_some(), is_valid, "{text:?}");
+        }
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 20_000, ..crate::fixtures::seeded() })]
