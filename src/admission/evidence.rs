@@ -87,6 +87,8 @@ patterns! {
     LOOKS_LIKE_HTTP = r"HTTP/|content-(length|type)|transfer-encoding|(?s)\A[^{]*\d{3}.*\n.";
     HEADER_LINE = r"\A([ \t]|[-!#$%&'*+.^`|~\w]+[ \t]*:)";
     CHUNK_LINE = r"(\A|\r\n)[0-9a-f]+[ \t]*(;[^\r\n]*)?\r\n";
+    /// What follows a chunk of size 0 is read as trailers, and never reaches the body.
+    HAS_TRAILER = r"\r\n0+[ \t]*(;[^\r\n]*)?\r\n[^\r]";
 }
 
 impl Evidence {
@@ -167,7 +169,7 @@ impl Received<'_> {
         let has_open_chunk =
             self.ending == Ending::CutShort && headers.contains_key(TRANSFER_ENCODING);
         let is_swallowed = has_stray_head_line(self.wire)
-            || (has_open_chunk && self.body.contains(&b'\r'))
+            || (has_open_chunk && (self.body.contains(&b'\r') || HAS_TRAILER.is_match(self.wire)))
             || (HAS_RESPONSE.is_match(&wire) && !HAS_RESPONSE.is_match(self.body))
             || (is_binary(self.wire) && !is_binary(self.body));
         let is_unseen = self.ending == Ending::CutShort && !self.wire_is_whole;

@@ -211,6 +211,11 @@ mod tests {
     }
 
     #[test]
+    fn a_false_last_chunk_that_turns_the_rest_into_trailers_is_in_doubt() {
+        check(&[255, 96, 248, 249, 226, 62, 110, 255, 0, 0, 77, 197, 0, 0]);
+    }
+
+    #[test]
     fn no_damage_to_the_framing_or_encoding_of_a_denial_admits_it() {
         let config = crate::fixtures::seeded();
         let (cases, verdicts) = (config.cases * 12, Cell::new(0));
