@@ -86,9 +86,8 @@ patterns! {
     /// HTTP keywords, or a status code with more lines after it.
     LOOKS_LIKE_HTTP = r"HTTP/|content-(length|type)|transfer-encoding|(?s)\A[^{]*\d{3}.*\n.";
     HEADER_LINE = r"\A([ \t]|[-!#$%&'*+.^`|~\w]+[ \t]*:)";
-    CHUNK_LINE = r"(\A|\r\n)[0-9a-f]+[ \t]*(;[^\r\n]*)?\r\n";
-    /// What follows a chunk of size 0 is read as trailers, and never reaches the body.
-    HAS_TRAILER = r"\r\n0+[ \t]*(;[^\r\n]*)?\r\n[^\r]";
+    HEAD = r"(?s)\A\s*.*?\n\r?\n";
+    CHUNK_LINE = r"(\A|\r\n)[0-9a-f]+[ \t]*(;(?<extension>[^\r\n]*))?\r\n";
 }
 
 impl Evidence {
@@ -143,8 +142,8 @@ impl Received<'_> {
     }
 
     fn inspect(&self, review: &Review) -> Result<(), Doubt> {
-        // Strip the chunk-size lines, since a chunk boundary can split a keyword.
-        let wire = CHUNK_LINE.replace_all(self.wire, &b""[..]);
+        // Strip the chunk sizes, since a chunk boundary can split a keyword.
+        let wire = CHUNK_LINE.replace_all(self.wire, &b"$extension"[..]);
         doubt_if(SAYS_DENIED.is_match(&wire), Doubt::Denial)?;
         let Some((status, headers)) = self.head else {
             // Go parses response headers more leniently, and might have found a denial after them.
@@ -166,13 +165,14 @@ impl Received<'_> {
         doubt_if(is_broken_gzip || is_unknown, Doubt::Encoding)?;
 
         // A damaged head or chunk line can swallow the body without any parse error.
-        let has_open_chunk =
-            self.ending == Ending::CutShort && headers.contains_key(TRANSFER_ENCODING);
+        let is_chunked = headers.contains_key(TRANSFER_ENCODING);
         let is_swallowed = has_stray_head_line(self.wire)
-            || (has_open_chunk && (self.body.contains(&b'\r') || HAS_TRAILER.is_match(self.wire)))
+            || (is_chunked && has_text_between_chunks(self.wire, self.body))
+            || (is_chunked && self.ending == Ending::CutShort && self.body.contains(&b'\r'))
             || (HAS_RESPONSE.is_match(&wire) && !HAS_RESPONSE.is_match(self.body))
             || (is_binary(self.wire) && !is_binary(self.body));
-        let is_unseen = self.ending == Ending::CutShort && !self.wire_is_whole;
+        let is_unseen = !self.wire_is_whole
+            && (self.ending == Ending::CutShort || (is_chunked && self.may_continue()));
         doubt_if(self.ending == Ending::Misframed || is_swallowed || is_unseen, Doubt::Framing)
     }
 }
@@ -219,6 +219,14 @@ fn has_stray_head_line(wire: &[u8]) -> bool {
     let mut head =
         lines.take_while(|line| line.ends_with(b"\n") && !matches!(*line, b"\n" | b"\r\n"));
     head.any(|line| !HEADER_LINE.is_match(line))
+}
+
+/// Whether a chunked answer holds more than its body and its chunk sizes. hyper drops extensions
+/// and trailers, and a damaged chunk line can turn a denial into either.
+fn has_text_between_chunks(wire: &[u8], body: &[u8]) -> bool {
+    let is_framing = |byte: &u8| byte.is_ascii_hexdigit() || byte.is_ascii_whitespace();
+    let text_in = |bytes: &[u8]| bytes.iter().filter(|byte| !is_framing(byte)).count();
+    HEAD.find(wire).is_some_and(|head| text_in(&wire[head.end()..]) > text_in(body))
 }
 
 fn parse_json(text: &[u8]) -> serde_json::Result<IgnoredAny> {

@@ -41,8 +41,7 @@ const HEADERS: [&str; 10] = [
 
 /// Panics if the denial that `choices` describe could end in an allow. Says whether it was read
 /// as a verdict.
-#[tokio::main(flavor = "current_thread", start_paused = true)]
-pub(crate) async fn check(choices: &[u8]) -> bool {
+pub(crate) fn check(choices: &[u8]) -> bool {
     let mut choices = Choices(choices.iter());
     let mut parts = framed(&mut choices);
     for _ in 0..choices.below(4) {
@@ -50,8 +49,12 @@ pub(crate) async fn check(choices: &[u8]) -> bool {
     }
     let wire: Vec<u8> = parts.into_iter().flat_map(|part| part.bytes).collect();
     let (pause_at, closes) = (choices.below(wire.len() + 1), choices.below(2) == 0);
-    let called = deliver(&wire, pause_at, closes).await;
-    let rank = Rank::of(&called, false);
+    check_wire(&wire, pause_at, closes)
+}
+
+#[tokio::main(flavor = "current_thread", start_paused = true)]
+async fn check_wire(wire: &[u8], pause_at: usize, closes: bool) -> bool {
+    let rank = Rank::of(&deliver(wire, pause_at, closes).await, false);
     assert!(
         !rank.is_no_verdict() && rank != Rank::Allow,
         "{rank:?} for \"{}\", paused at {pause_at}, closes: {closes}",
@@ -204,6 +207,7 @@ mod tests {
     use proptest::test_runner::TestRunner;
 
     use super::*;
+    use crate::admission::Doubt;
 
     #[test]
     fn a_chunk_that_swallows_damaged_chunk_lines_is_in_doubt() {
@@ -213,6 +217,56 @@ mod tests {
     #[test]
     fn a_false_last_chunk_that_turns_the_rest_into_trailers_is_in_doubt() {
         check(&[255, 96, 248, 249, 226, 62, 110, 255, 0, 0, 77, 197, 0, 0]);
+    }
+
+    fn chunk(data: &str) -> String {
+        format!("{:x}\r\n{data}\r\n", data.len())
+    }
+
+    /// The doubt about a chunked answer, with each kind of line end in its head and each ending.
+    #[tokio::main(flavor = "current_thread", start_paused = true)]
+    async fn doubts(status: u16, chunks: &str) -> Vec<Option<Doubt>> {
+        let mut doubts = Vec::new();
+        for (end, closes) in [("\r\n", true), ("\r\n", false), ("\n", true), ("\n", false)] {
+            let head = format!("Content-Type: a/b; c=d{end}Transfer-Encoding: chunked{end}");
+            let wire = format!("HTTP/1.1 {status} X{end}{head}{end}{chunks}");
+            let Err(failed) = deliver(wire.as_bytes(), 0, closes).await else { panic!("{wire}") };
+            doubts.push(failed.evidence.doubt());
+        }
+        doubts.dedup();
+        doubts
+    }
+
+    #[test]
+    fn a_denial_in_a_chunk_extension_or_a_trailer_is_in_doubt() {
+        let start = format!(r#"{{{TYPES},"response":{{"uid":"u""#);
+        let (short, denied) = (chunk(&start), r#","allowed":false}}"#);
+        let long = chunk(&format!(r#"{start},"warnings":["{}"]"#, "w".repeat(70_000)));
+        for (chunks, doubt) in [
+            (format!("5f;{start}{denied}\r\n"), Doubt::Denial),
+            (format!("{short}12;{denied}\r\n"), Doubt::Denial),
+            (format!("{short}0\r\n{denied}"), Doubt::Denial),
+            (format!("5f;{start}}}}}\r\n"), Doubt::Framing),
+            (format!("{short}2;}}}}\r\n"), Doubt::Framing),
+            (format!("{short}0 ;}}}}\r\n\r\n"), Doubt::Framing),
+            (format!("{short}0\r\n}}}}\r\n0"), Doubt::Framing),
+            (format!("{long}0;{denied}\r\n\r\n"), Doubt::Framing),
+        ] {
+            assert_eq!(doubts(200, &chunks), [Some(doubt)], "{chunks:.200}");
+        }
+    }
+
+    #[test]
+    fn an_error_page_is_in_no_doubt_wherever_its_chunks_end() {
+        let page = "<style>p{margin:0;color:#fff;}</style><p>It&#39;s down: 500</p>";
+        let splits = (1..page.len()).map(|at| page.split_at(at));
+        let long = format!("<p>{}", "w".repeat(70_000));
+        for (first, second) in splits.chain([(&*long, "</p>")]) {
+            let chunks = format!("{}{}0\r\n\r\n", chunk(first), chunk(second));
+            for status in [200, 503] {
+                assert_eq!(doubts(status, &chunks), [None], "{status} {chunks:.200}");
+            }
+        }
     }
 
     #[test]
