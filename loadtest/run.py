@@ -67,7 +67,7 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
             arguments = [*command.split(), str(ROOT / "loadtest/scenarios.js")]
             k6 = subprocess.Popen(arguments, cwd=stage.folder, env=environment, stdout=log, stderr=log)
         stage.stack.callback(k6.kill)
-        for second_count in range(int(settings["SECONDS"]) + 180):
+        for second_count in range(2 * int(settings["SECONDS"]) + 150):
             try:
                 k6.wait(timeout=1)
                 break
@@ -93,7 +93,8 @@ def took_place(scenario: str, counts: dict[str, int], admin: int) -> bool:
         return 'result="success",source="certificate"} 0' not in admin_get(admin, "/metrics")
     if scenario == "drain":
         return admin_get(admin, "/drained") == "drained\n"
-    if scenario in OVERLOADS and counts["dropped_iterations"] > (counts["answered"] + counts["shed"]) / 20:
+    is_behind = counts["dropped_iterations"] > (counts["answered"] + counts["shed"]) / 20
+    if is_behind and scenario in ("spike", *OVERLOADS):
         return False
     if scenario == "flood":
         return counts["shed"] > 0 and counts["answered"] > counts["fallbacks"]

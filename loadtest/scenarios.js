@@ -108,7 +108,11 @@ function isRight(review, response, sent) {
 /** @returns {Promise<void>} */
 export default async function () {
   // k6 only logs an exception, and an answer that causes one must fail the run.
-  await Promise.all(Array.from({ length: atOnce }, () => send().catch(() => wrong.add(1))));
+  const fail = (/** @type {unknown} */ error) => {
+    wrong.add(1);
+    throw error;
+  };
+  await Promise.all(Array.from({ length: atOnce }, () => send().catch(fail)));
 }
 
 /** @returns {Promise<void>} */
