@@ -59,8 +59,8 @@ fn policy_and_the_wire_format_are_pure() {
 
 #[test]
 fn each_promise_names_a_file_and_a_test_that_exist() {
-    let (page, tests) =
-        (read("docs/architecture.md"), run("grep", &["-rh", "fn ", "src", "tests"], "").ok());
+    let page = read("docs/architecture.md");
+    let tests = run("grep", &["-rh", "--exclude-dir=fuzz", "fn ", "src", "tests"], "").ok();
     let promises: Vec<&str> =
         page.lines().filter(|line| Regex::new(r"^\| \d\. ").unwrap().is_match(line)).collect();
     assert_eq!(promises.len(), 9);
