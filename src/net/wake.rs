@@ -1,4 +1,5 @@
 //! Polls a part of a task only when that part has been woken, whatever else wakes the task.
+//! Polling a connection's timers at every wake costs several percent of the CPU of a small review.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
