@@ -163,22 +163,17 @@ async fn serve(proxy: Arc<Proxy>, drain: Arc<Drain>, listener: Listener, descrip
 /// and would bring its next call to this pod. Only connections that have been idle for a while are
 /// closed, since closing one loses a call sent at that instant.
 async fn follow_webhook(proxy: Arc<Proxy>, callers: Arc<Connections>) {
-    loop {
-        let upstream = proxy.snapshot().upstream.clone();
-        let dismiss = async {
-            loop {
-                upstream.presence.until_sending_callers_away().await;
-                callers.close_idle();
-                sleep(Duration::from_millis(500)).await;
-                callers.close_idle();
-                sleep(Duration::from_millis(500)).await;
-            }
-        };
-        upstream
-            .retired
-            .run_until_cancelled(async { tokio::join!(upstream.follow(), dismiss) })
-            .await;
-    }
+    let upstream = proxy.snapshot().upstream.clone();
+    let dismiss = async {
+        loop {
+            upstream.summary.until_sending_callers_away().await;
+            callers.close_idle();
+            sleep(Duration::from_millis(500)).await;
+            callers.close_idle();
+            sleep(Duration::from_millis(500)).await;
+        }
+    };
+    tokio::join!(upstream.follow(), dismiss);
 }
 
 /// Closes stale or dead connections to the webhook, once a second.

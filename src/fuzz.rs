@@ -33,7 +33,7 @@ fn decide(review: &Review, verdict: Option<&Verdict>) {
     let decide = |outcome, state| {
         policy::decide(Some(Selected { rule, doubt: None }), &subject, outcome, state)
     };
-    let fresh = StateView { spent: None, recall: &|_| None, date: jiff::Timestamp::UNIX_EPOCH };
+    let fresh = StateView::FRESH;
     let answered =
         verdict.map(|verdict| decide(Outcome::Verdict(verdict), fresh)).unwrap_or_default();
     let remembered = answered.remember.and_then(|(_, verdict)| verdict);

@@ -21,7 +21,6 @@ rules:
     timeout: 2s
     fallback:
       action: allow
-      confirm: true
       recheck: true
       budget: {allows: 500, per: 1m}
       variables:

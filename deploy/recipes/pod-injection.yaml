@@ -11,7 +11,6 @@ rules:
       resources: [pods]
       users: ["system:serviceaccount:kube-system:*-controller"]
     timeout: 2s
-    breaker: {after: 5, retryEvery: 1s}
     fallback:
       action: allow
       remember: 24h

@@ -42,8 +42,6 @@ pub(crate) enum Doubt {
     NotReady,
     #[error("the proxy cannot reach the webhook, which may be healthy")]
     Unreached,
-    #[error("fallback.confirm found no outage, so the failure is specific to this review")]
-    Unconfirmed,
     #[error("the proxy failed")]
     ProxyFault,
 }

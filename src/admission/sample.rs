@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Review;
 use super::tree::Allowance;
 
-/// The name of the object, the container and the user in [`Review::blank_like`].
+/// The name of the object, the container and the user in a probe.
 const NAME: &str = "failopen-confirm";
 
 impl Review {
@@ -38,26 +38,58 @@ impl Review {
         let name = if is_secret { "ConfigMap".into() } else { part("kind") };
         let kind = json!({"group": part("group"), "version": part("version"), "kind": name});
 
-        let is_namespace = like.is_for_core("namespaces");
-        let namespace =
-            (!like.namespace.is_empty()).then_some(if is_namespace { NAME } else { "default" });
+        let is_namespaced = !like.namespace.is_empty() && !like.is_for_core("namespaces");
         let mut object = json!({
             "apiVersion": format!("{}/{}", part("group"), part("version")).trim_start_matches('/'),
             "kind": name,
-            "metadata": {"name": NAME, "namespace": namespace.filter(|_| !is_namespace)},
+            "metadata": {"name": NAME, "namespace": is_namespaced.then_some("default")},
             "spec": spec_of(&name),
         });
         if name == "PodTemplate" {
             object["template"] = spec_of("Job")["template"].take();
         }
-        let operation = like.operation.as_str();
+        self.dry_run([kind, resource], (like.operation.as_str(), &like.sub_resource), object)
+    }
+
+    /// The dry run that would create `object`, in this review's version.
+    pub(crate) fn dry_run_of(&self, object: &Value) -> Option<Self> {
+        let (api_version, name) = (object["apiVersion"].as_str()?, object["kind"].as_str()?);
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let gvk = kube::core::GroupVersionKind::gvk(group, version, name);
+        let plural = kube::core::ApiResource::from_gvk(&gvk).plural;
+        let kind = json!({"group": group, "version": version, "kind": name});
+        let resource = json!({"group": group, "version": version, "resource": plural});
+        // Only a review can say whether a kind is namespaced, and most are.
+        let is_cluster_scoped = name == "Namespace"
+            || (self.request.resource.resource == plural && self.request.namespace.is_empty());
+        let mut whole = json!({"metadata": {"name": NAME}});
+        if !is_cluster_scoped {
+            whole["metadata"]["namespace"] = "default".into();
+        }
+        json_patch::merge(&mut whole, object);
+        self.dry_run([kind, resource], ("CREATE", ""), whole)
+    }
+
+    fn dry_run(
+        &self,
+        [kind, resource]: [Value; 2],
+        (operation, sub_resource): (&str, &str),
+        mut object: Value,
+    ) -> Option<Self> {
+        let name = object["metadata"]["name"].clone();
+        let namespace = if resource["resource"] == "namespaces" {
+            &name
+        } else {
+            &object["metadata"]["namespace"]
+        }
+        .clone();
         let old = matches!(operation, "UPDATE" | "DELETE").then(|| object.clone());
         if operation == "DELETE" {
             object = Value::Null;
         }
         let request = json!({
-            "uid": NAME, "kind": kind, "resource": resource, "subResource": like.sub_resource,
-            "requestKind": kind, "requestResource": resource, "name": NAME, "namespace": namespace, "operation": operation,
+            "uid": NAME, "kind": kind, "resource": resource, "subResource": sub_resource,
+            "requestKind": kind, "requestResource": resource, "name": name, "namespace": namespace, "operation": operation,
             "userInfo": {"username": NAME, "groups": ["system:authenticated"]},
             "object": object, "oldObject": old, "dryRun": true,
         });

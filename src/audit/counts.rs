@@ -59,9 +59,8 @@ pub(super) fn add(event: &Event) {
         Event::Overridden { rule, set } => {
             METRICS.overrides.with_label_values(&[rule, set.action.as_str()]).inc()
         }
-        // Their gauges are read from the state at each scrape.
-        Event::BreakerOpened { .. } | Event::BreakerClosed { .. } | Event::OverrideEnded { .. } => {
-        }
+        // Its gauge is read from the state at each scrape.
+        Event::OverrideEnded { .. } => {}
     }
 }
 

@@ -14,7 +14,7 @@ pub(crate) use self::notices::NOTICES;
 pub(crate) use self::profile::Profile;
 pub(crate) use self::records::Record;
 use crate::admission::Review;
-use crate::policy::{Cause, Decision, Rule};
+use crate::policy::{Decision, Rule};
 use crate::words::words;
 
 pub(crate) enum Event<'a> {
@@ -36,15 +36,6 @@ pub(crate) enum Event<'a> {
     OverrideEnded {
         rule: &'a str,
         why: &'a str,
-    },
-    BreakerOpened {
-        rule: &'a str,
-        path: &'a str,
-        cause: Cause,
-    },
-    BreakerClosed {
-        rule: &'a str,
-        path: &'a str,
     },
 }
 

@@ -83,23 +83,14 @@ pub(super) fn write(event: &Event) {
             let first = json!({"rule": rule, "verdict": result.as_str()});
             log::warn("recheck", record.between(first, json!({"message": note})));
         }
-        Event::BreakerOpened { rule, path, cause } => {
-            log::warn(
-                "breaker_opened",
-                json!({"rule": rule, "path": path, "cause": cause.as_str()}),
-            );
-        }
-        Event::Overridden { rule, set: Set { action, user, reason, until } } => {
+        Event::Overridden { rule, set: Set { action, user, reason, until, even_if_answering } } => {
             log::warn(
                 "override_set",
-                json!({"rule": rule, "action": action, "user": user, "reason": reason, "until": until}),
+                json!({"rule": rule, "action": action, "user": user, "reason": reason, "until": until, "evenIfAnswering": even_if_answering}),
             );
         }
         Event::OverrideEnded { rule, why } => {
             log::warn("override_ended", json!({"rule": rule, "reason": why}))
-        }
-        Event::BreakerClosed { rule, path } => {
-            log::info("breaker_closed", json!({"rule": rule, "path": path}));
         }
     }
 }
@@ -117,7 +108,7 @@ fn write_review(context: &Context, ending: &Ending) {
                 "elapsedMs": elapsed,
                 "detail": detail,
                 "reason": decision.reason.map(|reason| reason.to_string()),
-                "hint": hint(context, decision),
+                "hint": hint(context, decision.trigger == Trigger::Failure(Cause::CallerDeadline)),
             }),
         )
     };
@@ -132,17 +123,19 @@ fn write_review(context: &Context, ending: &Ending) {
         }
         Ending::Shadow(decision) => log::warn("shadow", decided(decision, None, false)),
         Ending::Abandoned => {
-            log::warn("abandoned", fields(json!({"rule": rule}), json!({"elapsedMs": elapsed})));
+            let hint = hint(context, context.elapsed >= deadline::usable(context.caller_timeout));
+            log::warn(
+                "abandoned",
+                fields(json!({"rule": rule}), json!({"elapsedMs": elapsed, "hint": hint})),
+            );
         }
     }
 }
 
 /// How to fix a `timeout` that is simply too long for the caller's.
-fn hint(context: &Context, decision: &Decision) -> Option<String> {
+fn hint(context: &Context, ran_out: bool) -> Option<String> {
     let usable = deadline::usable(context.caller_timeout);
-    let timeout = context.rule?.timeout().filter(|timeout| {
-        *timeout > usable && decision.trigger == Trigger::Failure(Cause::CallerDeadline)
-    })?;
+    let timeout = context.rule?.timeout().filter(|timeout| ran_out && *timeout > usable)?;
     Some(format!(
         "the caller's timeout of {} leaves {}, less than the rule's timeout of {}; if every call says so, \
          lower the rule's timeout to that or raise the webhook's timeoutSeconds to {}",

@@ -18,6 +18,8 @@ pub(crate) enum Request {
         millis: u64,
         user: String,
         reason: String,
+        #[serde(default, rename = "evenIfAnswering")]
+        even_if_answering: bool,
     },
     /// One rule's override, or all.
     Clear {
@@ -55,7 +57,7 @@ pub(crate) struct Status {
     /// As in the `webhook_state` record, with its reason.
     pub(crate) webhook_state: String,
     pub(crate) webhook_reason: String,
-    /// The paths whose latest review got no verdict.
+    /// The paths on which reviews have lately got no verdict.
     pub(crate) failing: Vec<Failing>,
     pub(crate) rules: Vec<RuleStatus>,
 }
@@ -73,6 +75,9 @@ pub(crate) struct Failing {
     pub(crate) latest: Timestamp,
     pub(crate) reviews: u64,
     pub(crate) why: String,
+    /// The webhook answers other reviews or the probe, so this is no outage.
+    #[serde(default)]
+    pub(crate) partial: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -81,7 +86,7 @@ pub(crate) struct RuleStatus {
     pub(crate) name: String,
     /// `shadow` for a shadow rule.
     pub(crate) action: String,
-    /// `None` without a breaker.
+    /// Whether it is answering at once, in an outage. `None` for a rule that never does.
     pub(crate) breaker_open: Option<bool>,
     pub(crate) budget: Option<BudgetLeft>,
     pub(crate) rechecks_pending: usize,
@@ -101,16 +106,26 @@ pub(crate) struct BudgetLeft {
 
 /// An override that is in force.
 #[derive(Clone, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Set {
     pub(crate) action: Forced,
     /// As the command gave it. The apiserver's audit log has the proof.
     pub(crate) user: String,
     pub(crate) reason: String,
     pub(crate) until: Timestamp,
+    #[serde(default)]
+    pub(crate) even_if_answering: bool,
 }
 
 impl Forced {
     pub(crate) fn as_str(self) -> &'static str {
         if self == Self::Allow { "allow" } else { "deny" }
+    }
+}
+
+impl std::fmt::Display for Set {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let scope = if self.even_if_answering { ", even if the webhook is answering," } else { "" };
+        write!(f, "{}{scope}", self.action.as_str())
     }
 }

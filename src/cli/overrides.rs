@@ -16,7 +16,7 @@ pub(super) struct Args {
     /// The rule's name, as `failopen status` lists it
     #[arg(long, required_unless_present = "clear")]
     rule: Option<String>,
-    /// What the rule is to do when the webhook fails, with no budget
+    /// What the rule is to do in an outage, with no budget
     #[arg(long, required_unless_present = "clear")]
     action: Option<Forced>,
     /// For how long, up to 24h
@@ -25,15 +25,20 @@ pub(super) struct Args {
     /// Logged, and shown to every caller whom it affects
     #[arg(long, value_name = "TEXT", required_unless_present = "clear", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     reason: Option<String>,
+    /// Need no outage: act on each review that fails or outlasts the rule's timeout, though the
+    /// webhook answers others. Whoever can make a review fail then gets the action
+    #[arg(long)]
+    even_if_answering: bool,
     /// End the rule's override now, or without --rule every override
-    #[arg(long, conflicts_with_all = ["action", "length", "reason"])]
+    #[arg(long, conflicts_with_all = ["action", "length", "reason", "even_if_answering"])]
     clear: bool,
 }
 
 pub(super) fn run(args: &Args) -> Outcome {
     let request = |user| match (args.rule.clone(), args.action, args.length, args.reason.clone()) {
         (Some(rule), Some(action), Some(length), Some(reason)) => {
-            Request::Override { rule, action, millis: length.0.as_millis() as u64, user, reason }
+            let (millis, even_if_answering) = (length.0.as_millis() as u64, args.even_if_answering);
+            Request::Override { rule, action, millis, user, reason, even_if_answering }
         }
         (rule, ..) => Request::Clear { rule, user },
     };
@@ -65,5 +70,5 @@ pub(super) fn run(args: &Args) -> Outcome {
 fn outcome(args: &Args, status: &Status) -> String {
     let rule = status.rules.iter().find(|rule| Some(&rule.name) == args.rule.as_ref());
     let set = rule.and_then(|rule| rule.overridden.as_ref());
-    set.map_or("cleared".into(), |set| format!("{} until {:.0}", set.action.as_str(), set.until))
+    set.map_or("cleared".into(), |set| format!("{set} until {:.0}", set.until))
 }

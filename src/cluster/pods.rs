@@ -14,6 +14,8 @@ pub(crate) const STANDBY_HOSTNAME: &str = "failopen-standby";
 pub(crate) struct Pods {
     /// Where to call them.
     pub(crate) addresses: Vec<SocketAddr>,
+    /// Those that are on their way out. One may still be the only one that listens.
+    pub(crate) terminating: Vec<SocketAddr>,
     /// Whether any is ready, or why that is not known.
     pub(crate) any_ready: Result<bool, String>,
 }
@@ -27,6 +29,7 @@ pub(super) struct Slice {
 struct Pod {
     ip: IpAddr,
     is_ready: bool,
+    is_terminating: bool,
     is_standby: bool,
     is_this_pod: bool,
 }
@@ -47,6 +50,10 @@ impl Slice {
             Some(Pod {
                 ip,
                 is_ready: is_ready(endpoint),
+                is_terminating: endpoint
+                    .conditions
+                    .as_ref()
+                    .is_some_and(|is| is.terminating == Some(true)),
                 is_standby: is_standby(endpoint),
                 is_this_pod,
             })
@@ -62,12 +69,13 @@ impl Slice {
     }
 }
 
-/// The ready webhook pods' addresses. This pod is left out if the port is `own_port`, which a
+/// The addresses of the ready webhook pods, or of the `terminating` ones. This pod is left out if the port is `own_port`, which a
 /// sidecar already calls on loopback.
 pub(super) fn addresses(
     slices: &[Arc<Slice>],
     target: &Target,
     own_port: Option<u16>,
+    terminating: bool,
 ) -> Vec<SocketAddr> {
     let mut addresses = Vec::new();
     for slice in slices {
@@ -82,7 +90,9 @@ pub(super) fn addresses(
         let others = slice.pods.iter().filter(|pod| !(pod.is_this_pod && own_port == port));
         addresses.extend(
             others
-                .filter(|pod| pod.serves())
+                .filter(|pod| {
+                    if terminating { pod.is_terminating && !pod.is_standby } else { pod.serves() }
+                })
                 .filter_map(|pod| Some(SocketAddr::new(pod.ip, port?))),
         );
     }
@@ -151,8 +161,12 @@ mod tests {
             (Target::Named(Some("https".into())), "[192.0.2.4:8443]"),
             (Target::Named(None), "[]"),
         ] {
-            assert_eq!(format!("{:?}", addresses(&all, &target, None)), expected);
+            assert_eq!(format!("{:?}", addresses(&all, &target, None, false)), expected);
         }
+        assert_eq!(
+            format!("{:?}", addresses(&all, &Target::Number(1), None, true)),
+            "[192.0.2.3:1]"
+        );
         assert_eq!([any_ready(&all, true), any_ready(&all[..2], true)], [Ok(true), Ok(false)]);
         assert_eq!(any_ready(&all[..1], false), Ok(false));
         assert!(any_ready(&all[..1], true).is_err() && any_ready(&[], false).is_err());

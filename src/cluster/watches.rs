@@ -25,8 +25,8 @@ pub(crate) struct Watches {
     changed: SyncSender<()>,
     secret: Option<(SecretRef, Mirror<SecretPair>)>,
     bundles: Vec<(WebhookRef, Mirror<Vec<Caller>>)>,
-    /// Watches on all webhook configurations: mutating (`true`) and validating (`false`). Only a
-    /// standby needs these.
+    /// Watches on all webhook configurations: mutating (`true`) and validating (`false`), for
+    /// the caBundles that verify other replicas.
     all_bundles: Vec<(bool, Mirror<Vec<Caller>>)>,
     endpoints: Option<(ServiceRef, Mirror<Slice>)>,
     /// The name of each of that Service's ports.
@@ -100,7 +100,7 @@ impl Watches {
             .collect();
         let kinds = [(true, "mutating"), (false, "validating")].into_iter();
         self.all_bundles = kinds
-            .filter(|_| config.upstream.is_standby)
+            .filter(|_| config.upstream.trusts_bundles())
             .map(|(mutating, kind)| {
                 let plan = self.plan(format!("{kind}webhookconfigurations"), Default::default());
                 reuse(&self.all_bundles, mutating, |_| watch_bundles(mutating, plan))
@@ -145,7 +145,7 @@ impl Watches {
         Some(all.concat()).filter(|found| !found.is_empty())
     }
 
-    /// For a standby, the caBundles with which the apiserver verifies its Service.
+    /// The caBundles with which the apiserver verifies `upstream.replicas.service`.
     pub(crate) fn service_bundles(&self) -> Vec<Trust> {
         let Some(((namespace, service), _)) = &self.endpoints else { return Vec::new() };
         let name = format!("{service}.{namespace}.svc").try_into().ok();
@@ -180,7 +180,8 @@ impl Watches {
         };
         let own_port = upstream.is_local().then_some(upstream.url.port);
         Some(Pods {
-            addresses: pods::addresses(&slices, &target, own_port),
+            addresses: pods::addresses(&slices, &target, own_port, false),
+            terminating: pods::addresses(&slices, &target, own_port, true),
             any_ready: any_ready.map_err(|why| format!("Service {namespace}/{service}: {why}")),
         })
     }

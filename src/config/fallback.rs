@@ -15,7 +15,9 @@ use serde_json::Value;
 use super::invalid::{Checked, Invalid, each, positive, require, within};
 use super::matcher::check_label;
 use super::value::{Count, Flag, List, Span, scalar};
-use crate::policy::{self, Action, Cause, Labels, Mode, Open, OpenAction, Refusal, Require};
+use crate::policy::{
+    self, Action, Cause, Labels, Mode, Open, OpenAction, Preset, Refusal, Require,
+};
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(default, deny_unknown_fields)]
@@ -34,8 +36,12 @@ pub(super) struct Fallback {
     remember: Option<Span>,
     /// Put admitted reviews to the webhook again, as dry runs, once it is back.
     recheck: Flag,
-    /// Allow only if the webhook gives no verdict on other reviews either.
-    confirm: Flag,
+    /// Act only in an outage. With false, `timeout` is a hard deadline for each review. Default
+    /// true, or false with the control-plane preset.
+    confirm: Option<Flag>,
+    /// The object to probe with, if a blank one would not reach what hangs.
+    #[schemars(with = "Option<serde_json::Map<String, Value>>")]
+    probe: Option<Value>,
     /// CEL conditions that a review must meet to be admitted.
     require: List<Condition>,
     /// Values for `require` to read as variables.NAME.
@@ -69,9 +75,14 @@ struct Budget {
     per: Span,
     /// No allows once the outage has lasted this long.
     outage: Option<Span>,
-    /// Past either bound: defer (the default) or deny.
-    #[serde(default)]
+    /// Past either bound: deny (the default) or defer.
+    #[serde(default = "deny")]
     then: Action,
+}
+
+/// A deferral is an admission under `failurePolicy: Ignore`.
+fn deny() -> Action {
+    Action::Deny
 }
 
 fn one_minute() -> Span {
@@ -106,11 +117,6 @@ impl Fallback {
             "only `require` reads these; add it or remove them",
         )?;
         require(
-            !(self.confirm.0 && self.causes.contains(&Cause::BadPatch)),
-            "fallback.confirm",
-            "a webhook that sends a patch is answering, so `badPatch` is never confirmed; remove one of the two",
-        )?;
-        require(
             self.mutate.is_none() || self.action == Action::Allow,
             "fallback.mutate",
             "only an allow carries a patch; set `action: allow`",
@@ -120,7 +126,6 @@ impl Fallback {
                 let remedy = "this fallback never allows; set `action: allow` or remove the key";
                 require(self.budget.is_none(), "fallback.budget", remedy)?;
                 require(!self.recheck.0, "fallback.recheck", remedy)?;
-                require(!self.confirm.0, "fallback.confirm", remedy)?;
                 require(self.require.is_empty(), "fallback.require", remedy)?;
                 Mode::Closed { timeout, refusal }
             }
@@ -142,13 +147,32 @@ impl Fallback {
                         self.budget.map(Budget::compile).transpose(),
                     )?,
                     recheck: self.recheck.0,
-                    confirm: self.confirm.0,
                     require: within("fallback", conditions(&self.variables, self.require.0, room))?,
                 })
             }
         };
-        Ok(policy::Fallback { causes: self.causes.0, message: self.message, mode })
+        // No tenant can meet that preset, and its leases cannot wait.
+        let confirm = self.confirm.map_or(matcher.preset != Some(Preset::ControlPlane), |it| it.0);
+        within("fallback.probe", self.probe.as_ref().map_or(Ok(()), check_probe))?;
+        let (causes, probe) = (self.causes.0, self.probe.map(Into::into));
+        Ok(policy::Fallback { causes, message: self.message, confirm, probe, mode })
     }
+}
+
+fn check_probe(object: &Value) -> Checked {
+    let is_named =
+        |key: &str| object.get(key).and_then(Value::as_str).is_some_and(|it| !it.is_empty());
+    let remedy = "write a Kubernetes object, with its `apiVersion` and `kind`";
+    require(is_named("apiVersion") && is_named("kind"), "", remedy)?;
+    let remedy = "write the object that is to be created, and not a review of it";
+    require(object["kind"] != "AdmissionReview", "kind", remedy)?;
+    let metadata = &object["metadata"];
+    require(metadata.is_null() || metadata.is_object(), "metadata", "write a map")?;
+    for key in ["name", "namespace"] {
+        let value = &metadata[key];
+        require(value.is_null() || value.is_string(), &format!("metadata.{key}"), "write a name")?;
+    }
+    require(object.to_string().len() <= 64 << 10, "", "is over 64 KiB; use a smaller object")
 }
 
 fn conditions(

@@ -120,15 +120,6 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
         } else if rule.matcher.depends_on_tenant_input() {
             unbudgeted("allows without a budget and rests only on what a tenant controls");
         }
-        if rule.breaker.is_some() && rule.matcher.preset.is_none() && !fallback.confirms() {
-            unbudgeted("has a breaker and no budget, so a few slow reviews let any number in");
-        }
-    }
-    if rule.breaker.is_some() && rule.timeout().is_none() && fallback.action() == Action::Deny {
-        warn(
-            "breaker",
-            "has a breaker and no `timeout`, so a caller's short deadline can open it; add one",
-        );
     }
     for (cause, risk) in [
         (Cause::CallerDeadline, "any user can provoke with `kubectl --request-timeout`"),
@@ -137,7 +128,14 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
         (Cause::InternalError, "some webhooks use for ordinary denials"),
     ] {
         if fallback.can_allow() && fallback.causes.contains(&cause) {
-            warn("fallback.causes", &format!("allows on `{cause}`, which {risk}"));
+            let is_no_outage = matches!(cause, Cause::CallerDeadline | Cause::Overloaded);
+            let text = match is_no_outage && fallback.confirm {
+                true => format!(
+                    "names `{cause}`, which is no outage, so it allows only with `confirm: false`; that is a cause which {risk}"
+                ),
+                false => format!("allows on `{cause}`, which {risk}"),
+            };
+            warn("fallback.causes", &text);
         }
     }
     if let Some(timeout) = rule.timeout().filter(|_| fallback.can_allow())

@@ -140,11 +140,14 @@ fn drop_blanks(value: &mut Value, path: &str) -> Result<(), String> {
             map.retain(|key, value| {
                 !(is_blank(value) && may_be_empty(key) || top && key.starts_with("x-"))
             });
-            // A patch's values are the user's data, so they may be blank. A remaining top-level
+            // A patch's values and a probe's are the user's data, so they may be blank.
+            // A remaining top-level
             // blank is left to the deserializer, whose error names the key.
-            for (key, value) in
-                map.iter_mut().filter(|(key, value)| *key != "patch" && !(top && is_blank(value)))
-            {
+            for (key, value) in map.iter_mut().filter(|(key, value)| {
+                *key != "patch"
+                    && !(*key == "probe" && value.is_object())
+                    && !(top && is_blank(value))
+            }) {
                 let path = format!("{path}.{key}");
                 if value.as_array().is_some_and(Vec::is_empty) {
                     return Err(path);

@@ -105,7 +105,7 @@ pub(crate) struct Upstream {
     pub(crate) client_cert_file: Option<PathBuf>,
     /// The key of `clientCertFile`.
     pub(crate) client_key_file: Option<PathBuf>,
-    /// Calls at the webhook at once; more wait their turn. Default 256.
+    /// The most calls at one replica at once; more wait their turn. Default 256.
     #[serde(default = "default_max_in_flight")]
     pub(crate) max_in_flight: Count,
     /// Other replicas to ask before falling back.
@@ -140,6 +140,9 @@ pub(crate) struct Replicas {
     pub(crate) addresses: List<SocketAddr>,
     /// Also ask another replica when no answer has come in this time.
     pub(crate) hedge_after: Option<Span>,
+    /// `service` comes from `serve --service`, and not from the file.
+    #[serde(skip)]
+    pub(crate) is_implied: bool,
 }
 
 /// Bounds on memory and connections.
@@ -220,6 +223,16 @@ impl Config {
         Ok(self)
     }
 
+    /// Tells a sidecar that its replicas are the other pods of `service`, unless the file lists them.
+    pub(crate) fn set_own_service(&mut self, service: &str) {
+        let upstream = &mut self.upstream;
+        if upstream.is_local() && upstream.url.tls && !upstream.knows_replicas() {
+            let replicas = upstream.replicas.get_or_insert_default();
+            (replicas.service, replicas.is_implied) = (Some(service.into()), true);
+            replicas.port = Some(Port(upstream.url.port));
+        }
+    }
+
     /// Lets the preset admit the operator's commands to the proxies in `namespace`.
     pub(crate) fn set_own_namespace(&mut self, namespace: &str) {
         for rule in &mut self.rules {
@@ -253,6 +266,16 @@ impl Upstream {
     /// Whether the webhook is in the proxy's own pod.
     pub(crate) fn is_local(&self) -> bool {
         self.url.is_loopback() && !self.is_standby
+    }
+
+    pub(crate) fn knows_replicas(&self) -> bool {
+        self.replicas.as_ref().is_some_and(|it| it.service.is_some() || !it.addresses.is_empty())
+    }
+
+    /// Whether replicas are verified against the caBundles of their Service, as the apiserver does.
+    pub(crate) fn trusts_bundles(&self) -> bool {
+        let by_service = self.replicas.as_ref().filter(|replicas| replicas.service.is_some());
+        by_service.is_some_and(|it| self.is_standby || it.is_implied || self.ca_file.is_none())
     }
 }
 

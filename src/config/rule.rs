@@ -23,9 +23,9 @@ pub(super) struct Rule {
     /// Reviews to leave to later rules.
     #[serde(default)]
     except: List<Matcher>,
-    /// How long the webhook gets. Required if the fallback can allow.
+    /// How long the webhook may be silent. Required if the fallback can allow.
     timeout: Option<Span>,
-    /// Stop waiting for a webhook that keeps failing.
+    /// How the rule answers at once in an outage.
     breaker: Option<Breaker>,
     /// What to answer when the webhook cannot.
     #[serde(default, deserialize_with = "action_or_fallback")]
@@ -45,9 +45,9 @@ pub(super) struct Rule {
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct Breaker {
-    /// Open after this many failures in a row. Default 5.
+    /// Only once this many reviews have failed. Default 5, or none without a `breaker`.
     after: Count,
-    /// While open, try one review this often. Default 1s.
+    /// Look for the recovery this often. Default 1s.
     retry_every: Span,
 }
 
@@ -112,7 +112,7 @@ impl Rule {
             name: self.name,
             matcher,
             except,
-            breaker,
+            breaker: breaker.unwrap_or_default(),
             fallback,
             shadow: self.shadow.0,
             waive,

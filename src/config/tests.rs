@@ -147,10 +147,6 @@ fn risky_and_unreachable_rules_are_warned_of() {
             "what a tenant controls",
         ),
         (
-            "{name: a, match: {users: u}, breaker: {}, timeout: 1s, fallback: allow}",
-            "a breaker and no budget",
-        ),
-        (
             "{name: a, match: {users: u}, timeout: 1s, fallback: {action: allow, causes: callerDeadline}}",
             "--request-timeout",
         ),
@@ -159,7 +155,6 @@ fn risky_and_unreachable_rules_are_warned_of() {
             "{name: a, match: {namespaces: 'team-*'}}, {name: b, match: {namespaces: team-x, resources: pods}}",
             "`b` is unreachable",
         ),
-        ("{name: a, match: {users: u}, breaker: {}, fallback: deny}", "a breaker and no `timeout`"),
         ("{name: a, match: {resources: [pods, secret]}}", "`secret`, which matches no"),
         (
             "{name: a, match: {users: u}, except: [{resources: pod/exec}]}",

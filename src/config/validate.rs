@@ -80,9 +80,9 @@ fn check_upstream(upstream: &Upstream, listen_port: u16) -> Checked {
     }
     let Some(replicas) = &upstream.replicas else { return Ok(()) };
     require(
-        ca_file.is_some(),
+        ca_file.is_some() || replicas.addresses.is_empty(),
         "caFile",
-        "is required with `replicas`, whose certificates are always verified",
+        "is required with `replicas.addresses`, whose certificates are always verified",
     )?;
     within("replicas", check_replicas(replicas))?;
     require(
@@ -100,9 +100,14 @@ fn check_upstream(upstream: &Upstream, listen_port: u16) -> Checked {
 fn check_replicas(replicas: &Replicas) -> Checked {
     let by_service = replicas.service.is_some();
     require(
-        by_service == replicas.addresses.is_empty(),
+        !by_service || replicas.addresses.is_empty(),
         "service",
-        "set exactly one of `service` and `addresses`",
+        "set only one of `service` and `addresses`",
+    )?;
+    require(
+        by_service || !replicas.addresses.is_empty() || replicas.hedge_after.is_some(),
+        "service",
+        "set `service`, `addresses` or `hedgeAfter`, or remove `replicas`",
     )?;
     require(
         by_service || (replicas.port.is_none() && replicas.namespace.is_none()),

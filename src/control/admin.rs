@@ -113,7 +113,7 @@ impl Admin {
         let draining = self.drain.started.is_cancelled().then(|| "draining".into());
         draining
             .or_else(|| snapshot.unready.clone())
-            .or_else(|| snapshot.upstream.presence.unready())
+            .or_else(|| snapshot.upstream.summary.unready())
     }
 
     fn metrics(&self) -> String {

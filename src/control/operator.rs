@@ -27,8 +27,13 @@ fn carry_out(admin: &Admin, request: Request) -> Result<Value, String> {
             return Ok(json!(TrafficAnswer { config, traffic: proxy.profile.traffic() }));
         }
         Request::Status => {}
-        Request::Override { rule, action, millis, user, reason } => {
-            proxy.overrides.set(&rule, action, Duration::from_millis(millis), [&user, &reason])?;
+        Request::Override { rule, action, millis, user, reason, even_if_answering } => {
+            proxy.overrides.set(
+                &rule,
+                (action, even_if_answering),
+                Duration::from_millis(millis),
+                [&user, &reason],
+            )?;
         }
         Request::Clear { rule, user } => proxy.overrides.clear(rule.as_deref(), &user)?,
     }
@@ -49,8 +54,8 @@ fn carry_out(admin: &Admin, request: Request) -> Result<Value, String> {
             .map(|label| label.value().into())
             .collect(),
         certificate: snapshot.certificate.clone(),
-        webhook_state: snapshot.upstream.presence.state().as_str().into(),
-        webhook_reason: snapshot.upstream.presence.reason(),
+        webhook_state: snapshot.upstream.summary.state().as_str().into(),
+        webhook_reason: snapshot.upstream.summary.reason(),
         failing: proxy.failing(),
         rules: proxy.rules(),
     }))

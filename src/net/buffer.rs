@@ -1,9 +1,11 @@
 //! Holds bodies in memory, all of them together within `limits.bufferBytes`.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use bytes::Bytes;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 
 use crate::config::Limits;
 
@@ -16,9 +18,14 @@ const GROWTH: usize = 8;
 /// Growing it in steps would briefly keep the smaller buffers resident too.
 const FRESH_PAGES: usize = 2 << 20;
 
+/// How many bodies may wait for room. Each holds up to a read buffer that is not counted.
+const MAX_WAITING: usize = 256;
+
 #[derive(Default)]
 pub(crate) struct Buffers {
     used: AtomicUsize,
+    waiting: AtomicUsize,
+    freed: Notify,
 }
 
 /// A part of `limits.bufferBytes`, until it is dropped.
@@ -61,20 +68,21 @@ impl Buffers {
     }
 
     pub(crate) fn used(&self) -> usize {
-        self.used.load(Relaxed)
+        self.used.load(SeqCst)
     }
 }
 
 impl Charge {
     /// Grows the charge to `to` bytes. A body must leave free headroom in proportion to its `whole`
-    /// size, so that large bodies cannot crowd out small ones.
+    /// size, so that large bodies cannot crowd out small ones. All the rest of it must fit too, so
+    /// that half-read bodies cannot fill the room and then wait for one another.
     fn grow(&mut self, to: usize, whole: usize, limits: Limits) -> Result<(), Full> {
-        let more = to.saturating_sub(self.bytes);
+        let (more, rest) = (to.saturating_sub(self.bytes), whole.saturating_sub(self.bytes));
         let (limit, largest) = (limits.buffer_bytes.0, limits.body_bytes.0);
         let headroom = whole.saturating_mul(64).min(limit.saturating_sub(largest) / 8);
         let grow =
-            |used: usize| (more == 0 || used + more + headroom <= limit).then_some(used + more);
-        self.buffers.used.fetch_update(Relaxed, Relaxed, grow).map_err(|_| Full)?;
+            |used: usize| (more == 0 || used + rest + headroom <= limit).then_some(used + more);
+        self.buffers.used.fetch_update(SeqCst, SeqCst, grow).map_err(|_| Full)?;
         self.bytes += more;
         Ok(())
     }
@@ -82,7 +90,10 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.buffers.used.fetch_sub(self.bytes, Relaxed);
+        self.buffers.used.fetch_sub(self.bytes, SeqCst);
+        if self.buffers.waiting.load(SeqCst) > 0 {
+            self.buffers.freed.notify_waiters();
+        }
     }
 }
 
@@ -104,6 +115,25 @@ impl Collector {
                 bytes.extend_from_slice(&chunk);
             }
             Store::Whole(start) => self.store = Store::Growing([&start[..], &chunk].concat()),
+        }
+        Ok(())
+    }
+
+    /// Pushes `chunk` once there is room for it, unless too many others are waiting. A body of
+    /// unknown length does not wait, since it might hold the room that the others wait for.
+    pub(crate) async fn push_by(&mut self, chunk: &Bytes, by: Instant) -> Result<(), Full> {
+        struct Waiting(Arc<Buffers>);
+        impl Drop for Waiting {
+            fn drop(&mut self) {
+                self.0.waiting.fetch_sub(1, SeqCst);
+            }
+        }
+        let Waiting(buffers) = &Waiting(self.charge.buffers.clone());
+        if buffers.waiting.fetch_add(1, SeqCst) >= MAX_WAITING || self.expected == 0 {
+            return Err(Full);
+        }
+        while let (freed, Err(Full)) = (buffers.freed.notified(), self.push(chunk.clone())) {
+            timeout_at(by, freed).await.map_err(|_| Full)?;
         }
         Ok(())
     }

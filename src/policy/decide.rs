@@ -11,15 +11,23 @@ use super::{
 use crate::admission::Verdict;
 use crate::admission::patch::{self, PatchError};
 
-/// What the rule has kept from earlier reviews.
+/// What is known besides the review: the webhook's health, and what the rule has kept.
 #[derive(Clone, Copy)]
 pub(crate) struct StateView<'a> {
+    /// Every replica is failing on the review's path, for a cause that the rule covers.
+    pub(crate) is_outage: bool,
     /// Why the budget has no room for an allow, if it has none.
     pub(crate) spent: Option<Reason>,
     /// The webhook's verdict on an equivalent review, within `remember`.
     pub(crate) recall: &'a dyn Fn(&Key) -> Option<Remembered>,
     /// For the dates of waivers.
     pub(crate) date: Timestamp,
+}
+
+impl StateView<'_> {
+    /// The first review of an outage.
+    pub(crate) const FRESH: Self =
+        Self { is_outage: true, spent: None, recall: &|_| None, date: Timestamp::UNIX_EPOCH };
 }
 
 /// The answer, and the changes that it makes to the rule's state.
@@ -31,16 +39,16 @@ pub(crate) struct Plan {
     pub(crate) spend: bool,
     /// The review is to be sent to the webhook again later.
     pub(crate) recheck: bool,
-    pub(crate) health: Option<Health>,
+    pub(crate) clock: Option<OutageClock>,
     /// The verdict to remember under a key. An inner `None` removes the key's entry.
     pub(crate) remember: Option<(Key, Option<Remembered>)>,
 }
 
-/// What a review says about an outage.
+/// What a review does to the clock of `budget.outage`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Health {
-    Failing,
-    Answering,
+pub(crate) enum OutageClock {
+    Runs,
+    Resets,
 }
 
 /// `selected` is the rule that the review matched, if any.
@@ -57,11 +65,10 @@ pub(crate) fn decide(
     let case = Case { rule, doubt, subject, state };
     let plan = match outcome {
         Outcome::Verdict(verdict) => case.on_verdict(verdict),
-        Outcome::NoVerdict(cause) => case.on_failure(cause, case.clear()),
+        Outcome::NoVerdict(cause) => case.if_outage(cause),
         Outcome::Unreadable(cause, doubt) => {
-            // A single crafted request can cause this, so it is not evidence of an outage.
             let remember = doubt.is_about_the_answer().then(|| case.forget_allow()).flatten();
-            Plan { health: None, remember, ..case.on_failure(cause, Err(doubt.into())) }
+            Plan { clock: None, remember, ..case.on_failure(cause, Err(doubt.into())) }
         }
         Outcome::TooLarge if !rule.protect.is_empty() => {
             case.refuse(Trigger::Patch, Some(Reason::AnswerTooLarge)).into()
@@ -96,20 +103,23 @@ impl Case<'_> {
             return self.on_failure(Cause::BadPatch, self.clear());
         }
         let decision = self.amend(verdict);
-        if !verdict.is_internal_error() {
-            let remember = self
-                .identity()
-                .ok()
-                .flatten()
-                .map(|identity| (identity.key, identity.remember(verdict)));
-            Plan { decision, remember, health: Some(Health::Answering), ..Plan::default() }
-        } else if decision.is_none() && fallback.covers(Cause::InternalError) {
-            self.on_failure(Cause::InternalError, self.clear())
-        } else {
-            // A webhook's internal error does not predict its next verdict, so it is not
-            // remembered.
-            Plan { decision, ..Plan::default() }
+        let is_failure = verdict.is_internal_error() && fallback.covers(Cause::InternalError);
+        if is_failure && decision.is_none() {
+            return self.if_outage(Cause::InternalError);
         }
+        // An internal error does not predict the next verdict, so it is not remembered.
+        let identity = if verdict.is_internal_error() { None } else { self.identity().ok() };
+        let remember = identity.flatten().map(|it| (it.key, it.remember(verdict)));
+        let clock = (!is_failure).then_some(OutageClock::Resets);
+        Plan { decision, remember, clock, ..Plan::default() }
+    }
+
+    /// A review's author chooses its content, size, rate and deadline, so its failure proves nothing.
+    fn if_outage(&self, cause: Cause) -> Plan {
+        if self.state.is_outage || !self.rule.confirms() {
+            return self.on_failure(cause, self.clear());
+        }
+        Plan { clock: None, ..self.on_failure(cause, Err(Reason::NoOutage)) }
     }
 
     fn on_failure(&self, cause: Cause, cleared: Result<Cleared, Reason>) -> Plan {
@@ -130,7 +140,7 @@ impl Case<'_> {
                 self.if_required(self.fall_back(cause, cleared, true)).under(forced)
             }
             (Some(forced), _) => {
-                Decision::refuse(self.rule, self.subject, Refusal::Deny, trigger, None)
+                Decision::refuse(self.rule, self.subject, Refusal::Deny, trigger, cleared.err())
                     .under(forced)
             }
             (None, Ok(cleared)) => {
@@ -143,7 +153,7 @@ impl Case<'_> {
         Plan {
             spend: admits && fallback.budget().is_some() && forced.is_none(),
             recheck: admits && (fallback.rechecks() || forced.is_some()),
-            health: counts.then_some(Health::Failing),
+            clock: counts.then_some(OutageClock::Runs),
             ..decision.into()
         }
     }
@@ -190,17 +200,11 @@ impl Case<'_> {
 
     fn if_required(&self, decision: Decision) -> Decision {
         let require = self.rule.fallback.require().filter(|_| decision.admits());
-        match require.and_then(|require| require.check(self.subject).err()) {
-            None => decision,
-            Some(unmet @ Reason::Unmet(_)) => Decision::refuse(
-                self.rule,
-                self.subject,
-                Refusal::Deny,
-                decision.trigger,
-                Some(unmet),
-            ),
-            doubt => self.refuse(decision.trigger, doubt),
-        }
+        let Some(reason) = require.and_then(|require| require.check(self.subject).err()) else {
+            return decision;
+        };
+        // Also if it cannot be evaluated, since a deferral is an admission under `Ignore`.
+        Decision::refuse(self.rule, self.subject, Refusal::Deny, decision.trigger, Some(reason))
     }
 
     /// The review's identity for `remember`. `None` if it is not to be remembered.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::subject::Parsed;
 use super::{Cause, Override, Reason, Refusal, Rule, Subject};
-use crate::admission::{Doubt, Review, Verdict};
+use crate::admission::{Review, Verdict};
 use crate::text;
 use crate::words::words;
 
@@ -85,7 +85,7 @@ impl Decision {
             _ => own_message(rule),
         };
         let state = match reason {
-            Some(Reason::Call(Doubt::Unconfirmed)) => "The webhook gave no verdict on it",
+            Some(Reason::NoOutage) => "The webhook gave no verdict on it",
             _ => "The webhook is not answering: this is an outage, not a policy verdict",
         };
         let message = format!("failopen: rule \"{}\" {what}{said}. {state}{because}", rule.name);

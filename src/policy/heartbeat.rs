@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
-
 use super::{Cause, Labels, Outcome, Rule, Selection, StateView, Subject, Taken, decide};
 use crate::admission::Review;
 
@@ -65,8 +63,7 @@ impl Heartbeat {
         let rule = selected.map(|it| it.among(rules));
         let deadline = rule.and_then(|it| it.rule.deadline(Duration::from_secs(self.seconds)));
         let outcome = Outcome::NoVerdict(deadline.map_or(Cause::Timeout, |(_, cause)| cause));
-        let state = StateView { spent: None, recall: &|_| None, date: Timestamp::UNIX_EPOCH };
-        let decision = decide(rule, &subject, outcome, state).decision;
+        let decision = decide(rule, &subject, outcome, StateView::FRESH).decision;
         (decision.map_or(Taken::Defer, |it| it.action), selected.map(|it| it.rule))
     }
 }

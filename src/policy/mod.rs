@@ -23,7 +23,7 @@ mod tests;
 mod waiver;
 
 pub(crate) use coverage::Coverage;
-pub(crate) use decide::{Health, Plan, StateView, decide};
+pub(crate) use decide::{OutageClock, Plan, StateView, decide};
 pub(crate) use decision::{Decision, Taken, Trigger};
 pub(crate) use heartbeat::HEARTBEATS;
 pub(crate) use matcher::{Fit, Matcher};

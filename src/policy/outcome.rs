@@ -46,6 +46,10 @@ pub(crate) enum Reason {
     NoRule,
     #[error("the cause is not one of the rule's causes")]
     CauseNotCovered,
+    #[error(
+        "no outage is confirmed, so the webhook may be busy or fail only in part; for that, see `failopen override --even-if-answering`"
+    )]
+    NoOutage,
     #[error(transparent)]
     Call(#[from] Doubt),
     #[error("the review cannot be read to its end")]

@@ -1,6 +1,9 @@
 //! A compiled rule. The types cannot represent an invalid one, such as an allow with no timeout.
 
+use std::sync::Arc;
 use std::time::Duration;
+
+use serde_json::Value;
 
 use super::{Cause, Matcher, Mutate, Pointer, Require, Waiver};
 use crate::words::words;
@@ -10,7 +13,7 @@ pub(crate) struct Rule {
     pub(crate) name: String,
     pub(crate) matcher: Matcher,
     pub(crate) except: Vec<Matcher>,
-    pub(crate) breaker: Option<Breaker>,
+    pub(crate) breaker: Breaker,
     pub(crate) fallback: Fallback,
     pub(crate) shadow: bool,
     pub(crate) waive: Vec<Waiver>,
@@ -22,12 +25,16 @@ pub(crate) struct Rule {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Override {
     pub(crate) allows: bool,
+    /// It needs no outage, like a rule with `confirm: false`.
+    pub(crate) even_if_answering: bool,
     /// Who set it, until when and why, for the caller.
     pub(crate) note: String,
 }
 
+/// How a rule answers at once in an outage.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Breaker {
+    /// So many reviews must fail first.
     pub(crate) after: usize,
     pub(crate) retry_every: Duration,
 }
@@ -37,6 +44,10 @@ pub(crate) struct Fallback {
     /// Empty for the action's defaults.
     pub(crate) causes: Vec<Cause>,
     pub(crate) message: Option<String>,
+    /// The action needs an outage. Otherwise one review's own failure is enough.
+    pub(crate) confirm: bool,
+    /// The operator's object to probe with.
+    pub(crate) probe: Option<Arc<Value>>,
     pub(crate) mode: Mode,
 }
 
@@ -59,7 +70,6 @@ pub(crate) struct Open {
     pub(crate) remember: Option<Duration>,
     pub(crate) budget: Option<Budget>,
     pub(crate) recheck: bool,
-    pub(crate) confirm: bool,
     pub(crate) require: Require,
 }
 
@@ -100,7 +110,24 @@ impl Rule {
             || self.fallback.covers(Cause::InternalError)
     }
 
-    /// How long the webhook gets.
+    /// Whether it acts only in an outage.
+    pub(crate) fn confirms(&self) -> bool {
+        self.fallback.confirm && !self.overridden.as_ref().is_some_and(|it| it.even_if_answering)
+    }
+
+    /// Whether it has an action for `cause`, an override included.
+    pub(crate) fn covers(&self, cause: Cause) -> bool {
+        self.fallback.covers(cause)
+            || self.overridden.as_ref().is_some_and(|it| it.covers(&self.fallback, cause))
+    }
+
+    /// Whether it denies a review that fails with `cause` when there is no outage.
+    pub(crate) fn denies(&self, cause: Cause) -> bool {
+        let is_forced = self.overridden.as_ref().is_some_and(|it| !it.allows);
+        self.covers(cause) && (is_forced || self.fallback.action() == Action::Deny)
+    }
+
+    /// How long the webhook may be silent.
     pub(crate) fn timeout(&self) -> Option<Duration> {
         match &self.fallback.mode {
             Mode::Closed { timeout, .. } => {
@@ -108,6 +135,13 @@ impl Rule {
             }
             Mode::Open(open) => Some(open.timeout),
         }
+    }
+}
+
+impl Default for Breaker {
+    /// For a rule with no `breaker`.
+    fn default() -> Self {
+        Self { after: 0, retry_every: Duration::from_secs(1) }
     }
 }
 
@@ -154,10 +188,6 @@ impl Fallback {
 
     pub(crate) fn rechecks(&self) -> bool {
         self.open().is_some_and(|open| open.recheck)
-    }
-
-    pub(crate) fn confirms(&self) -> bool {
-        self.open().is_some_and(|open| open.confirm)
     }
 
     pub(crate) fn require(&self) -> Option<&Require> {

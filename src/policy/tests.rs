@@ -1,13 +1,12 @@
 //! The promises that `decide` keeps.
 
-use jiff::Timestamp;
 use serde_json::json;
 
 use super::*;
 use crate::admission::{Doubt, Review, Verdict};
 use crate::fixtures;
 
-const FRESH: StateView = StateView { spent: None, recall: &|_| None, date: Timestamp::UNIX_EPOCH };
+const FRESH: StateView = StateView::FRESH;
 
 /// A remembered allow, as if the webhook had allowed an equivalent review.
 const ALLOWED_BEFORE: StateView = StateView { recall: &|_| Some(Verdict::allow().into()), ..FRESH };
@@ -134,17 +133,36 @@ fn dry_runs_and_remembered_denials_spend_no_budget() {
 }
 
 #[test]
-fn only_a_failure_that_no_caller_can_arrange_is_a_sign_of_an_outage() {
+fn without_an_outage_only_a_rule_that_does_not_confirm_allows() {
+    let (hang, panic) =
+        (Outcome::NoVerdict(Cause::Timeout), Verdict { code: 500, ..Verdict::default() });
+    let state = StateView { is_outage: false, ..ALLOWED_BEFORE };
+    for (keys, outcome, expected) in [
+        ("fallback: allow", hang, "defer"),
+        ("fallback: {action: deny, remember: 1h}", hang, "deny"),
+        ("fallback: {action: allow, causes: internalError}", Outcome::Verdict(&panic), "defer"),
+        ("fallback: {action: allow, confirm: false}", hang, "allow"),
+        ("match: {preset: control-plane}, fallback: allow", hang, "allow"),
+        ("match: {preset: control-plane}, fallback: {action: allow, confirm: true}", hang, "defer"),
+    ] {
+        let plan = plan(keys, "pod-create", outcome, state);
+        assert_eq!(plan.clock.is_some(), expected == "allow", "{keys}");
+        assert_eq!(action(plan), expected, "{keys}");
+    }
+}
+
+#[test]
+fn the_clock_of_an_outage_runs_on_real_writes_and_is_reset_by_any_verdict() {
     let (allow, panic) = (Verdict::allow(), Verdict { code: 500, ..Verdict::default() });
     for (review, outcome, expected) in [
-        ("pod-create", Outcome::NoVerdict(Cause::Timeout), Some(Health::Failing)),
+        ("pod-create", Outcome::NoVerdict(Cause::Timeout), Some(OutageClock::Runs)),
         ("configmap-create-dry-run", Outcome::NoVerdict(Cause::Timeout), None),
         ("pod-create", Outcome::NoVerdict(Cause::CallerDeadline), None),
         ("pod-create", Outcome::Unreadable(Cause::BadResponse, Doubt::RequestBlamed), None),
-        ("pod-create", Outcome::Verdict(&panic), None),
-        ("pod-create", Outcome::Verdict(&allow), Some(Health::Answering)),
+        ("pod-create", Outcome::Verdict(&panic), Some(OutageClock::Resets)),
+        ("pod-create", Outcome::Verdict(&allow), Some(OutageClock::Resets)),
     ] {
-        assert_eq!(plan("fallback: allow", review, outcome, FRESH).health, expected, "{outcome:?}");
+        assert_eq!(plan("fallback: allow", review, outcome, FRESH).clock, expected, "{outcome:?}");
     }
 }
 

@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::Snapshot;
 use crate::admission::Review;
-use crate::policy::{Cause, Labels, Reason, Rule, Selection, Subject, deadline};
+use crate::net::buffer::Buffers;
+use crate::policy::{Labels, Reason, Rule, Selection, Subject, deadline};
+use crate::upstream::{Asked, Outgoing, Terms};
 
 pub(super) struct Call {
     pub(super) snapshot: Arc<Snapshot>,
     pub(super) arrived: Instant,
-    /// Time spent on the parsing thread to find the rule. It does not count against `timeout`.
-    pub(super) parsing: Duration,
     /// The caller's `?timeout=`.
     pub(super) caller_timeout: Duration,
     pub(super) head: http::request::Parts,
@@ -38,17 +39,7 @@ impl Call {
         let namespace_labels =
             namespaces.and_then(|(known, review)| known.get(&review.request.namespace));
         let selection = Selection::default();
-        Self {
-            snapshot,
-            arrived,
-            parsing: Duration::ZERO,
-            caller_timeout,
-            head,
-            body,
-            review,
-            selection,
-            namespace_labels,
-        }
+        Self { snapshot, arrived, caller_timeout, head, body, review, selection, namespace_labels }
     }
 
     /// Finds the call's rule. `not_parsed`, if set, is why the objects must not be parsed.
@@ -59,16 +50,42 @@ impl Call {
         self
     }
 
-    /// The ID of its rule's share in the `Gate`.
-    pub(super) fn share(&self) -> u64 {
-        self.snapshot.state(self.selection.first.map(|selected| selected.rule)).share
-    }
-
-    /// Whether this call's failure would be evidence of an outage. It is not with a huge review or
-    /// a short deadline, which can make a healthy webhook fail.
-    pub(super) fn can_witness(&self) -> bool {
-        matches!(self.deadline(), Some((_, Cause::Timeout)))
-            && self.snapshot.config.limits.oversized(&self.body).is_none()
+    /// `descriptors` is the process's limit on open files.
+    pub(super) async fn send(
+        &self,
+        buffers: &Arc<Buffers>,
+        shutdown: &CancellationToken,
+        descriptors: usize,
+    ) -> Asked {
+        let Self { snapshot, head, body, review, selection, .. } = self;
+        let config = &snapshot.config;
+        let outgoing = Outgoing {
+            head,
+            body,
+            review: review.as_ref(),
+            buffers,
+            limits: config.limits,
+            stop: shutdown,
+        };
+        let mut claim = snapshot.claim(selection.first.map(|selected| selected.rule), descriptors);
+        if review.is_none() {
+            // No rule answers for these, so nothing is gained by holding them back.
+            (claim.share, claim.has_rules) = (Snapshot::FORWARDED, false);
+        }
+        let terms = Terms {
+            rule: self.rule(),
+            rules: &config.rules,
+            shadow_timeout: selection
+                .shadows
+                .iter()
+                .filter_map(|it| config.rules[it.rule].timeout())
+                .min(),
+            arrived: self.arrived,
+            caller_timeout: self.caller_timeout,
+            claim,
+            is_recheck: false,
+        };
+        snapshot.upstream.send(outgoing, &terms).await
     }
 
     pub(super) fn path(&self) -> &str {
@@ -79,18 +96,9 @@ impl Call {
         self.selection.first.map(|selected| &self.snapshot.config.rules[selected.rule])
     }
 
-    /// The time from arrival to the rule's fallback, and the cause to report if it expires.
-    pub(super) fn deadline(&self) -> Option<(Duration, Cause)> {
-        self.rule()?.deadline(self.caller_timeout)
-    }
-
     /// After this, no answer is sure to reach the caller in time.
     pub(super) fn last_moment(&self) -> Instant {
         self.arrived + deadline::usable(self.caller_timeout)
-    }
-
-    pub(super) fn internal_error_is_failure(&self) -> bool {
-        self.rule().is_some_and(|rule| rule.fallback.covers(Cause::InternalError))
     }
 
     pub(super) fn subject(&self, not_parsed: Option<Reason>) -> Option<Subject<'_>> {
@@ -107,13 +115,11 @@ impl Call {
 impl Call {
     /// A real Pod review that has just arrived at a proxy with the rule `r` and these keys.
     pub(super) fn for_test(keys: &str) -> Arc<Self> {
-        Self::for_test_of("pod-create", keys)
-    }
-
-    pub(super) fn for_test_of(review: &str, keys: &str) -> Arc<Self> {
         let snapshot = Arc::new(Snapshot::for_test(&format!("[{{name: r, {keys}}}]")));
         let head = http::Request::post("/").body(()).unwrap().into_parts().0;
         let times = (Instant::now(), deadline::DEFAULT);
-        Arc::new(Self::new(snapshot, times, head, crate::fixtures::body(review)).with_rule(None))
+        Arc::new(
+            Self::new(snapshot, times, head, crate::fixtures::body("pod-create")).with_rule(None),
+        )
     }
 }

@@ -10,41 +10,41 @@ use jiff::Timestamp;
 use super::intake::Taken;
 use super::parser_thread::{LARGE_REVIEW_BYTES, ParserThread};
 use super::recheck::Rechecks;
-use super::state::{Budgets, Failures};
+use super::state::Budgets;
 use super::{Call, Next, respond};
 use crate::admission::{Answer, Doubt};
 use crate::audit::{self, Context, Ending, Event, Own, Profile};
 use crate::net::server::Response;
 use crate::policy::{
-    Cause, Outcome, Plan, Reason, Rule, Selected, StateView, Subject, deadline, decide,
+    Cause, OutageClock, Outcome, Plan, Reason, Rule, Selected, StateView, Subject, decide,
 };
-use crate::upstream::{Answered, Called, Failed, Failure, Stage};
+use crate::upstream::{Answered, Asked, Called, Failed, Failure};
 
 /// The shared state that a decision updates.
 pub(super) struct Ledger {
     pub(super) budgets: Arc<Budgets>,
     pub(super) rechecks: Arc<Rechecks>,
     pub(super) profile: Arc<Profile>,
-    pub(super) failures: Arc<Failures>,
 }
 
 pub(super) async fn fallback(
     (ledger, parser): &(Arc<Ledger>, ParserThread),
     (call, refused): Taken,
-    mut next: impl Next<Arc<Call>, Answered, Failed>,
+    mut next: impl Next<Arc<Call>, Asked, Infallible>,
 ) -> Result<Response, Infallible> {
     let waiting = Waiting { ledger: ledger.clone(), call: call.clone(), has_ended: false };
-    let called = match refused {
-        Some(failure) => Err(failure.in_doubt(Doubt::ReviewUnread)),
+    let unsent = |failed| Asked { called: Err(failed), is_outage: false };
+    let asked = match refused {
+        Some(failure) => unsent(failure.in_doubt(Doubt::ReviewUnread)),
         None => {
-            let called = AssertUnwindSafe(next.call(call.clone())).catch_unwind().await;
-            called.unwrap_or_else(|_| Err(fault()))
+            let asked = AssertUnwindSafe(next.call(call.clone())).catch_unwind().await;
+            asked.unwrap_or_else(|_| Ok(unsent(fault())))?
         }
     };
-    if !is_heavy(&call, &called) {
-        return Ok(waiting.end(called, None));
+    if !is_heavy(&call, &asked.called) {
+        return Ok(waiting.end(asked, None));
     }
-    Ok(Box::pin(parser.run(call.last_moment(), |not_parsed| waiting.end(called, not_parsed))).await)
+    Ok(Box::pin(parser.run(call.last_moment(), |not_parsed| waiting.end(asked, not_parsed))).await)
 }
 
 /// Whether the decision may be slow enough to need the parsing thread.
@@ -76,9 +76,9 @@ fn is_heavy(call: &Call, called: &Called) -> bool {
 }
 
 fn conclude(
-    Ledger { budgets, rechecks, profile, failures }: &Ledger,
+    Ledger { budgets, rechecks, profile }: &Ledger,
     call: &Call,
-    called: Called,
+    Asked { called, is_outage }: Asked,
     not_parsed: Option<Reason>,
 ) -> Response {
     let Some(subject) = call.subject(not_parsed) else {
@@ -89,19 +89,13 @@ fn conclude(
     case.shadow(Some(outcome(&called)));
     let (called, (selected, plan)) = catch_decision_panic(called, |outcome| {
         let selected = call.selection.deciding(outcome);
-        (selected, case.settle(selected, outcome))
+        (selected, case.settle(selected, outcome, is_outage))
     })
     .unwrap_or_else(|denial| (Ok(*denial), (call.selection.first, Plan::default())));
-    match (outcome(&called), &called) {
-        (Outcome::Verdict(verdict), _) if verdict.is_internal_error() => {
-            failures.note_failure(call.path(), &Failure::InternalError)
-        }
-        (Outcome::Verdict(_), _) => {
-            budgets.note_verdict(call.path());
-            failures.note_verdict(call.path());
-        }
-        (_, Err(failed)) => failures.note_failure(call.path(), &failed.failure),
-        _ => {}
+    let is_verdict =
+        selected.map_or(own(&called) != Own::Passed, |_| plan.clock == Some(OutageClock::Resets));
+    if is_verdict && case.may_reset_a_clock() {
+        budgets.note_verdict(call.path());
     }
 
     let context = case.context(selected);
@@ -176,7 +170,7 @@ struct Case<'a> {
 
 impl Case<'_> {
     /// Decides under one rule, and makes the plan's changes to that rule's state.
-    fn settle(&self, selected: Option<Selected>, outcome: Outcome) -> Plan {
+    fn settle(&self, selected: Option<Selected>, outcome: Outcome, is_outage: bool) -> Plan {
         let Self { budgets, call, subject } = self;
         let memory = &call.snapshot.state(selected.map(|selected| selected.rule)).memory;
         let selected = selected.map(|selected| selected.among(&call.snapshot.config.rules));
@@ -187,7 +181,7 @@ impl Case<'_> {
                 selected,
                 subject,
                 outcome,
-                StateView { spent, recall: &recall, date: Timestamp::now() },
+                StateView { is_outage, spent, recall: &recall, date: Timestamp::now() },
             )
         };
         let Some(rule) = rule else { return decide(None) };
@@ -198,8 +192,10 @@ impl Case<'_> {
         {
             plan = decide(Some(spent));
         }
-        if let Some(health) = plan.health {
-            budgets.note(rule, subject.path, health);
+        if let Some(clock) =
+            plan.clock.filter(|it| *it == OutageClock::Runs || self.may_reset_a_clock())
+        {
+            budgets.note(rule, subject.path, clock);
         }
         if let Some((key, verdict)) = plan.remember.take() {
             memory.store(key, verdict, call.snapshot.remembered_bytes);
@@ -210,13 +206,24 @@ impl Case<'_> {
         plan
     }
 
+    /// Only a real write can. A webhook may answer every dry run, and hang on its side effects.
+    fn may_reset_a_clock(&self) -> bool {
+        self.budgets.is_timing() && !self.subject.review.is_dry_run()
+    }
+
     /// Records what each shadow rule would have done. `outcome` is `None` if the caller
     /// disconnected.
     fn shadow(&self, outcome: Option<Outcome>) {
         let call = self.call;
         for &selected in &call.selection.shadows {
-            let deadline = call.snapshot.config.rules[selected.rule].deadline(call.caller_timeout);
-            let expired = deadline.filter(|(after, _)| call.arrived.elapsed() >= *after);
+            let rule = &call.snapshot.config.rules[selected.rule];
+            let is_outage = call.snapshot.upstream.had_outage(call.path(), call.arrived);
+            // With no outage, a rule that confirms would have waited for the verdict.
+            let would_wait =
+                rule.confirms() && !is_outage && matches!(outcome, Some(Outcome::Verdict(_)));
+            let expired = rule
+                .deadline(call.caller_timeout)
+                .filter(|(after, _)| !would_wait && call.arrived.elapsed() >= *after);
             let outcome = match (expired, outcome) {
                 (Some((_, cause)), Some(Outcome::Unreadable(_, doubt))) => {
                     Outcome::Unreadable(cause, doubt)
@@ -226,7 +233,8 @@ impl Case<'_> {
                 (None, None) => continue,
             };
             // Not even a panic under a shadow rule may change the answer.
-            let plan = catch_unwind(AssertUnwindSafe(|| self.settle(Some(selected), outcome)));
+            let plan =
+                catch_unwind(AssertUnwindSafe(|| self.settle(Some(selected), outcome, is_outage)));
             if let Some(decision) = plan.ok().and_then(|plan| plan.decision) {
                 audit::record(Event::Review(
                     self.context(Some(selected)),
@@ -257,9 +265,9 @@ struct Waiting {
 }
 
 impl Waiting {
-    fn end(mut self, called: Called, not_parsed: Option<Reason>) -> Response {
+    fn end(mut self, asked: Asked, not_parsed: Option<Reason>) -> Response {
         self.has_ended = true;
-        conclude(&self.ledger, &self.call, called, not_parsed)
+        conclude(&self.ledger, &self.call, asked, not_parsed)
     }
 }
 
@@ -279,9 +287,6 @@ impl Drop for Waiting {
             case.shadow(None);
             let context = case.context(call.selection.first);
             self.ledger.profile.add(&context, Own::Passed);
-            if context.elapsed >= deadline::usable(call.caller_timeout) {
-                self.ledger.failures.note_failure(call.path(), &Failure::Stopped(Stage::Answer));
-            }
             audit::record(Event::Review(context, Ending::Abandoned));
         }
     }
@@ -295,22 +300,19 @@ mod tests {
 
     use super::*;
     use crate::admission::Verdict;
+    use crate::upstream::Stage;
 
     /// The status and `allowed` of each response in turn, from one proxy.
     async fn responses<const N: usize>(keys: &str, webhook: [fn() -> Called; N]) -> Vec<String> {
         let rechecks = Arc::new(Rechecks::new(Arc::default()));
         let state = (
-            Arc::new(Ledger {
-                budgets: Arc::default(),
-                rechecks,
-                profile: Arc::default(),
-                failures: Arc::default(),
-            }),
+            Arc::new(Ledger { budgets: Arc::default(), rechecks, profile: Arc::default() }),
             ParserThread::default(),
         );
         let (call, mut responses) = (Call::for_test(keys), Vec::new());
         for called in webhook {
-            let next = service_fn(move |_| async move { called() });
+            let next =
+                service_fn(move |_| async move { Ok(Asked { called: called(), is_outage: true }) });
             let Ok(response) = fallback(&state, (call.clone(), None), next).await;
             let (head, body) = response.into_parts();
             let body = body.collect().await.unwrap().to_bytes();

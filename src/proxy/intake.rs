@@ -38,12 +38,14 @@ pub(super) async fn intake(
     let caller_timeout = deadline::of_caller(head.uri.query());
     // The apiserver disconnects at its own timeout. This deadline is for any other client.
     let last_byte_by = arrived + caller_timeout.clamp(deadline::DEFAULT, Duration::from_secs(30));
+    // A body that finds no room must still be drained, and answered in time.
+    let room_by = arrived + deadline::usable(caller_timeout).mul_f32(0.9);
     let (body, refusal, unread) =
-        match read(&mut incoming, buffers, snapshot.config.limits, last_byte_by).await {
+        match read(&mut incoming, buffers, snapshot.config.limits, (room_by, last_byte_by)).await {
             Ok(body) => (body, None, false),
             Err((mut start, refusal)) => {
-                let answer_by =
-                    arrived + deadline::usable(caller_timeout).min(Duration::from_secs(5));
+                let answer_by = (arrived + deadline::usable(caller_timeout))
+                    .min(Instant::now() + Duration::from_secs(5));
                 let unread = !Box::pin(discard(&mut incoming, &mut start, answer_by)).await;
                 (start.into(), Some(refusal), unread)
             }
@@ -63,10 +65,7 @@ pub(super) async fn intake(
         // Wait at most half of the caller's time for the parsing thread. The rest is kept for the
         // webhook, which can give a verdict even if the rule is unknown.
         let by = arrived + deadline::usable(caller_timeout) / 2;
-        let start = Instant::now();
-        let mut call = Box::pin(parser.run(by, |not_parsed| call.with_rule(not_parsed))).await;
-        call.parsing = start.elapsed();
-        call
+        Box::pin(parser.run(by, |not_parsed| call.with_rule(not_parsed))).await
     } else {
         call.with_rule(None)
     };
@@ -82,7 +81,7 @@ async fn read(
     incoming: &mut (impl Body<Data = Bytes> + Unpin),
     buffers: &Arc<Buffers>,
     limits: Limits,
-    by: Instant,
+    (room_by, by): (Instant, Instant),
 ) -> Result<Bytes, (Vec<u8>, Failure)> {
     let limit = limits.body_bytes.0;
     let announced = incoming.size_hint().lower();
@@ -103,7 +102,9 @@ async fn read(
         if body.as_ref().len() + chunk.len() > limit {
             break (Failure::RequestTooLarge(limit), chunk);
         }
-        if body.push(chunk.clone()).is_err() {
+        if body.push(chunk.clone()).is_err()
+            && Box::pin(body.push_by(&chunk, room_by.min(by))).await.is_err()
+        {
             break (Failure::NoRoomForRequest, chunk);
         }
     };

@@ -22,7 +22,7 @@ pub(super) async fn observe<B>(
     let _in_flight = drain.enter();
     let answered = AssertUnwindSafe(next.call(request)).catch_unwind().await;
     let mut response = answered.unwrap_or_else(|_| Ok(respond::proxy_fault()))?;
-    if drain.started.is_cancelled() || snapshot.load().upstream.presence.sends_callers_away() {
+    if drain.started.is_cancelled() || snapshot.load().upstream.summary.sends_callers_away() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     Ok(response)

@@ -57,7 +57,7 @@ impl Overrides {
     pub(crate) fn set(
         &self,
         rule: &str,
-        action: Forced,
+        (action, even_if_answering): (Forced, bool),
         length: Duration,
         [user, reason]: [&str; 2],
     ) -> Result<(), String> {
@@ -68,7 +68,7 @@ impl Overrides {
         }
         let [user, reason] =
             [user, reason].map(|it| text::inert(&text::clip(it, 200)).into_owned());
-        let set = Set { action, user, reason, until: Timestamp::now() + length };
+        let set = Set { action, user, reason, until: Timestamp::now() + length, even_if_answering };
         audit::record(Event::Overridden { rule, set: &set });
         state.sets.insert(rule.into(), (set, Instant::now() + length));
         self.publish(state);
@@ -110,11 +110,13 @@ impl Overrides {
         let mut snapshot = loaded.clone();
         if !sets.is_empty() {
             for rule in &mut Arc::make_mut(&mut snapshot).config.rules {
-                rule.overridden =
-                    sets.get(&rule.name).map(|(Set { action, user, reason, until }, _)| Override {
+                rule.overridden = sets.get(&rule.name).map(
+                    |(Set { action, user, reason, until, even_if_answering }, _)| Override {
+                        even_if_answering: *even_if_answering,
                         allows: *action == Forced::Allow,
                         note: format!("overridden by {user} until {until:.0}: {reason}"),
-                    });
+                    },
+                );
             }
         }
         self.in_force.store(snapshot);

@@ -10,7 +10,7 @@ use crate::audit::wire::Certificate;
 use crate::cluster::Mirror;
 use crate::config::Config;
 use crate::policy::{Labels, Matcher, Rule};
-use crate::upstream::Upstream;
+use crate::upstream::{Claim, Upstream};
 
 #[derive(Clone)]
 pub(crate) struct Snapshot {
@@ -23,8 +23,8 @@ pub(crate) struct Snapshot {
     indexes: HashMap<String, usize>,
     /// Some rule may have to look past a review's envelope to match it.
     pub(super) matches_on_objects: bool,
-    /// Some rule has `fallback.confirm`.
-    pub(super) confirms: bool,
+    /// Some rule is no shadow.
+    has_rules: bool,
     /// The memory limit of each rule that has `remember`.
     pub(super) remembered_bytes: usize,
     /// `None` until the certificate files are usable.
@@ -45,14 +45,17 @@ pub(crate) struct ConfigFile {
 
 #[derive(Clone)]
 pub(super) struct RuleState {
-    /// The ID of the rule's share in the `Gate`. Stable across reloads unless the rule is renamed.
-    pub(super) share: u64,
+    /// The ID of the rule's share of a replica's queue. Stable across reloads unless the rule is renamed.
+    share: u64,
     /// Emptied when the rule is edited.
     pub(super) memory: Arc<Memory>,
     pub(super) series: Series,
 }
 
 impl Snapshot {
+    /// The share of requests that are no reviews.
+    pub(super) const FORWARDED: u64 = u64::MAX;
+
     /// A snapshot with no certificate yet, which takes over the state of `previous`'s rules.
     pub(crate) fn new(config: Config, upstream: Arc<Upstream>, previous: Option<&Self>) -> Self {
         static NEXT_SHARE: AtomicU64 = AtomicU64::new(1);
@@ -69,7 +72,7 @@ impl Snapshot {
         Self {
             indexes: rules().map(|rule| rule.name.clone()).zip(0..).collect(),
             matches_on_objects: rules().any(|rule| rule.matchers().any(Matcher::reads_objects)),
-            confirms: rules().any(|rule| !rule.shadow && rule.fallback.confirms()),
+            has_rules: rules().any(|rule| !rule.shadow),
             remembered_bytes: Memory::share(
                 rules().filter_map(|it| it.fallback.remember()).count(),
             ),
@@ -93,6 +96,16 @@ impl Snapshot {
         self.indexes.get(name).map(|index| &self.config.rules[*index])
     }
 
+    /// For a review of the rule at `index`. `descriptors` is the process's limit on open files.
+    pub(super) fn claim(&self, index: Option<usize>, descriptors: usize) -> Claim {
+        Claim {
+            share: self.state(index).share,
+            ceiling: self.config.upstream.max_in_flight.0,
+            has_rules: self.has_rules,
+            connections: self.config.connection_limit(descriptors),
+        }
+    }
+
     /// The state of the rule at `index`, or with `None` that of reviews that match no rule.
     pub(super) fn state(&self, index: Option<usize>) -> &RuleState {
         index.map_or(&self.unmatched, |index| &self.states[index])
@@ -103,7 +116,7 @@ impl Snapshot {
 impl Snapshot {
     pub(super) fn for_test(rules: &str) -> Self {
         let config = crate::fixtures::config(rules);
-        let upstream = Arc::new(Upstream::new(&config.upstream, None, "", false));
+        let upstream = Arc::new(Upstream::new(&config.upstream));
         Self::new(config, upstream, None)
     }
 }

@@ -2,17 +2,18 @@
 
 use super::Proxy;
 use crate::audit::wire::{Failing, RuleStatus};
-use crate::policy::Rule;
+use crate::policy::{Rule, deadline};
 use crate::telemetry::metrics::METRICS;
-use crate::upstream::State;
+use crate::upstream::{Load, State, Trouble};
 
 impl Proxy {
     pub(crate) fn rules(&self) -> Vec<RuleStatus> {
-        let pending = self.rechecks.pending();
+        let (pending, open) = (self.rechecks.pending(), self.snapshot().upstream.open_breakers());
         let status = |rule: &Rule| RuleStatus {
             name: rule.name.clone(),
             action: if rule.shadow { "shadow" } else { rule.fallback.action().as_str() }.into(),
-            breaker_open: rule.breaker.map(|_| self.breakers.is_open(&rule.name)),
+            breaker_open: (!rule.shadow && rule.deadline(deadline::DEFAULT).is_some())
+                .then(|| open.contains(&rule.name)),
             budget: (!rule.shadow).then(|| self.budgets.left(rule)).flatten(),
             rechecks_pending: pending.get(&rule.name).copied().unwrap_or(0),
             overridden: self.overrides.of(&rule.name),
@@ -21,27 +22,35 @@ impl Proxy {
     }
 
     pub(crate) fn failing(&self) -> Vec<Failing> {
-        self.failures.all()
+        let failing = |(path, Trouble { since, latest, reviews, why, is_partial: partial })| {
+            Failing { path, since, latest, reviews, why, partial }
+        };
+        self.snapshot().upstream.troubles().into_iter().map(failing).collect()
     }
 
     /// Called before a scrape, so that requests need not keep the gauges.
     pub(crate) fn update_gauges(&self) {
-        let (in_flight, queued) = self.gate.load();
+        let upstream = self.snapshot().upstream.clone();
+        let (Load { in_flight, waiting }, (healthy, ejected)) =
+            (upstream.load(), upstream.count_replicas());
         for (gauge, value) in [
             (&METRICS.upstream_in_flight, in_flight),
-            (&METRICS.upstream_queued, queued),
+            (&METRICS.upstream_queued, waiting),
+            (&METRICS.replicas.with_label_values(&["healthy"]), healthy),
+            (&METRICS.replicas.with_label_values(&["ejected"]), ejected),
             (&METRICS.buffered_bytes, self.buffers.used()),
             (&METRICS.rechecks_pending, self.rechecks.pending().values().sum()),
         ] {
             gauge.set(value as i64);
         }
-        let current = self.snapshot().upstream.presence.state();
+        let current = upstream.summary.state();
         for state in State::ALL {
             METRICS
                 .webhook_state
                 .with_label_values(&[state.as_str()])
                 .set((*state == current).into());
         }
+        METRICS.breaker_open.reset();
         METRICS.budget_left.reset();
         METRICS.override_active.reset();
         for RuleStatus { name, breaker_open, budget, overridden, .. } in self.rules() {

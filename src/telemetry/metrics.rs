@@ -26,7 +26,7 @@ pub(crate) struct Metrics {
     pub(crate) rechecks_pending: IntGauge,
     pub(crate) upstream_duration: Histogram,
     pub(crate) review_duration: HistogramVec,
-    pub(crate) replays: IntCounterVec,
+    pub(crate) probes: IntCounterVec,
     pub(crate) upstream_in_flight: IntGauge,
     pub(crate) upstream_queued: IntGauge,
     pub(crate) extra_attempts: IntCounterVec,
@@ -119,7 +119,7 @@ impl Metrics {
             breaker_open: gauges(
                 "breaker_open",
                 &["rule"],
-                "1 while the rule's breaker is open on some path.",
+                "1 while the rule answers at once on some path.",
             ),
             rechecks: counters(
                 "rechecks_total",
@@ -129,11 +129,7 @@ impl Metrics {
             rechecks_pending: gauge("rechecks_pending", "Reviews waiting for a recheck."),
             upstream_duration: add(&registry, Histogram::with_opts(duration)),
             review_duration: add(&registry, HistogramVec::new(review_duration, &["rule"])),
-            replays: counters(
-                "confirm_replays_total",
-                &["result"],
-                "Dry runs sent for fallback.confirm.",
-            ),
+            probes: counters("confirm_replays_total", &["result"], "The proxy's own dry runs."),
             upstream_in_flight: gauge("upstream_in_flight", "Calls at the webhook."),
             upstream_queued: gauge("upstream_queued", "Calls waiting for a turn at the webhook."),
             extra_attempts: counters(

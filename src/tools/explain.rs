@@ -121,7 +121,7 @@ impl Scenario {
     }
 
     fn decide(&self, selected: Option<Selected<&Rule>>, subject: &Subject) -> Option<Decision> {
-        let fresh = StateView { spent: None, recall: &|_| None, date: self.date };
+        let fresh = StateView { date: self.date, ..StateView::FRESH };
         let remembered = self.earlier.as_ref().and_then(|earlier| {
             policy::decide(selected, subject, Outcome::Verdict(earlier), fresh).remember?.1
         });
@@ -250,16 +250,16 @@ impl Explanation<'_> {
             ));
         }
         let trigger = self.decision.as_ref().map(|decision| decision.trigger);
-        if let (Some(Rule { fallback, .. }), Some(Trigger::Failure(_))) = (self.rule, trigger) {
+        if let (Some(Rule { fallback, .. }), Some(Trigger::Failure(cause))) = (self.rule, trigger) {
             let remember = fallback.remember().map(Span).filter(|_| scenario.earlier.is_none());
             rows.extend(remember.map(|within| ("note", format!("an answer to an equivalent review within {within} would come first (try --remembered)"))));
-            rows.extend(fallback.confirms().then(|| {
-                (
-                    "note",
-                    "only if the webhook gives no verdict on other reviews either (`confirm`)"
-                        .into(),
-                )
-            }));
+            let needs_outage =
+                fallback.confirm && fallback.covers(cause) && cause != Cause::BadPatch;
+            if needs_outage && fallback.can_allow() {
+                let note =
+                    "only in an outage, when no replica gives any verdict on this path (`confirm`)";
+                rows.push(("note", note.into()));
+            }
             rows.extend(
                 fallback
                     .budget()

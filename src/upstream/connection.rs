@@ -21,7 +21,7 @@ use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::stream::{Duplex, Stream, Tap};
 use super::{Answered, Called, Failed, Failure, Outgoing, Reply, Stage};
@@ -88,7 +88,7 @@ impl Connection {
     pub(super) async fn exchange(&mut self, outgoing: Outgoing<'_>, host: &HeaderValue) -> Called {
         let Self { sender, driver, wakes, tap, .. } = self;
         tap.lock().clear();
-        let mut partial = Partial::default();
+        let (mut partial, sent) = (Partial::default(), Instant::now());
         let read = {
             let response = sender.send_request(request(&outgoing, host));
             let mut reading = pin!(partial.read(response, &outgoing));
@@ -110,7 +110,7 @@ impl Connection {
                 match outgoing.review.map(judge).transpose() {
                     Ok(answer) => {
                         tap.lock().clear();
-                        return Ok(Answered { reply, answer });
+                        return Ok(Answered { reply, answer, took: sent.elapsed() });
                     }
                     Err(defect) => {
                         (Failure::BadAnswer { status: reply.status(), defect }, Some(reply))

@@ -56,7 +56,7 @@ pub(crate) fn check(choices: &[u8]) -> bool {
 async fn check_wire(wire: &[u8], pause_at: usize, closes: bool) -> bool {
     let rank = Rank::of(&deliver(wire, pause_at, closes).await, false);
     assert!(
-        !rank.is_no_verdict() && rank != Rank::Allow,
+        rank > Rank::Overloaded && rank != Rank::Allow,
         "{rank:?} for \"{}\", paused at {pause_at}, closes: {closes}",
         wire[..wire.len().min(900)].escape_ascii(),
     );
@@ -176,7 +176,6 @@ async fn deliver(wire: &[u8], pause_at: usize, closes: bool) -> Called {
         head: &head,
         body: &Bytes::new(),
         review: Some(&REVIEW),
-        internal_error_is_failure: false,
         buffers: &Arc::default(),
         limits: Limits::default(),
         stop: &stop,

@@ -48,7 +48,21 @@ impl Dialer {
         }
     }
 
-    pub(super) async fn resolve(&self) -> Result<Vec<SocketAddr>, Failure> {
+    /// `host:port`.
+    pub(super) fn authority(&self) -> String {
+        let Self { host, port, .. } = self;
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    }
+
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        (&self.host, self.port, self.timeout) == (&other.host, other.port, other.timeout)
+    }
+
+    pub(super) async fn dial(&self) -> Result<TcpStream, Failure> {
+        self.connect(self.resolve().await?).await
+    }
+
+    async fn resolve(&self) -> Result<Vec<SocketAddr>, Failure> {
         if let Ok(ip) = self.host.parse::<IpAddr>() {
             return Ok(vec![(ip, self.port).into()]);
         }
@@ -72,10 +86,7 @@ impl Dialer {
         shared.clone()
     }
 
-    pub(super) async fn connect(
-        &self,
-        mut addresses: Vec<SocketAddr>,
-    ) -> Result<TcpStream, Failure> {
+    async fn connect(&self, mut addresses: Vec<SocketAddr>) -> Result<TcpStream, Failure> {
         addresses.extend(self.also.map(|ip| SocketAddr::from((ip, self.port))));
         let last_good = *self.last_good.lock();
         addresses.sort_by_key(|address| Some(*address) != last_good);

@@ -1,7 +1,7 @@
 //! One address of the webhook, and the pool of connections to it.
 
-use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use http::header::CONNECTION;
@@ -16,8 +16,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::connection::Connection;
 use super::dial::Dialer;
-use super::health::Health;
-use super::presence::Local;
+use super::presence::{Presence, Standing};
+use super::replicas::Transport;
 use super::stream::Duplex;
 use super::{Called, Failed, Failure, Outgoing, Reply, Stage};
 use crate::admission::Doubt;
@@ -31,18 +31,27 @@ const LONGEST_HANDSHAKE: Duration = Duration::from_secs(30);
 /// For a handshake that only checks whether the webhook is there.
 const HANDSHAKE_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A connection that closes later than this after a request had taken that request in.
+const CLOSED_AT_ONCE: Duration = Duration::from_millis(250);
+
 pub(super) struct Endpoint {
-    dialer: Dialer,
+    pub(super) dialer: Dialer,
+    pub(super) presence: Presence,
     /// `host:port`.
-    pub(super) authority: HeaderValue,
-    security: Security,
-    /// The most recently used last. Bounded by `maxInFlight`, since each was once in flight.
-    idle: Mutex<Vec<(Box<Connection>, Instant)>>,
+    authority: HeaderValue,
+    security: Mutex<Security>,
+    /// Counts the changes of `security`, so that no connection verified under old trust is reused.
+    generation: AtomicU64,
+    /// The most recently used last. Bounded by `maxInFlight` and the probes, since each was in flight.
+    idle: Mutex<Vec<Idle>>,
     /// Each open connection holds a clone.
     open: Arc<()>,
-    pub(super) health: Health,
-    /// Set if this is a sidecar's own webhook.
-    pub(super) local: Option<Arc<Local>>,
+}
+
+struct Idle {
+    connection: Box<Connection>,
+    since: Instant,
+    generation: u64,
 }
 
 #[derive(Clone)]
@@ -53,73 +62,96 @@ pub(super) enum Security {
     NotLoaded,
 }
 
-impl Endpoint {
-    pub(super) fn new(
-        host: &str,
-        port: u16,
-        security: Security,
-        connect_timeout: Duration,
-    ) -> Self {
-        let authority =
-            if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-        Self {
-            dialer: Dialer::new(host, port, connect_timeout),
-            authority: authority.parse().expect("a DNS name or an IP address"),
-            security,
-            idle: Mutex::default(),
-            open: Arc::default(),
-            health: Health::new(&authority),
-            local: None,
-        }
-    }
-
-    /// For a webhook in this pod, which may listen only on the pod's address.
-    pub(super) fn or_at(mut self, pod_ip: Option<IpAddr>) -> Self {
-        self.dialer.also = pod_ip;
-        self
-    }
-
+impl Transport for Endpoint {
     /// A webhook may close a pooled connection just as it is reused. Then, and only then, the
     /// request is sent once more, on a new one.
-    pub(super) async fn send(&self, outgoing: Outgoing<'_>) -> Called {
-        let mut pooled = self.checkout();
+    async fn send(&self, outgoing: Outgoing<'_>, needs_new_connection: bool) -> Called {
+        let generation = self.generation.load(Relaxed);
+        let mut pooled = if needs_new_connection { None } else { self.checkout(generation) };
         loop {
-            let mut stale_guard = StalePoolGuard(pooled.is_some().then(|| (self, Instant::now())));
+            if self.presence.may_hold() {
+                let admitted =
+                    Box::pin(outgoing.stop.run_until_cancelled(self.presence.admit())).await;
+                admitted
+                    .unwrap_or(Err(Failure::Stopped(Stage::Connect)))
+                    .map_err(Failure::unsent)?;
+            }
+            let reused = pooled.is_some().then(Instant::now);
+            let mut stale_guard = StalePoolGuard(reused.map(|at| (self, at)));
             let mut connection = match pooled.take() {
                 Some(connection) => connection,
                 // Boxed, so that a handshake's state does not weigh on every request's future.
                 None => Box::pin(self.connect(outgoing.stop)).await?,
             };
             let called = connection.exchange(outgoing, &self.authority).await;
-            if let Some((local, failed)) = self.local.as_ref().zip(called.as_ref().err())
-                && failed.failure.is_mismatch()
-            {
-                // Trigger a check, which makes the proxy unready if the mismatch persists.
-                local.note_disconnected();
-            }
-            match called.as_ref().map_err(|failed| &failed.failure) {
-                Err(Failure::Stopped(_)) if connection.was_silent() => return called,
-                Err(Failure::Http(_))
-                    if connection.was_silent() && stale_guard.0.take().is_some() =>
-                {
-                    continue;
-                }
-                Err(_) if !connection.is_usable() => {}
-                Ok(answered) if is_last(&answered.reply) => {}
-                _ => self.idle.lock().push((connection, Instant::now())),
+            let failure = called.as_ref().err().map(|failed| &failed.failure);
+            match failure {
+                Some(failure) if failure.is_mismatch() => self.presence.note(Err(failure)),
+                None if reused.is_none() => self.presence.note(Ok(())),
+                Some(Failure::Stopped(_)) if connection.was_silent() => return called,
+                _ => {}
             }
             stale_guard.0 = None;
+            if matches!(failure, Some(Failure::Http(_))) && connection.was_silent() {
+                drop(connection);
+                self.note_close();
+                if reused.is_some_and(|at| at.elapsed() < CLOSED_AT_ONCE) {
+                    continue;
+                }
+            } else if called
+                .as_ref()
+                .map_or_else(|_| connection.is_usable(), |it| !is_last(&it.reply))
+            {
+                self.idle.lock().push(Idle { connection, since: Instant::now(), generation });
+            }
             return called;
         }
     }
 
+    fn standing(&self) -> Standing {
+        self.presence.standing()
+    }
+}
+
+impl Endpoint {
+    pub(super) fn new(dialer: Dialer, presence: Presence) -> Self {
+        Self {
+            authority: dialer.authority().parse().expect("a DNS name or an IP address"),
+            dialer,
+            presence,
+            security: Mutex::new(Security::NotLoaded),
+            generation: AtomicU64::new(0),
+            idle: Mutex::default(),
+            open: Arc::default(),
+        }
+    }
+
+    pub(super) fn secure_with(&self, security: &Security) {
+        let is_same =
+            match (&std::mem::replace(&mut *self.security.lock(), security.clone()), security) {
+                (Security::Tls(a, name), Security::Tls(b, other)) => {
+                    Arc::ptr_eq(a, b) && name == other
+                }
+                (a, b) => std::mem::discriminant(a) == std::mem::discriminant(b),
+            };
+        if !is_same {
+            self.generation.fetch_add(1, Relaxed);
+            self.presence.check_again();
+        }
+    }
+
     pub(super) async fn dial(&self) -> Result<TcpStream, Failure> {
-        self.dialer.connect(self.dialer.resolve().await?).await
+        self.presence.note_dialing();
+        let dialed = self.dialer.dial().await;
+        dialed
+            .inspect(|_| self.presence.note_accepted())
+            .inspect_err(|it| self.presence.note(Err(it)))
     }
 
     /// Tests the TLS handshake, then closes cleanly so that the webhook has no error to log.
     pub(super) async fn check_handshake(&self, tcp: TcpStream) -> Result<(), Failure> {
-        let handshake = timeout(HANDSHAKE_CHECK_TIMEOUT, self.secure(tcp)).await;
+        let security = self.security.lock().clone();
+        let handshake = timeout(HANDSHAKE_CHECK_TIMEOUT, security.secure(tcp)).await;
         let mut stream = handshake.unwrap_or(Err(Failure::Stopped(Stage::Handshake)))?;
         let _ = timeout(HANDSHAKE_CHECK_TIMEOUT / 4, stream.shutdown()).await;
         let first_byte = timeout(HANDSHAKE_CHECK_TIMEOUT / 4, stream.read_u8()).await;
@@ -134,71 +166,67 @@ impl Endpoint {
     pub(super) fn prune_idle(&self) {
         let mut idle = self.idle.lock();
         let count = idle.len();
-        idle.retain_mut(|(connection, _)| connection.is_usable());
+        idle.retain_mut(|it| it.connection.is_usable());
         if idle.len() < count {
             self.note_close();
         }
         // A sidecar keeps its newest connection open, because its closing reveals a webhook
         // restart.
-        let newest = self.local.as_ref().and_then(|_| idle.pop());
-        idle.retain(|(_, since)| since.elapsed() < LONGEST_IDLE);
+        let newest = if self.presence.is_local() { idle.pop() } else { None };
+        idle.retain(|it| it.since.elapsed() < LONGEST_IDLE);
         idle.extend(newest);
     }
 
-    /// Called when the webhook has closed an idle connection. That suggests a restart only if no
-    /// other connection is still open.
+    /// Called when the webhook has closed a connection. That suggests a restart only if no other
+    /// connection is still open.
     fn note_close(&self) {
-        if let Some(local) = self.local.as_ref().filter(|_| Arc::strong_count(&self.open) == 1) {
-            local.note_disconnected();
+        if self.presence.is_local() && Arc::strong_count(&self.open) == 1 {
+            self.presence.note_disconnected();
         }
     }
 
-    fn checkout(&self) -> Option<Box<Connection>> {
+    fn checkout(&self, current: u64) -> Option<Box<Connection>> {
         loop {
-            let (mut connection, _) = self.idle.lock().pop()?;
-            if connection.is_usable() {
+            let Idle { mut connection, generation, .. } = self.idle.lock().pop()?;
+            if !connection.is_usable() {
+                drop(connection);
+                self.note_close();
+            } else if generation == current {
                 return Some(connection);
             }
-            drop(connection);
-            self.note_close();
         }
     }
 
     async fn connect(&self, stop: &CancellationToken) -> Result<Box<Connection>, Failed> {
-        if matches!(self.security, Security::NotLoaded) {
+        let security = self.security.lock().clone();
+        if matches!(security, Security::NotLoaded) {
             return Err(Failure::NotReady.in_doubt(Doubt::NotReady));
         }
-        let mut stage = Stage::Lookup;
+        let mut stage = Stage::Connect;
         let connect = async {
-            let addresses = self.dialer.resolve().await?;
-            stage = Stage::Connect;
-            if let Some(local) = &self.local {
-                local.admit().await?;
-            }
-            let tcp = self.dialer.connect(addresses).await?;
+            let tcp = self.dial().await?;
             stage = Stage::Handshake;
-            Connection::new(self.secure(tcp).await?, self.open.clone()).await
+            let stream =
+                security.secure(tcp).await.inspect_err(|it| self.presence.note(Err(it)))?;
+            Connection::new(stream, self.open.clone()).await
         };
         let connected = stop.run_until_cancelled(connect).await;
-        connected.unwrap_or(Err(Failure::Stopped(stage))).map_err(|failure| {
-            if let Some(local) = self.local.as_ref().filter(|_| failure.is_refusal()) {
-                local.note_refusal();
-            }
-            failure.unsent()
-        })
+        connected.unwrap_or(Err(Failure::Stopped(stage))).map_err(Failure::unsent)
     }
+}
 
+impl Security {
     pub(super) async fn secure(&self, tcp: TcpStream) -> Result<Box<dyn Duplex>, Failure> {
-        match &self.security {
-            Security::Plain => Ok(Box::new(tcp)),
-            Security::Tls(config, name) => {
+        match self {
+            Self::Plain => Ok(Box::new(tcp)),
+            Self::Tls(config, name) => {
                 let handshake = TlsConnector::from(config.clone()).connect(name.clone(), tcp);
                 let stream = timeout(LONGEST_HANDSHAKE, handshake)
                     .await
                     .unwrap_or_else(|elapsed| Err(elapsed.into()));
                 Ok(Box::new(stream.map_err(Failure::Handshake)?))
             }
-            Security::NotLoaded => Err(Failure::NotReady),
+            Self::NotLoaded => Err(Failure::NotReady),
         }
     }
 }
@@ -219,7 +247,7 @@ struct StalePoolGuard<'a>(Option<(&'a Endpoint, Instant)>);
 impl Drop for StalePoolGuard<'_> {
     fn drop(&mut self) {
         if let Some((endpoint, reused)) = self.0 {
-            endpoint.idle.lock().retain(|(_, idle_since)| *idle_since > reused);
+            endpoint.idle.lock().retain(|idle| idle.since > reused);
         }
     }
 }

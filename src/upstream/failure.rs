@@ -35,21 +35,15 @@ pub(crate) enum Failure {
     RequestTooSlow,
     #[error("no room for the request within limits.bufferBytes")]
     NoRoomForRequest,
-    #[error("the caller took most of the time to send the review")]
-    SlowUpload,
 
-    #[error("the rule's breaker is open")]
-    BreakerOpen(Cause),
+    #[error("no replica of the webhook is answering on this path")]
+    Outage(Cause),
     #[error(
         "the rule's calls already use their whole share of limits.connections or limits.bufferBytes"
     )]
     QueueFull,
-    #[error(
-        "its time ran out while the rule had more calls than upstream.maxInFlight lets through"
-    )]
+    #[error("its time ran out while the webhook had more calls than it could answer")]
     QueueTooSlow,
-    #[error("it was behind other calls, and the webhook has given no verdict for {}", Span(*.0))]
-    Silence(Duration),
     #[error("a file under `upstream` is not usable yet")]
     NotReady,
     #[error("a fault in the proxy; please report it")]
@@ -78,7 +72,7 @@ pub(crate) enum Failure {
     #[error("the webhook denied it with a code of 500 or more")]
     InternalError,
 
-    /// The attempt was cancelled. The layer that cancelled it replaces this with the real reason.
+    /// The attempt was cancelled. The race that cancelled it replaces this with the real reason.
     #[error("no answer{0}")]
     Stopped(Stage),
     #[error("no answer within {}{stage}", Span(*after))]
@@ -90,8 +84,8 @@ pub(crate) enum Failure {
 /// How far an attempt had come when it was stopped.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Stage {
-    #[error(": still looking up the webhook's name")]
-    Lookup,
+    #[error(": still in the queue")]
+    Queue,
     #[error(": still connecting")]
     Connect,
     #[error(": still in the TLS handshake")]
@@ -103,9 +97,7 @@ pub(crate) enum Stage {
 impl Failure {
     pub(crate) fn cause(&self) -> Cause {
         match self {
-            Self::RequestBrokeOff | Self::RequestTooSlow | Self::SlowUpload => {
-                Cause::CallerDeadline
-            }
+            Self::RequestBrokeOff | Self::RequestTooSlow => Cause::CallerDeadline,
             Self::RequestTooLarge(_)
             | Self::NoRoomForRequest
             | Self::NoRoomForAnswer
@@ -123,10 +115,28 @@ impl Failure {
             | Self::NoReadyPod => Cause::Unavailable,
             Self::BadAnswer { .. } => Cause::BadResponse,
             Self::InternalError => Cause::InternalError,
-            Self::BreakerOpen(cause) | Self::Deadline { cause, .. } => *cause,
-            Self::Stopped(_) | Self::Silence(_) => Cause::Timeout,
+            Self::Outage(cause) | Self::Deadline { cause, .. } => *cause,
+            Self::Stopped(_) => Cause::Timeout,
             Self::Shutdown => Cause::Shutdown,
         }
+    }
+
+    /// Whether the webhook certainly has not seen the request.
+    pub(super) fn is_undelivered(&self) -> bool {
+        matches!(
+            self,
+            Self::Lookup { .. } | Self::Connect { .. } | Self::Handshake(_) | Self::WebhookUnready
+        )
+    }
+
+    /// Whether it is the webhook's doing, and not the caller's or the proxy's.
+    pub(super) fn is_trouble(&self) -> bool {
+        matches!(self, Self::Deadline { .. } | Self::BadAnswer { .. })
+            || !matches!(self.cause(), Cause::Overloaded | Cause::CallerDeadline | Cause::Shutdown)
+    }
+
+    pub(super) fn is_bad_certificate(&self) -> bool {
+        matches!(self.tls_error(), Some(rustls::Error::InvalidCertificate(_)))
     }
 
     pub(super) fn is_refusal(&self) -> bool {
@@ -135,7 +145,7 @@ impl Failure {
 
     /// The TLS error behind this failure, if any. In TLS 1.3 a client certificate is rejected after
     /// the handshake, so an HTTP error can hold one too.
-    pub(super) fn tls_error(&self) -> Option<&rustls::Error> {
+    fn tls_error(&self) -> Option<&rustls::Error> {
         let error = match self {
             Self::Handshake(error) => error,
             Self::Http(error) => error.source()?.downcast_ref::<io::Error>()?,
@@ -150,9 +160,6 @@ impl Failure {
         match self {
             Self::Lookup { .. } | Self::Http2Only => true,
             Self::Connect { .. } => !self.is_refusal(),
-            Self::Stopped(stage) | Self::Deadline { stage, .. } => {
-                matches!(stage, Stage::Lookup | Stage::Connect)
-            }
             _ => match self.tls_error() {
                 Some(rustls::Error::InvalidCertificate(error)) => {
                     *error != CertificateError::Expired

@@ -1,6 +1,8 @@
-//! Calls the webhook, over pooled connections and, if configured, at other replicas. Each answer is
-//! judged once, where it is read.
+//! Calls the webhook's replicas, and knows whether they are in an outage. Each answer is judged
+//! once, where it is read.
 
+mod attempt;
+mod clock;
 mod connection;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod damage;
@@ -9,37 +11,57 @@ mod endpoint;
 mod failure;
 pub(crate) mod headers;
 mod health;
+mod limit;
+mod path;
 mod presence;
+mod probe;
+mod queue;
+mod race;
 mod rank;
 mod replicas;
+mod retry;
+mod roster;
+#[cfg(test)]
+mod simulation;
 mod stream;
+mod terms;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use rustls::pki_types::ServerName;
+use futures_util::StreamExt;
+use futures_util::future::abortable;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use self::endpoint::{Endpoint, Security};
+use self::endpoint::Endpoint;
 pub(crate) use self::failure::{Failed, Failure, Stage};
-use self::presence::{Local, Remote};
-pub(crate) use self::presence::{Presence, State};
-use self::replicas::Replicas;
+pub(crate) use self::path::Trouble;
+pub(crate) use self::presence::State;
+use self::presence::Summary;
+pub(crate) use self::queue::{Claim, Load};
+use self::replicas::{Replicas, Transport};
+use self::roster::Roster;
+pub(crate) use self::roster::Tls;
+pub(crate) use self::terms::Terms;
 use crate::admission::{Answer, Review};
 use crate::cluster::pods::Pods;
 use crate::config::{self, Limits};
 use crate::net::buffer::Buffers;
+use crate::telemetry::metrics::METRICS;
 
+/// There is one for the life of the process. A reload only changes its list of replicas.
 pub(crate) struct Upstream {
-    /// The webhook at `upstream.url`. A standby has none.
-    first: Option<Arc<Endpoint>>,
-    replicas: Option<Replicas>,
-    pub(crate) presence: Arc<Presence>,
-    /// Set unless the webhook is in this pod.
-    remote: Option<Remote>,
-    /// Cancelled once a reload has replaced this.
-    pub(crate) retired: CancellationToken,
+    replicas: Replicas<Endpoint>,
+    roster: Mutex<Roster>,
+    pub(crate) summary: Summary,
+    /// Told when the list changes, or the presence of a replica in it.
+    changed: Arc<Notify>,
 }
 
 /// A request for the webhook.
@@ -49,12 +71,17 @@ pub(crate) struct Outgoing<'a> {
     pub(crate) body: &'a Bytes,
     /// `None` for anything but an admission review.
     pub(crate) review: Option<&'a Review>,
-    /// The rule treats `allowed: false` with a code of 500 or more as a failure.
-    pub(crate) internal_error_is_failure: bool,
     pub(crate) buffers: &'a Arc<Buffers>,
     pub(crate) limits: Limits,
     /// Ends the call at once. Unlike dropping it, this keeps what it has read.
     pub(crate) stop: &'a CancellationToken,
+}
+
+#[derive(Debug)]
+pub(crate) struct Asked {
+    pub(crate) called: Called,
+    /// Every replica was failing, for a cause that the rule has an action for.
+    pub(crate) is_outage: bool,
 }
 
 /// What became of a call.
@@ -65,113 +92,187 @@ pub(crate) struct Answered {
     pub(crate) reply: Reply,
     /// `None` if the request was no admission review.
     pub(crate) answer: Option<Answer>,
+    /// The webhook's own time, without any wait for a slot or a connection.
+    pub(crate) took: Duration,
 }
 
 /// The webhook's whole HTTP answer.
 pub(crate) type Reply = http::Response<Bytes>;
 
 impl Upstream {
-    /// `tls` is `None` while a file that it needs is unusable. `proven` says that this webhook has
-    /// been reached before.
-    pub(crate) fn new(
-        config: &config::Upstream,
-        tls: Option<Arc<rustls::ClientConfig>>,
-        namespace: &str,
-        proven: bool,
-    ) -> Self {
-        let url = &config.url;
-        // A sidecar's webhook has a certificate for its Service and not for 127.0.0.1.
-        let service_name =
-            config.replicas.as_ref().filter(|_| url.is_loopback()).and_then(|replicas| {
-                let namespace = replicas.namespace.as_deref().unwrap_or(namespace);
-                ServerName::try_from(format!("{}.{namespace}.svc", replicas.service.as_ref()?)).ok()
-            });
-        let name = config
-            .server_name
-            .clone()
-            .map(|name| name.0)
-            .or(service_name)
-            .unwrap_or(url.host.0.clone());
-        let secured = tls.map_or(Security::NotLoaded, |tls| Security::Tls(tls, name));
-        // 1 s with replicas, for fast failover. Otherwise 30 s, the longest that a caller waits.
-        let connect_timeout = Duration::from_secs(if config.replicas.is_some() { 1 } else { 30 });
-        let security = if url.tls { secured.clone() } else { Security::Plain };
-        let is_local = config.is_local();
-        let state = if is_local { State::Starting } else { State::Unreached };
-        let presence = Arc::new(Presence::new(state, proven));
-        let mut first = Endpoint::new(&url.host.0.to_str(), url.port, security, connect_timeout)
-            .or_at(config.pod_ip);
-        first.local = is_local.then(|| Arc::new(Local::new(config, presence.clone())));
+    pub(crate) fn new(config: &config::Upstream) -> Self {
+        for why in race::Why::ALL {
+            METRICS.extra_attempts.with_label_values(&[why.as_str()]);
+        }
+        let roster = Mutex::new(Roster::new(config.clone()));
         Self {
-            first: (!config.is_standby).then(|| first.into()),
-            replicas: config
-                .replicas
-                .as_ref()
-                .map(|replicas| Replicas::new(replicas, secured, connect_timeout)),
-            remote: (!is_local).then(|| Remote::new(config.is_standby, presence.clone())),
-            presence,
-            retired: CancellationToken::new(),
+            replicas: Replicas::new(),
+            roster,
+            summary: Summary::default(),
+            changed: Arc::default(),
         }
     }
 
-    /// Only a review may reach more than one replica. Anything else goes to a sidecar's own webhook,
-    /// or else to the first that takes a connection.
-    pub(crate) async fn send(&self, outgoing: Outgoing<'_>) -> Called {
-        let first = self.first.as_ref();
-        match (&self.replicas, first) {
-            (Some(replicas), _) if outgoing.review.is_some() => {
-                Box::pin(replicas.race(first, outgoing)).await
-            }
-            (Some(replicas), _) if self.remote.is_some() => {
-                Box::pin(replicas.forward(first, outgoing)).await
-            }
-            (_, Some(first)) => first.send(outgoing).await,
-            (_, None) => Err(Failure::NoReadyPod.unsent()),
-        }
-    }
-
-    /// Whether `failure` may only mean that this proxy cannot reach the webhook.
-    pub(crate) fn may_be_unreached(&self, failure: &Failure) -> bool {
-        match &self.remote {
-            Some(remote) => remote.doubts(failure),
-            None => failure.is_mismatch() || self.presence.state() == State::Unreached,
-        }
+    /// `namespace` is the pod's own.
+    pub(crate) fn configure(&self, config: &config::Upstream, tls: Tls, namespace: &str) {
+        self.change(|roster| roster.configure(config, tls, namespace));
     }
 
     pub(crate) fn set_pods(&self, pods: Pods) {
-        let moved = self.replicas.as_ref().is_some_and(|replicas| replicas.set(&pods.addresses));
-        if let Some(remote) = &self.remote {
-            remote.set_pods(pods.any_ready, moved);
+        if self.roster.lock().pods.as_ref() != Some(&pods) {
+            self.change(|roster| roster.pods = Some(pods));
         }
     }
 
-    /// Keeps `presence` current for as long as it is polled.
-    pub(crate) async fn follow(&self) {
-        if let Some(remote) = &self.remote {
-            let replicas = || self.replicas.iter().flat_map(Replicas::endpoints);
-            remote.follow(|| self.first.iter().cloned().chain(replicas()).collect()).await;
-        } else if let Some((first, Some(local))) = self.first.as_ref().map(|it| (it, &it.local)) {
-            local.follow(first).await;
+    fn change(&self, change: impl FnOnce(&mut Roster)) {
+        let mut roster = self.roster.lock();
+        change(&mut roster);
+        self.replicas.list.store(roster.list(&self.replicas.list.load(), &self.changed).into());
+        drop(roster);
+        self.summarise();
+        self.changed.notify_one();
+    }
+
+    /// `outgoing.stop` is the proxy's shutdown.
+    pub(crate) async fn send(&self, outgoing: Outgoing<'_>, terms: &Terms<'_>) -> Asked {
+        let asked = match outgoing.review {
+            Some(_) => self.replicas.ask(outgoing, terms).await,
+            None => {
+                Asked { called: Box::pin(self.forward(outgoing, terms)).await, is_outage: false }
+            }
+        };
+        // So that the answer to this very call can send its caller away.
+        if asked.called.as_ref().is_err_and(|failed| failed.failure.is_undelivered()) {
+            self.summarise();
         }
+        asked
+    }
+
+    /// Anything but a review must not be sent twice. It goes to the first replica that takes it.
+    async fn forward(&self, outgoing: Outgoing<'_>, terms: &Terms<'_>) -> Called {
+        let list = self.replicas.list.load_full();
+        let mut order = list.replicas.clone();
+        order.rotate_left(fastrand::usize(..list.replicas.len().max(1)));
+        order.sort_by_cached_key(|it| {
+            (
+                !it.transport.standing().is_present(),
+                list.spares.contains(&it.id),
+                list.local != Some(it.id),
+            )
+        });
+        let mut called = Err(Failure::NoReadyPod.unsent());
+        for replica in order.iter().take(3) {
+            called = match self.replicas.slot(replica, outgoing, terms).await {
+                Ok(mut place) => attempt::send(replica, &mut place, outgoing).await,
+                Err(failure) => Err(failure.unsent()),
+            };
+            if !called.as_ref().is_err_and(|failed| failed.failure.is_undelivered()) {
+                break;
+            }
+        }
+        called.map_err(|it| {
+            if matches!(it.failure, Failure::Stopped(_)) {
+                it.because(Failure::Shutdown)
+            } else {
+                it
+            }
+        })
+    }
+
+    /// Keeps health and presence current for as long as it is polled.
+    pub(crate) async fn follow(&self) {
+        let presence = async {
+            let (mut followed, mut following) = (HashMap::new(), FuturesUnordered::new());
+            loop {
+                let list = self.replicas.list.load_full();
+                let gone = followed.extract_if(|id, _| list.replicas.iter().all(|it| it.id != *id));
+                gone.for_each(|(_, handle): (_, futures_util::future::AbortHandle)| handle.abort());
+                for replica in list.replicas.iter().cloned() {
+                    followed.entry(replica.id).or_insert_with(|| {
+                        let (follow, handle) = abortable(async move {
+                            replica.transport.presence.follow(&replica.transport).await
+                        });
+                        following.push(follow);
+                        handle
+                    });
+                }
+                self.summarise();
+                tokio::select! {
+                    Some(_) = following.next() => {}
+                    () = self.changed.notified() => {}
+                }
+            }
+        };
+        tokio::join!(self.replicas.run_probes(), presence);
+    }
+
+    fn summarise(&self) {
+        let roster = self.roster.lock();
+        self.summary.refresh(&self.replicas.list.load(), roster.unlisted());
     }
 
     /// Closes pooled connections that are stale or dead.
     pub(crate) fn prune_idle(&self) {
-        if let Some(first) = &self.first {
-            first.prune_idle();
-        }
-        if let Some(replicas) = &self.replicas {
-            replicas.prune_idle(self.first.as_deref());
-        }
+        self.replicas
+            .list
+            .load()
+            .replicas
+            .iter()
+            .for_each(|replica| replica.transport.prune_idle());
+    }
+
+    /// Over all replicas.
+    pub(crate) fn load(&self) -> Load {
+        let list = self.replicas.list.load();
+        list.replicas.iter().map(|it| it.queue.load()).fold(Load::default(), |a, b| Load {
+            in_flight: a.in_flight + b.in_flight,
+            waiting: a.waiting + b.waiting,
+        })
+    }
+
+    /// How many replicas are there and failing on no path, and how many are not.
+    pub(crate) fn count_replicas(&self) -> (usize, usize) {
+        let (list, paths) = (self.replicas.list.load(), self.replicas.paths.all());
+        let is_failing = |id| {
+            paths.iter().any(|path| {
+                matches!(path.state.lock().health.state(id), health::State::Failing { .. })
+            })
+        };
+        let healthy = list.present().filter(|replica| !is_failing(replica.id)).count();
+        (healthy, list.replicas.len() - healthy)
+    }
+
+    /// Whether `path` has been in an outage at any time since `start`.
+    pub(crate) fn had_outage(&self, path: &str, start: Instant) -> bool {
+        let (path, now) = (self.replicas.paths.of(path), self.replicas.clock.now());
+        let state = path.state.lock();
+        let finding = self.replicas.list.load().finding(&state.health, Duration::ZERO, now);
+        matches!(finding, replicas::Finding::Outage(_))
+            || state.outage_at.is_some_and(|at| at + start.elapsed() >= now)
+    }
+
+    /// The rules that are answering at once on some path.
+    pub(crate) fn open_breakers(&self) -> Vec<String> {
+        let open = |path: Arc<path::Path>| Some(path.state.lock().outage.as_ref()?.open.clone());
+        self.replicas.paths.all().into_iter().filter_map(open).flatten().collect()
+    }
+
+    /// By path.
+    pub(crate) fn troubles(&self) -> Vec<(String, Trouble)> {
+        let trouble = |path: Arc<path::Path>| {
+            Some((path.name.clone(), path.state.lock().trouble.clone().filter(Trouble::is_recent)?))
+        };
+        let mut troubles: Vec<_> =
+            self.replicas.paths.all().into_iter().filter_map(trouble).collect();
+        troubles.sort_by(|a, b| a.0.cmp(&b.0));
+        troubles
     }
 }
 
 #[cfg(test)]
 impl Answered {
     pub(crate) fn for_test(verdict: crate::admission::Verdict) -> Self {
-        Self {
-            reply: Reply::new("the webhook's own".into()),
-            answer: Some(Answer::Verdict(verdict)),
-        }
+        let reply = Reply::new("the webhook's own".into());
+        Self { reply, answer: Some(Answer::Verdict(verdict)), took: Duration::ZERO }
     }
 }

@@ -1,7 +1,8 @@
-//! Which of several attempts at one review counts.
+//! Classifies a result once: which of several attempts at one review counts, and what each says
+//! about its replica.
 
 use super::{Answered, Called, Failure};
-use crate::admission::{Answer, Doubt};
+use crate::admission::{Answer, Doubt, retry_after};
 use crate::policy::Cause;
 
 /// The highest wins.
@@ -21,6 +22,48 @@ pub(super) enum Rank {
     Allow,
     UnreadableDenial,
     Denial,
+}
+
+/// What a result says about the replica that gave it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Sign {
+    Verdict,
+    /// No verdict, but an answer that a healthy webhook gives: a 429, a redirect, a refusal of the
+    /// request, or what may be a denial.
+    Life,
+    /// With `asks_to_wait`, it came with a `Retry-After`.
+    Failure {
+        cause: Cause,
+        asks_to_wait: bool,
+    },
+    Silence,
+    /// The proxy failed before the replica could.
+    Nothing,
+}
+
+impl Sign {
+    pub(super) fn of(called: &Called, internal_error_is_failure: bool) -> Self {
+        let failed = match (Rank::of(called, internal_error_is_failure), called) {
+            (Rank::Allow | Rank::Denial, _) => return Self::Verdict,
+            (Rank::InternalError, _) => {
+                return Self::Failure { cause: Cause::InternalError, asks_to_wait: false };
+            }
+            (Rank::Stopped, _) => return Self::Silence,
+            (_, Ok(_)) => return Self::Life,
+            (_, Err(failed)) => failed,
+        };
+        let (reply, cause) = (failed.reply.as_ref(), failed.failure.cause());
+        match failed.evidence.doubt() {
+            Some(doubt) if doubt.is_about_the_answer() => Self::Life,
+            None if cause == Cause::Overloaded && reply.is_some() => Self::Life,
+            None if cause != Cause::Overloaded => {
+                let asks_to_wait =
+                    reply.is_some_and(|it| retry_after(it.status(), it.headers()).is_some());
+                Self::Failure { cause, asks_to_wait }
+            }
+            _ => Self::Nothing,
+        }
+    }
 }
 
 impl Rank {
@@ -46,9 +89,9 @@ impl Rank {
         }
     }
 
-    /// Whether a rule might allow on it, so that another replica is worth asking.
+    /// Whether the replica failed, so that another is worth asking. One that is busy has not.
     pub(super) fn is_no_verdict(self) -> bool {
-        self <= Self::Overloaded
+        self < Self::Overloaded
     }
 
     /// Whether no other attempt need be waited for.
@@ -68,7 +111,7 @@ mod tests {
         let denial = |code| Answered::for_test(Verdict { code, ..Verdict::default() });
         let stopped = || Failure::Stopped(Stage::Answer);
         let ascending = [
-            Err(Failure::BreakerOpen(Cause::Unavailable).unsent()),
+            Err(Failure::NoReadyPod.unsent()),
             Ok(denial(500)),
             Err(stopped().unsent()),
             Err(stopped().in_doubt(Doubt::Framing)),

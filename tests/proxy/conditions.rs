@@ -1,4 +1,4 @@
-//! The preset's warnings, `require` and `confirm`, from outside.
+//! The preset's warnings and `require`, from outside.
 
 use serde_json::json;
 
@@ -92,14 +92,14 @@ async fn require_guards_plain_and_remembered_allows_and_nothing_of_the_webhooks_
     for (name, expected) in [
         ("known", "denied by r deny badResponse"),
         ("new", "denied by r deny badResponse"),
-        ("odd", "HTTP 500"),
+        ("odd", "denied by r deny badResponse"),
         ("fine", "allowed by r allow badResponse"),
     ] {
         let reply = proxy.ask(&review_in("a", name)).await;
         assert_eq!(reply.summary(), expected, "{name}");
         assert_eq!(
             reply.json.to_string().contains("it must be fine"),
-            expected.starts_with("denied")
+            matches!(name, "known" | "new")
         );
     }
     assert_eq!(
@@ -107,65 +107,4 @@ async fn require_guards_plain_and_remembered_allows_and_nothing_of_the_webhooks_
         "fallback.require[0] cannot be evaluated on this review"
     );
     assert_eq!(proxy.metric("review_duration_seconds_count", &[r#"rule="r""#]).await, 5.0);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn confirm_replays_only_in_a_failure_and_only_what_no_tenant_wrote() {
-    let (webhook, proxy) =
-        start("rules: [{name: r, timeout: 4s, fallback: {action: allow, confirm: true}}]").await;
-    let script = |seen: &Seen| {
-        if seen.name() == "crafted" { Act::Send(http(500, "", "")) } else { seen.allow() }
-    };
-    let replayed = async |first: serde_json::Value| {
-        webhook.script(script);
-        assert_eq!(
-            (proxy.ask(&first).await.summary(), webhook.seen().len()),
-            ("allowed".into(), 1)
-        );
-        assert_eq!(proxy.ask(&review_in("a", "crafted")).await.summary(), "HTTP 500");
-        let replay = webhook.seen()[2].request().clone();
-        assert_eq!(replay["dryRun"], true);
-        format!("{} {}", replay["resource"]["resource"], replay["name"])
-    };
-    assert_eq!(replayed(review("pod-create")).await, r#""configmaps" "failopen-confirm""#);
-
-    webhook.script(|_| Act::Send(http(500, "", "")));
-    assert_eq!(
-        proxy.ask(&review_in("a", "crafted")).await.summary(),
-        "allowed by r allow badResponse"
-    );
-
-    let mut own = review("pod-create");
-    own["request"]["namespace"] = "kube-system".into();
-    own["request"]["userInfo"]["username"] = "system:kube-controller-manager".into();
-    assert_eq!(replayed(own).await, r#""pods" "checkout-0""#);
-
-    // The caller leaves the replay too little time for its silence to mean anything.
-    webhook.script(|seen| {
-        if seen.name() == "crafted" { Act::Close(Vec::new()) } else { seen.allow().after(1500) }
-    });
-    let hurried = proxy
-        .server
-        .caller()
-        .post("/validate?timeout=1s", review_in("a", "crafted").to_string())
-        .await;
-    assert_eq!(hurried.unwrap().summary(), "HTTP 502");
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn neither_a_kind_that_fails_when_blank_nor_a_slow_webhook_confirms_an_outage() {
-    let (webhook, proxy) =
-        start("rules: [{name: r, timeout: 4s, fallback: {action: allow, confirm: true}}]").await;
-    webhook.script(|seen| match (seen.name(), seen.request()["kind"]["kind"].as_str()) {
-        ("failopen-confirm", Some("Pod")) => seen.allow().after(300),
-        _ => Act::Send(http(500, "", "")),
-    });
-    let reviews = ["clusterrole-create", "clusterrole-create", "pod-create"].map(review);
-    let replies =
-        futures_util::future::join_all(reviews.iter().map(|review| proxy.ask(review))).await;
-    assert_eq!(replies[2].summary(), "HTTP 500");
-
-    webhook.script(|seen| if seen.name() == "hang" { HANG } else { seen.allow().after(2400) });
-    assert_eq!(proxy.ask(&review_in("a", "fine")).await.summary(), "allowed");
-    assert_eq!(proxy.ask(&review_in("a", "hang")).await.summary(), "HTTP 504");
 }

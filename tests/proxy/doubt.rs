@@ -58,7 +58,7 @@ async fn a_shadow_rule_has_the_same_doubts() {
 #[tokio::test]
 async fn a_possible_denial_makes_a_rule_forget_an_allow() {
     let (webhook, proxy) =
-        start("rules: [{name: r, timeout: 5s, fallback: {action: deny, remember: 1h}}]").await;
+        start("rules: [{name: r, timeout: 5s, breaker: {after: 99}, fallback: {action: deny, remember: 1h, confirm: false}}]").await;
     let ask = async |act: fn(&Seen) -> Act| {
         webhook.script(act);
         proxy.ask(&review("secret-create")).await.summary()

@@ -57,8 +57,18 @@ async fn the_timeout_or_a_second_sigterm_gives_reviews_their_fallback() {
     for (timeout, signals, fallback, expected) in [
         ("1s", 1, "allow", "HTTP 504"),
         ("1s", 1, "deny", "denied by r deny shutdown"),
-        ("1s", 1, "{action: allow, causes: shutdown}", "allowed by r allow shutdown"),
-        ("1h", 2, "{action: allow, causes: shutdown}", "allowed by r allow shutdown"),
+        (
+            "1s",
+            1,
+            "{action: allow, causes: shutdown, confirm: false}",
+            "allowed by r allow shutdown",
+        ),
+        (
+            "1h",
+            2,
+            "{action: allow, causes: shutdown, confirm: false}",
+            "allowed by r allow shutdown",
+        ),
     ] {
         let config = format!(
             "shutdown: {{minDelay: 0s, timeout: {timeout}}}\nrules: [{{name: r, timeout: 10m, fallback: {fallback}}}]"

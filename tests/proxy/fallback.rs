@@ -79,7 +79,7 @@ async fn a_denial_that_is_cut_off_or_stalls_is_never_admitted() {
 
 #[tokio::test]
 async fn risky_causes_allow_only_when_named() {
-    let named = "{name: named, match: {namespaces: named}, timeout: 5s, fallback: {action: allow, causes: [overloaded, internalError, callerDeadline]}}";
+    let named = "{name: named, match: {namespaces: named}, timeout: 5s, fallback: {action: allow, causes: [overloaded, internalError, callerDeadline], confirm: false}}";
     let (webhook, proxy) =
         start(&format!("rules: [{named}, {{name: usual, timeout: 5s, fallback: allow}}]")).await;
     webhook.script(|seen| match seen.name() {
@@ -133,39 +133,8 @@ async fn a_budget_admits_exactly_its_number_and_no_reload_refills_it() {
 }
 
 #[tokio::test]
-async fn a_breaker_stays_with_its_rule_and_path_and_ignores_dry_runs() {
-    let rule = |name| {
-        format!(
-            "{{name: {name}, match: {{namespaces: {name}}}, timeout: 500ms, breaker: {{after: 2, retryEvery: 1h}}, fallback: allow}}"
-        )
-    };
-    let rules = format!("rules: [{}, {}]", rule("a"), rule("b"));
-    let (webhook, proxy) = start(&rules).await;
-    let ask = async |path: &str, review: serde_json::Value| {
-        proxy.server.caller().post(path, review.to_string()).await.unwrap().summary()
-    };
-    for dry_run in [true, false] {
-        assert_eq!(proxy.metric("breaker_open", &[]).await, 0.0);
-        let mut review = review_in("a", "hang");
-        review["request"]["dryRun"] = dry_run.into();
-        join_all((0..3).map(|_| ask("/one", review.clone()))).await;
-    }
-    proxy.configure(&rules).await;
-    assert_eq!(proxy.metric("breaker_open", &[r#"rule="a""#]).await, 1.0);
-    assert_eq!(ask("/two", review_in("a", "deny")).await, "denied");
-    assert_eq!(ask("/one", review_in("a", "deny")).await, "allowed by a allow timeout");
-    assert_eq!(webhook.seen().len(), 7, "an open breaker spares the webhook");
-    assert_eq!(ask("/one", review_in("b", "deny")).await, "denied");
-    assert_eq!(
-        ask("/one", review_in("a", "deny")).await,
-        "denied",
-        "any healthy answer on the path closes it"
-    );
-}
-
-#[tokio::test]
 async fn a_shadow_rule_changes_no_byte_and_no_deadline() {
-    let (webhook, proxy) = start("rules: [{name: trial, shadow: true, timeout: 200ms, fallback: allow, waive: {message: 'no'}}]").await;
+    let (webhook, proxy) = start("rules: [{name: trial, shadow: true, timeout: 200ms, fallback: {action: allow, confirm: false}, waive: {message: 'no'}}]").await;
     let review = review("pod-create");
     for (count, (delay, status, expected)) in (1..).zip([
         (600, 200, "allow timeout"),
@@ -185,7 +154,7 @@ async fn a_shadow_rule_changes_no_byte_and_no_deadline() {
         );
         let record = proxy.until_events("shadow", count).await.pop().unwrap();
         assert_eq!(format!("{} {}", record["action"], record["cause"]).replace('"', ""), expected);
-        proxy.configure("rules: [{name: trial, shadow: true, timeout: 5s, fallback: allow, waive: {message: 'no'}}]").await;
+        proxy.configure("rules: [{name: trial, shadow: true, timeout: 5s, fallback: {action: allow, confirm: false}, waive: {message: 'no'}}]").await;
     }
     assert_eq!(proxy.metric("reviews_total", &["trial", r#"outcome="fallback""#]).await, 0.0);
     assert_eq!(proxy.metric("shadow_fallbacks_total", &["trial"]).await, 3.0);

@@ -105,13 +105,41 @@ fn a_named_target_leaves_the_service_alone_and_probes_with_the_webhook() {
 #[test]
 fn a_watched_secret_gets_rbac_for_its_name_alone() {
     let ran = inject(
-        "--service admission --secret pair --watch-secret --rbac",
+        "--service admission --secret pair --watch-secret --rbac --no-replicas",
         &read("tests/manifests/unmounted.yaml"),
     );
     assert!(ran.err.contains("the running pods give port 9876 no name"), "{}", ran.err);
     let rules = json!([{"apiGroups": [""], "resources": ["secrets"], "verbs": ["list", "watch"], "resourceNames": ["pair"]}]);
     assert_eq!(find(&ran.out, "Role")["rules"], rules);
     assert_eq!(pod(&ran.out)["volumes"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_sidecar_is_told_its_service_and_may_find_verify_and_call_the_other_replicas() {
+    let original = read("deploy/example/webhook.yaml");
+    let injected = inject("", &original).ok();
+    let (pod, resources) = (pod(&injected), |kind| find(&injected, kind)["rules"].to_string());
+    let [sidecar, webhook] = ["initContainers", "containers"].map(|key| pod[key][0].to_string());
+    assert!(sidecar.contains(r#"{"name":"FAILOPEN_SERVICE","value":"webhook"}"#));
+    assert!(resources("Role").contains("endpointslices"));
+    assert_eq!(resources("ClusterRole").matches("webhookconfigurations").count(), 2);
+    assert!(
+        sidecar.contains("failopen-token") && !webhook.contains("token"),
+        "the pod mounts none"
+    );
+    assert_eq!(documents(&inject("--remove", &injected).ok()), documents(&original));
+
+    let isolated = inject("", &read("tests/manifests/crowded.yaml")).ok();
+    for (direction, peers) in [("ingress", "from"), ("egress", "to")] {
+        let is_it = |it: &Value| it["metadata"]["name"] == format!("gate-failopen-{direction}");
+        let policy = documents(&isolated).into_iter().find(is_it).unwrap();
+        let rule = json!({peers: [{"podSelector": {"matchLabels": {"app": "gate"}}}], "ports": [{"protocol": "TCP", "port": 443}]});
+        assert_eq!(policy["spec"][direction], json!([rule]));
+    }
+    let alone = inject("--no-replicas", &original).ok();
+    assert!(
+        !alone.contains("FAILOPEN_SERVICE") && !alone.contains("Role") && !alone.contains("token")
+    );
 }
 
 #[test]
@@ -174,7 +202,7 @@ fn a_whole_configuration_is_kept_as_written_and_moved_off_a_taken_port() {
 
 #[test]
 fn the_kustomize_component_has_the_same_sidecar() {
-    let mut injected = pod(&inject("", &read("deploy/example/webhook.yaml")).ok());
+    let mut injected = pod(&inject("--no-replicas", &read("deploy/example/webhook.yaml")).ok());
     // The component does not know the Service's name.
     injected["initContainers"][0]["env"].as_array_mut().unwrap().truncate(3);
     let component = pod(&read("deploy/component/sidecar.yaml"));

@@ -1,6 +1,7 @@
 //! The real binary, tested from outside. These need no cluster.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test's helpers fail by panicking")]
 
+mod busy;
 mod commands;
 mod conditions;
 mod connections;
@@ -15,6 +16,7 @@ mod outages;
 mod overload;
 mod overrides;
 mod presence;
+mod probes;
 mod rechecks;
 mod records;
 mod released;

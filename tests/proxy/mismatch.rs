@@ -122,6 +122,20 @@ async fn on_loopback_an_x509_v1_certificate_will_do() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_reload_that_mistypes_the_port_is_no_outage() {
+    let ((webhook, proxy), closed) = (start(RULES).await, Webhook::start(None));
+    closed.refuse().await;
+    let mistyped =
+        proxy.config(RULES).replace(&format!(":{}", webhook.port), &format!(":{}", closed.port));
+    swap(&proxy.plan.path("config"), &[("config.yaml", &mistyped)]);
+    proxy.until_events("configured", 2).await;
+    assert_unusable(&proxy, &format!(":{} yet; if it is running, check upstream.url", closed.port))
+        .await;
+    proxy.configure(RULES).await;
+    proxy.until_readyz(200).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_reload_that_takes_away_every_rule_is_loud() {
     let (_webhook, proxy) = start(RULES).await;
     proxy.configure("rules: []").await;

@@ -89,19 +89,16 @@ async fn a_flood_under_one_rule_starves_no_other_and_is_not_a_timeout() {
         assert_eq!(webhook.state.most_in_flight.load(SeqCst), 8);
     };
     let (flood, ()) = tokio::join!(flood, calm);
-    assert_eq!(
-        flood.iter().filter(|summary| summary.starts_with("allowed")).count(),
-        7,
-        "only those that the webhook had in time"
-    );
+    assert!(flood.iter().all(|summary| summary.starts_with("HTTP 50")), "{flood:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn in_a_hang_reviews_that_never_leave_the_queue_get_their_rules_action() {
     let (webhook, mut plan) = (Webhook::start(None), Plan::new(NAME));
     plan.upstream = ", maxInFlight: 8".into();
-    let rules = "rules: [{name: open, match: {namespaces: open}, timeout: 8s, fallback: allow}, {name: closed, timeout: 8s, fallback: deny}]";
+    let rules = "rules: [{name: open, match: {namespaces: open}, timeout: 5s, fallback: allow}, {name: closed, timeout: 5s, fallback: deny}]";
     let proxy = plan.start(&webhook, rules).await;
+    webhook.script(|_| HANG);
     let flood = async |namespace| {
         let asks = (0..60).map(async |_| proxy.ask(&review_in(namespace, "hang")).await.summary());
         BTreeSet::from_iter(join_all(asks).await)
@@ -109,8 +106,7 @@ async fn in_a_hang_reviews_that_never_leave_the_queue_get_their_rules_action() {
     let (open, closed) = tokio::join!(flood("open"), flood("closed"));
     assert_eq!(open, ["allowed by open allow timeout".into()].into());
     assert!(closed.iter().all(|summary| summary.starts_with("denied by closed")), "{closed:?}");
-    let details = proxy.events("fallback").into_iter().map(|record| record["detail"].to_string());
-    assert!(details.filter(|detail| detail.contains("behind other calls")).count() >= 50);
+    assert!(webhook.seen().len() < 60);
 }
 
 /// Connections that stop before the handshake, in the head, or in a body said to be large.
@@ -184,6 +180,22 @@ async fn it_survives_large_reviews_and_stalled_connections_within_256_mib() {
         proxy.memory("VmRSS") / 1024
     );
     assert!(proxy.memory("VmHWM") < 256 * 1024);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn more_large_reviews_than_fit_in_memory_wait_for_room() {
+    for rules in ["", "rules: [{name: all, timeout: 20s, fallback: allow}]"] {
+        let webhook = Webhook::start(None);
+        let proxy = Plan::new(NAME).start(&webhook, rules).await;
+        webhook
+            .script(|seen| if seen.is_probe() { seen.allow() } else { allow_u(seen).after(3000) });
+        let body = padded("a", 2_700_000);
+        let ask = async |_| {
+            proxy.server.caller().post("/?timeout=30s", body.clone()).await.unwrap().summary()
+        };
+        assert_eq!(join_all((0..60).map(ask)).await, ["allowed"; 60]);
+        assert!(webhook.state.most_in_flight.load(SeqCst) < 60, "they do not all fit");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

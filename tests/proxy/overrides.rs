@@ -5,16 +5,17 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn set(proxy: &Proxy, rule: &str, action: &str, millis: u64) -> Value {
-    proxy.channel(json!({"ask": "override", "rule": rule, "action": action, "millis": millis, "user": "sre", "reason": "INC-1\n\u{1b}[2J"}))
+    proxy.channel(json!({"ask": "override", "evenIfAnswering": true, "rule": rule, "action": action, "millis": millis, "user": "sre", "reason": "INC-1\n\u{1b}[2J"}))
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn it_replaces_the_action_and_the_budget_but_turns_no_denial_and_admits_no_doubt() {
     let rules = "rules:
   - {name: closed, match: {namespaces: closed}, fallback: {action: deny, causes: [badResponse, overloaded, internalError]}}
-  - {name: open, timeout: 20s, fallback: {action: allow, budget: {allows: 1, per: 1h}, require: {expression: \"request.name != 'unmet'\"}}}";
+  - {name: open, timeout: 20s, fallback: {action: allow, confirm: false, budget: {allows: 1, per: 1h, then: defer}, require: {expression: \"request.name != 'unmet'\"}}}";
     let (webhook, proxy) = start(rules).await;
     webhook.script(|seen| match seen.name() {
+        _ if seen.is_probe() => seen.allow(),
         "deny" => seen.by_name(),
         "doubt" => Act::Send(http(500, "", r#"{"allowed":false}"#)),
         "busy" => Act::Send(http(429, "", "")),
@@ -125,17 +126,44 @@ async fn the_status_shows_each_way_in_which_the_webhook_gives_no_verdict() {
     webhook.script(|seen| match seen.name() {
         "busy" => Act::Send(http(429, "", "")),
         "panic" => seen.answer(json!({"allowed": false, "status": {"code": 500}})),
-        "hang" => HANG,
-        _ => seen.allow(),
+        _ => seen.by_name(),
     });
-    for (name, timeout, why) in
-        [("busy", 9, "429"), ("panic", 9, "500 or more"), ("hang", 1, "no answer")]
-    {
+    let failing = || proxy.channel(json!({"ask": "status"}))["failing"].take();
+    proxy.ask(&review_in("a", "panic")).await;
+    assert_eq!(failing(), json!([]), "that is a verdict");
+    for (name, why) in [("busy", "429"), ("hang", "no answer")] {
         let review = review_in("a", name).to_string();
-        proxy.server.caller().post(&format!("/validate?timeout={timeout}s"), review).await.unwrap();
-        let failing = || proxy.channel(json!({"ask": "status"}))["failing"].take();
-        assert!(failing()[0]["why"].to_string().contains(why), "{name}: {}", failing());
+        proxy.server.caller().post("/validate?timeout=4s", review).await.unwrap();
         proxy.ask(&review_in("a", "fine")).await;
-        assert_eq!(failing(), json!([]));
+        let failing = &failing()[0];
+        assert!(
+            failing["why"].to_string().contains(why) && failing["partial"] == true,
+            "{failing}"
+        );
     }
+    webhook.script(|_| Act::Send(http(500, "", "")));
+    proxy.ask(&review_in("a", "fine")).await;
+    assert_eq!(failing()[0]["partial"], false);
+    webhook.script(Seen::allow);
+    eventually("the recovery to show", async || failing() == json!([])).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_webhook_that_fails_in_part_is_overridden_only_when_that_is_asked_for() {
+    let (_webhook, proxy) = start("rules: [{name: r, timeout: 2s, fallback: deny}]").await;
+    let ask = async |name| {
+        proxy.server.caller().post("/?timeout=3s", review_in("a", name).to_string()).await.unwrap()
+    };
+    let refusal = ask("hang").await.json["response"]["status"]["message"].to_string();
+    assert!(
+        refusal.contains("--even-if-answering") && !refusal.contains("this is an outage"),
+        "{refusal}"
+    );
+    proxy.channel(json!({"ask": "override", "rule": "r", "action": "allow", "millis": 600_000, "user": "sre", "reason": "x"}));
+    assert_eq!(ask("hang").await.summary(), "denied by r deny timeout");
+    set(&proxy, "r", "allow", 600_000);
+    assert_eq!(
+        [ask("hang").await.summary(), ask("deny").await.summary()],
+        ["allowed by r allow timeout", "denied"]
+    );
 }

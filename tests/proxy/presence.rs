@@ -119,6 +119,31 @@ async fn a_restart_between_two_calls_is_noticed_too() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn neither_a_reload_nor_a_slow_probe_loses_the_hold_on_a_restarted_webhook() {
+    for reloads in [false, true] {
+        let (webhook, probe, mut proxy) = probed(200, 3600);
+        proxy.until_readyz(200).await;
+        proxy.ask(&review("secret-create")).await;
+        probe.script(|_| Act::Close(http(503, "", "")).after(700));
+        webhook.refuse().await;
+        webhook.script(Seen::allow);
+        sleep(ms(50)).await;
+        webhook.listen();
+        if reloads {
+            proxy.plan.upstream += ", maxInFlight: 99";
+            proxy.configure(RULES).await;
+        }
+        for _ in 0..3 {
+            assert_eq!(
+                proxy.ask(&review_in("a", "deny")).await.summary(),
+                "allowed by r allow unavailable"
+            );
+        }
+        assert!(webhook.state.seen.lock().is_empty());
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_unready_webhook_that_has_not_restarted_still_gives_the_verdicts() {
     let (webhook, probe, proxy) = probed(200, 1);
     proxy.until_readyz(200).await;

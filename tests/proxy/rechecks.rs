@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 const RULES: &str = "shutdown: {minDelay: 0s, quietPeriod: 0s, timeout: 60s}\n\
-    rules: [{name: r, timeout: 20s, fallback: {action: allow, recheck: true, remember: 1h}}]";
+    rules: [{name: r, timeout: 20s, fallback: {action: allow, confirm: false, recheck: true, remember: 1h}}]";
 
 fn fail(_: &Seen) -> Act {
     Act::Send(http(500, "", ""))
@@ -31,9 +31,11 @@ async fn a_webhook_that_has_no_policies_yet_clears_nothing() {
     admit(&proxy, "/", "deny").await;
     admit(&proxy, "/", "fine").await;
     let asked = std::sync::atomic::AtomicUsize::new(0);
-    webhook.script(move |seen| match asked.fetch_add(1, std::sync::atomic::Ordering::SeqCst) {
-        0 | 1 => seen.allow(),
-        _ => seen.by_name(),
+    webhook.script(move |seen| {
+        match asked.fetch_add(usize::from(!seen.is_probe()), std::sync::atomic::Ordering::SeqCst) {
+            0 | 1 => seen.allow(),
+            _ => seen.by_name(),
+        }
     });
     let mut verdicts = verdicts(proxy.until_events("recheck", 2).await);
     verdicts.sort();
@@ -41,7 +43,7 @@ async fn a_webhook_that_has_no_policies_yet_clears_nothing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_reordered_patch_is_no_mutation_and_a_code_500_is_no_denial() {
+async fn a_reordered_patch_is_no_mutation_and_a_code_500_is_a_denial() {
     let (webhook, proxy) = start_with(", warmUp: 0s", RULES).await;
     let add = |key: &str| json!({"op": "add", "path": format!("/{key}"), "value": 1});
     webhook.script(move |seen| seen.patch(json!([add("a"), add("b")])));
@@ -58,20 +60,16 @@ async fn a_reordered_patch_is_no_mutation_and_a_code_500_is_no_denial() {
         "other" => seen.patch(json!([add("b")])),
         _ => seen.answer(json!({"allowed": false, "status": {"code": 500}})),
     });
-    let dropped = &proxy.until_events("recheck_dropped", 1).await[0];
-    assert!(
-        dropped["name"] == "panics" && dropped["reason"].to_string().contains("code 500"),
-        "{dropped}"
-    );
-    let mut verdicts = verdicts(proxy.events("recheck"));
+    let mut verdicts = verdicts(proxy.until_events("recheck", 3).await);
     verdicts.sort();
-    assert_eq!(verdicts, ["other mutated", "reordered allowed"]);
+    assert_eq!(verdicts, ["other mutated", "panics denied", "reordered allowed"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_hung_path_holds_up_no_other() {
     let (webhook, proxy) = start(RULES).await;
     webhook.script(|seen| match (seen.request()["dryRun"] == true, seen.path()) {
+        _ if seen.is_probe() => seen.allow(),
         (false, _) => fail(seen),
         (true, "/hung") => HANG,
         (true, _) => seen.by_name(),

@@ -101,7 +101,9 @@ async fn a_secrets_value_reaches_no_log_and_no_metric_and_names_stay_text() {
     const VALUE: &str = "aHVudGVyMi1zZWNyZXQ";
     let (webhook, mut plan) = (Webhook::start(None), Plan::new(NAME));
     plan.before = "export FAILOPEN_LOG_LEVEL=debug".into();
-    let rules = RECHECK.replace("rules: [", "rules: [{name: s, shadow: true, fallback: deny}, ");
+    let rules = RECHECK
+        .replace("recheck: true", "recheck: true, confirm: false")
+        .replace("rules: [", "rules: [{name: s, shadow: true, fallback: deny}, ");
     let proxy = plan.start(&webhook, &format!("limits: {{bodyBytes: 100k}}\n{rules}")).await;
     // This webhook repeats the object in every way that it can.
     webhook.script(|seen| match seen.name() {

@@ -40,8 +40,9 @@ async fn a_hundred_rotations_and_a_hundred_edits_lose_no_call() {
     let (load, mut slowest, mut broken) = (Load::start(&proxy.server), ms(0), 0);
     for round in 0..100 {
         let (leaf, name) = (proxy.plan.ca.issue(NAME), format!("round-{round}"));
-        let config =
-            proxy.config(&format!("rules: [{{name: {name}, timeout: 9s, fallback: allow}}]"));
+        let config = proxy.config(&format!(
+            "rules: [{{name: {name}, timeout: 9s, fallback: {{action: allow, confirm: false}}}}]"
+        ));
         if round % 7 == 6 {
             let before = (proxy.server.certificate().await, rule_in_force().await);
             let (bad_pair, bad_config) = match broken % 4 {

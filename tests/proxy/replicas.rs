@@ -35,20 +35,71 @@ async fn a_hung_first_choice_is_hedged_ejected_and_probed_back() {
     load.finish().await.assert_all_ok();
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn the_reviews_of_a_hung_replica_get_anothers_verdict_and_none_is_sent_to_one_twice() {
+    let (webhooks, proxy) = three("", None).await;
+    proxy.configure("rules: [{name: all, timeout: 2s, fallback: allow}]").await;
+    let burst = async || {
+        let ask = async |n: u64| {
+            (sleep(ms(25 * n)).await, proxy.ask(&review_in("a", "deny")).await.summary()).1
+        };
+        join_all((0..120).map(ask)).await
+    };
+    webhooks[0].script(|_| HANG);
+    assert_eq!(burst().await, ["denied"; 120]);
+    for webhook in &webhooks {
+        let uids: std::collections::HashSet<_> =
+            webhook.seen().iter().map(|it| it.request()["uid"].to_string()).collect();
+        assert_eq!(uids.len(), webhook.seen().len());
+    }
+    webhooks.iter().for_each(|webhook| webhook.script(|_| HANG));
+    assert_eq!(burst().await, ["allowed by all allow timeout"; 120]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pod_that_is_not_the_leader_turns_ready_and_never_admits_in_its_place() {
+    let (ca, mut plan, probe) = (Ca::new(), Plan::new(NAME), Webhook::start(None));
+    let [own, leader] = [(); 2].map(|()| Webhook::start(Some(ca.issue(NAME).server())));
+    own.refuse().await;
+    probe.script(|_| Act::Close(http(200, "", "")));
+    plan.write("ca.crt", &ca.pem());
+    plan.upstream = format!(
+        ", caFile: ../ca.crt, serverName: {NAME}, replicas: {{addresses: '127.0.0.1:{}'}}, readiness: {{httpGet: {{port: {}}}}}",
+        leader.port, probe.port
+    );
+    let proxy = plan.start(&own, "rules: [{name: all, timeout: 8s, fallback: allow}]").await;
+    let ask = async || proxy.ask(&review_in("a", "deny")).await;
+    let reply = ask().await;
+    assert!(reply.summary() == "denied" && !reply.headers.contains_key("connection"));
+
+    own.listen();
+    eventually("the new leader to be asked", async || {
+        ask().await.summary() == "denied" && !own.seen().is_empty()
+    })
+    .await;
+    own.refuse().await;
+    assert_eq!(ask().await.summary(), "denied", "nor does one that has been the leader");
+}
+
 #[tokio::test]
-async fn only_a_verified_replica_is_asked_and_only_about_reviews() {
+async fn only_a_verified_replica_is_asked_and_one_that_is_not_may_be_healthy() {
     let (webhooks, proxy) = three("", Some(&Ca::new())).await;
     webhooks[0].refuse().await;
     for _ in 0..6 {
         assert_eq!(proxy.ask(&review_in("a", "deny")).await.summary(), "denied");
     }
-    assert_eq!(proxy.ask(&review("conversion-review")).await.status, 502);
+    assert_eq!(proxy.ask(&review("conversion-review")).await.status, 200);
     webhooks[1].refuse().await;
-    assert_eq!(
-        proxy.ask(&review_in("a", "deny")).await.summary(),
-        "allowed by all allow unavailable"
+    assert_eq!(proxy.ask(&review_in("a", "deny")).await.summary(), "HTTP 502");
+    assert!(
+        proxy.channel(json!({"ask": "status"}))["webhookState"] == "gone"
+            && webhooks[2].seen().is_empty()
     );
-    assert!(webhooks[2].seen().is_empty());
+    webhooks[2].refuse().await;
+    eventually("an outage", async || {
+        proxy.ask(&review_in("a", "deny")).await.summary() == "allowed by all allow unavailable"
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -101,13 +152,13 @@ async fn a_hedges_quick_panic_neither_beats_a_slow_denial_nor_ejects_its_sender(
             403
         );
     }
+    let first = format!("127.0.0.1:{}", webhooks[0].port);
+    assert!(proxy.events("replica_ejected").iter().all(|record| record["address"] != first));
     webhooks[0].script(panics);
     assert_eq!(
         proxy.ask(&review("secret-create")).await.summary(),
         "allowed by all allow internalError"
     );
-    proxy.until_events("fallback", 1).await;
-    assert!(proxy.events("replica_ejected").is_empty());
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -123,7 +174,7 @@ async fn a_replica_that_answers_with_errors_is_passed_over_and_ejected() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn when_every_replica_fails_extra_attempts_stay_a_fraction_of_the_calls() {
+async fn when_every_replica_fails_only_a_trickle_of_reviews_is_sent() {
     let (webhooks, proxy) = three("", None).await;
     webhooks.iter().for_each(|webhook| webhook.script(|_| Act::Send(http(500, "", ""))));
     let (mut caller, review, start) =
@@ -134,11 +185,8 @@ async fn when_every_replica_fails_extra_attempts_stay_a_fraction_of_the_calls() 
             "allowed by all allow badResponse"
         );
     }
-    // A hundred for each ten seconds begun, a tenth of the calls, and one free try at each replica.
-    let most = 100 * (1 + start.elapsed().as_secs() / 9) + 50 + 2;
-    let extra = proxy.metric("extra_attempts_total", &[r#"reason="failed""#]).await as u64;
-    assert!((100..=most).contains(&extra), "{extra}");
-    assert!(proxy.events("replica_ejected").is_empty(), "none is worse than the others");
+    let sent: usize = webhooks.iter().map(|webhook| webhook.seen().len()).sum();
+    assert!(sent <= 4 + start.elapsed().as_secs() as usize, "{sent}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -149,7 +197,7 @@ async fn a_replica_that_lost_a_race_is_still_asked_when_the_winner_fails() {
     let ask = async |_| proxy.ask(&review_in("a", "x")).await.summary();
     assert_eq!(ask(0).await, "denied");
     webhooks[0].script(|_| Act::Send(http(500, "", "")));
-    assert_eq!(join_all((0..200).map(ask)).await, ["denied"; 200]);
+    assert_eq!(join_all((0..40).map(ask)).await, ["denied"; 40]);
 }
 
 #[tokio::test]

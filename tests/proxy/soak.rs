@@ -39,7 +39,7 @@ async fn every_request_gets_one_right_answer_in_time() {
     let (seconds, seed) = (setting("SOAK_SECONDS", 15), setting("SOAK_SEED", 1));
     let rules = |n: u64| {
         format!(
-            "rules: [{{name: other-{}, match: {{namespaces: x}}}}, {{name: soak, timeout: 3s, fallback: allow}}]",
+            "rules: [{{name: other-{}, match: {{namespaces: x}}}}, {{name: soak, timeout: 3s, fallback: {{action: allow, confirm: false}}}}]",
             n % 3
         )
     };

@@ -165,6 +165,15 @@ impl Proxy {
             .await;
     }
 
+    /// Waits for the end of an outage on `/validate`, with dry runs that spend no budget.
+    pub(crate) async fn until_verdicts(&self) {
+        let is_verdict = |reply: Reply| ["allowed", "denied"].contains(&reply.summary().as_str());
+        eventually("verdicts", async || {
+            is_verdict(self.ask(&super::review("configmap-create-dry-run")).await)
+        })
+        .await;
+    }
+
     pub(crate) async fn metric(&self, name: &str, labels: &[&str]) -> f64 {
         metric(self.admin, name, labels).await
     }
@@ -203,7 +212,11 @@ impl Proxy {
     }
 
     pub(crate) fn terminate(&self) {
-        run("sh", &["-c", &format!("kill -TERM {}", self.process.id())], "").ok();
+        self.signal("TERM");
+    }
+
+    pub(crate) fn signal(&self, name: &str) {
+        run("sh", &["-c", &format!("kill -{name} {}", self.process.id())], "").ok();
     }
 
     pub(crate) async fn exit_code(&mut self) -> Option<i32> {

@@ -1,7 +1,7 @@
 //! A webhook that writes whatever bytes its script says.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use base64::Engine;
@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpSocket;
+use tokio::sync::Semaphore;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio_rustls::TlsAcceptor;
 
-use super::{ms, sleep};
+use super::{Instant, ms, sleep};
 
 pub(crate) struct Webhook {
     pub(crate) port: u16,
@@ -29,6 +30,7 @@ pub(crate) struct State {
     script: Mutex<Script>,
     pub(crate) seen: Mutex<Vec<Arc<Seen>>>,
     pub(crate) connections: AtomicUsize,
+    /// Probes are not counted.
     pub(crate) in_flight: AtomicUsize,
     pub(crate) most_in_flight: AtomicUsize,
 }
@@ -48,11 +50,45 @@ pub(crate) struct Seen {
 pub(crate) enum Act {
     Send(Vec<u8>),
     After(Duration, Box<Act>),
+    /// Waits for one of the [`Workers`], and keeps it for this long.
+    Work(Workers, Duration, Box<Act>),
     Drip(Vec<u8>),
     /// Sends this much and closes, with no TLS goodbye.
     Close(Vec<u8>),
     /// Sends this much and waits for the caller to leave.
     Stall(Vec<u8>),
+}
+
+/// A webhook's finite capacity. It finishes a review even if the caller has left.
+#[derive(Clone)]
+pub(crate) struct Workers {
+    count: u32,
+    /// They share their time among all reviews, as goroutines do. Otherwise it is first come, first served.
+    is_time_sliced: bool,
+    free: Arc<Semaphore>,
+    active: Arc<AtomicU32>,
+}
+
+impl Workers {
+    pub(crate) fn new(count: u32, is_time_sliced: bool) -> Self {
+        let free = Semaphore::new(count as usize).into();
+        Self { count, is_time_sliced, free, active: Arc::default() }
+    }
+
+    async fn work(&self, mut left: Duration) {
+        if !self.is_time_sliced {
+            let _worker = self.free.acquire().await;
+            return sleep(left).await;
+        }
+        self.active.fetch_add(1, SeqCst);
+        while !left.is_zero() {
+            let start = Instant::now();
+            sleep(ms(15)).await;
+            let share = start.elapsed() * self.count / self.active.load(SeqCst).max(self.count);
+            left = left.saturating_sub(share);
+        }
+        self.active.fetch_sub(1, SeqCst);
+    }
 }
 
 pub(crate) const HANG: Act = Act::Stall(Vec::new());
@@ -105,6 +141,11 @@ impl Seen {
         self.request()["name"].as_str().unwrap_or_default()
     }
 
+    /// Whether it is the proxy's own dry run.
+    pub(crate) fn is_probe(&self) -> bool {
+        self.request()["uid"] == "failopen-confirm"
+    }
+
     pub(crate) fn path(&self) -> &str {
         self.head.split([' ', '?']).nth(1).unwrap()
     }
@@ -148,6 +189,10 @@ impl Act {
     pub(crate) fn after(self, millis: u64) -> Self {
         Self::After(ms(millis), self.into())
     }
+
+    pub(crate) fn by(self, workers: &Workers, millis: u64) -> Self {
+        Self::Work(workers.clone(), ms(millis), self.into())
+    }
 }
 
 fn bound(port: u16) -> TcpSocket {
@@ -189,8 +234,13 @@ impl Webhook {
         self.state.seen.lock().clear();
     }
 
+    /// Without the probes.
     pub(crate) fn seen(&self) -> Vec<Arc<Seen>> {
-        self.state.seen.lock().clone()
+        self.state.seen.lock().iter().filter(|seen| !seen.is_probe()).cloned().collect()
+    }
+
+    pub(crate) fn probes(&self) -> Vec<Arc<Seen>> {
+        self.state.seen.lock().iter().filter(|seen| seen.is_probe()).cloned().collect()
     }
 
     pub(crate) fn in_flight(&self) -> usize {
@@ -260,8 +310,13 @@ async fn serve(
         let seen = Arc::new(Seen { head, body, review, connection, turn });
         let script = state.script.lock().clone();
         let mut act = script(&seen);
+        let counts = usize::from(!seen.is_probe());
         state.seen.lock().push(seen);
-        state.most_in_flight.fetch_max(state.in_flight.fetch_add(1, SeqCst) + 1, SeqCst);
+        state.most_in_flight.fetch_max(state.in_flight.fetch_add(counts, SeqCst) + counts, SeqCst);
+        if let Act::Work(workers, time, then) = act {
+            workers.work(time).await;
+            act = *then;
+        }
         while let Act::After(delay, then) = act {
             sleep(delay).await;
             act = *then;
@@ -269,7 +324,7 @@ async fn serve(
         if let Act::Stall(bytes) = &act {
             let _ = (stream.write_all(bytes).await, stream.flush().await, stream.read_u8().await);
         }
-        state.in_flight.fetch_sub(1, SeqCst);
+        state.in_flight.fetch_sub(counts, SeqCst);
         match act {
             Act::Send(bytes) => stream.write_all(&bytes).await.and(stream.flush().await)?,
             Act::Close(bytes) => return stream.write_all(&bytes).await.and(stream.flush().await),
@@ -281,7 +336,7 @@ async fn serve(
                     sleep(ms(100)).await;
                 }
             }
-            Act::Stall(_) | Act::After(..) => break,
+            Act::Stall(_) | Act::After(..) | Act::Work(..) => break,
         }
     }
     Ok(())

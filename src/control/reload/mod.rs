@@ -25,15 +25,18 @@ use crate::net::tls::{self, Keyring, Pair, Standing, Trust};
 use crate::proxy::{ConfigFile, Proxy, Snapshot};
 use crate::telemetry::log;
 use crate::text;
-use crate::upstream::Upstream;
+use crate::upstream::{self, Upstream};
 
 pub(crate) struct Reloader {
     file: Files,
     config: Config,
     source: Arc<ConfigFile>,
     placement: Placement,
-    /// What a standby verifies the webhook with.
-    standby_trust: Option<Arc<Trust>>,
+    /// What other replicas are verified with, if that is their Service's caBundles.
+    replica_trust: Option<Arc<Trust>>,
+    upstream_tls: upstream::Tls,
+    /// This is a standby, and no caBundle of its Service trusts its certificate.
+    is_untrusted: bool,
     /// A valid configuration that waits for a file it names, and whether that has been reported.
     candidate: Option<(Config, bool)>,
     sources: Sources,
@@ -53,14 +56,16 @@ impl Reloader {
         let config = parse(&file, &placement)?;
         let (sources, hints) = (Sources::open(&config, &folder(&file), None), Hints::new());
         let watches = Watches::new(hints.sender.clone());
-        let upstream = Upstream::new(&config.upstream, None, "", false).into();
+        let upstream = Upstream::new(&config.upstream).into();
         outcome::opened(Kind::Config, None);
         sources.each().for_each(|(name, _, missing)| outcome::opened(name, missing));
         let mut reloader = Self {
             file,
             config,
             source: Arc::default(),
-            standby_trust: None,
+            replica_trust: None,
+            upstream_tls: upstream::Tls::default(),
+            is_untrusted: false,
             candidate: None,
             sources,
             keyring: Keyring::new(placement.server_name.clone().map(|name| name.0)),
@@ -73,8 +78,8 @@ impl Reloader {
         };
         reloader.apply_config(true);
         reloader.choose_pair();
-        reloader.refresh_standby_trust();
-        reloader.replace_upstream(false);
+        reloader.reload_upstream_files();
+        reloader.refresh_replica_trust();
         let snapshot = reloader.snapshot(None);
         Ok((reloader, snapshot))
     }
@@ -91,7 +96,7 @@ impl Reloader {
                 | self.refresh_files()
                 | self.refresh_secret()
                 | self.choose_pair()
-                | self.refresh_standby_trust();
+                | self.refresh_replica_trust();
             if let Some(pods) = self.watches.pods(&self.config) {
                 self.upstream.set_pods(pods);
             }
@@ -147,7 +152,7 @@ impl Reloader {
         let before = std::mem::replace(&mut self.config, config).upstream;
         self.sources = sources;
         if before != self.config.upstream {
-            self.replace_upstream(before.url == self.config.upstream.url);
+            self.reload_upstream_files();
         }
         self.apply_config(new_certificate);
         outcome::reloaded(Kind::Config, Ok::<_, Problem>(()));
@@ -184,7 +189,7 @@ impl Reloader {
         let theirs = upstream_ca.as_mut().is_some_and(|source| source.refresh(|_| Ok(())))
             | upstream_certificate.as_mut().is_some_and(|source| source.refresh(|_| Ok(())));
         if theirs {
-            self.replace_upstream(true);
+            self.reload_upstream_files();
         }
         ours | theirs
     }
@@ -226,34 +231,49 @@ impl Reloader {
             .is_some()
     }
 
-    /// A standby trusts the Service's caBundles, as the apiserver does, so it does not matter which
-    /// pod sees a renewal first. It also trusts its own certificates, which are the only trust
-    /// anchor available for a conversion webhook.
-    fn refresh_standby_trust(&mut self) -> bool {
-        if self.placement.standby.is_none() {
-            return false;
-        }
+    /// Other replicas are verified against the Service's caBundles, as the apiserver does, so it does
+    /// not matter which pod sees a renewal first. The proxy also trusts its own certificates, which
+    /// are the only trust anchor available for a conversion webhook.
+    fn refresh_replica_trust(&mut self) -> bool {
         let mut bundles = self.watches.service_bundles();
+        let is_refused =
+            |pair: &Pair| !bundles.is_empty() && !bundles.iter().any(|it| it.accepts(&pair.chain));
+        let is_untrusted =
+            self.config.upstream.is_standby && self.keyring.current().is_some_and(is_refused);
         bundles.extend(usable(&self.sources.upstream_ca).flatten().as_deref().cloned());
-        let trust = Arc::new(Trust::union(bundles, self.keyring.chains()));
-        let changed = self.standby_trust.replace(trust.clone()) != Some(trust);
-        if changed {
-            self.replace_upstream(true);
+        let trust = self
+            .config
+            .upstream
+            .trusts_bundles()
+            .then(|| Trust::union(bundles, self.keyring.chains()).into());
+        if self.replica_trust != trust {
+            self.replica_trust = trust;
+            self.upstream_tls.for_others = self.client_tls(true);
+            self.configure_upstream();
         }
-        changed
+        std::mem::replace(&mut self.is_untrusted, is_untrusted) != is_untrusted
     }
 
-    /// Replaces the upstream and its pools, so that no connection verified under old trust is
-    /// reused.
-    fn replace_upstream(&mut self, is_same_webhook: bool) {
-        let Self { config, sources, watches, .. } = self;
-        let files = usable(&sources.upstream_ca).zip(usable(&sources.upstream_certificate));
-        let tls = files.map(|(ca, identity)| {
-            tls::client_config(self.standby_trust.clone().or(ca), identity.as_deref())
-        });
-        let proven =
-            self.upstream.presence.is_proven() && (is_same_webhook || config.upstream.is_local());
-        self.upstream = Upstream::new(&config.upstream, tls, &watches.own_namespace, proven).into();
+    fn reload_upstream_files(&mut self) {
+        self.upstream_tls =
+            upstream::Tls { for_url: self.client_tls(false), for_others: self.client_tls(true) };
+        self.configure_upstream();
+    }
+
+    fn configure_upstream(&self) {
+        self.upstream.configure(
+            &self.config.upstream,
+            self.upstream_tls.clone(),
+            &self.watches.own_namespace,
+        );
+    }
+
+    /// `None` while a file that it needs is unusable. Only a webhook on loopback may go unverified.
+    fn client_tls(&self, for_others: bool) -> Option<Arc<rustls::ClientConfig>> {
+        let (ca, identity) =
+            usable(&self.sources.upstream_ca).zip(usable(&self.sources.upstream_certificate))?;
+        let trust = if for_others { Some(self.replica_trust.clone().or(ca)?) } else { ca };
+        Some(tls::client_config(trust, identity.as_deref()))
     }
 
     fn snapshot(&self, previous: Option<&Snapshot>) -> Snapshot {
@@ -272,6 +292,9 @@ impl Reloader {
         snapshot.namespaces = self.watches.namespaces();
         let missing = self.sources.missing().map(ToString::to_string).or_else(no_pair);
         snapshot.unready = missing.map(|why| format!("waiting for a certificate: {why}"));
+        if self.is_untrusted {
+            snapshot.unready.get_or_insert("no caBundle of the Service trusts this certificate, so the apiserver would refuse it".into());
+        }
         snapshot
     }
 }
@@ -292,6 +315,11 @@ fn parse(file: &Files, placement: &Placement) -> Result<Config, Problem> {
     }
     let Some(service) = &placement.standby else {
         config.upstream.pod_ip = placement.pod_ip.filter(|_| config.upstream.url.is_loopback());
+        placement.service.iter().for_each(|service| config.set_own_service(service));
+        if config.upstream.replicas.is_some() && !config.upstream.knows_replicas() {
+            let warning = "upstream.replicas.hedgeAfter has no effect, since no other replica is known; set upstream.replicas.service";
+            log::warn("config_warning", json!({"warning": warning}));
+        }
         return Ok(config);
     };
     config.for_standby(service).map_err(|why| Problem::new(&name, why))

@@ -11,6 +11,9 @@ pub(crate) struct Placement {
     /// Run as a standby: a proxy-only pod of this Service, which forwards to the Service's webhook pods
     #[arg(long, value_name = "SERVICE", value_parser = service_name)]
     pub(super) standby: Option<String>,
+    /// For a sidecar: the Service of this pod, whose other pods are asked when its own webhook fails
+    #[arg(long, env = "FAILOPEN_SERVICE", value_name = "SERVICE", value_parser = service_name)]
+    pub(super) service: Option<String>,
     /// Refuse a certificate that is not for this name, such as webhook.policy.svc
     #[arg(long, env = "FAILOPEN_SERVER_NAME", value_name = "NAME")]
     pub(super) server_name: Option<HostName>,

@@ -19,14 +19,12 @@ use tokio_util::sync::CancellationToken;
 use self::path_queue::PathQueue;
 use self::pending::Pending;
 use super::Snapshot;
-use super::state::{Breakers, Budgets, Failures, Gate};
 use crate::admission::{Answer, Review, Verdict};
 use crate::audit::{self, Context, Event, Rechecked, Record};
 use crate::config::Limits;
 use crate::net::buffer::Buffers;
 use crate::net::drain::until;
-use crate::policy::{Health, Rule};
-use crate::upstream::Outgoing;
+use crate::upstream::{Load, Outgoing, Terms};
 
 const MAX_REVIEWS: usize = 4096;
 const PATHS_AT_ONCE: usize = 8;
@@ -153,18 +151,13 @@ impl Rechecks {
 pub(super) struct Worker<'a> {
     pub(super) rechecks: &'a Rechecks,
     pub(super) snapshot: &'a ArcSwap<Snapshot>,
-    pub(super) gate: &'a Gate,
-    /// A recheck's verdict shows that the webhook is back, as any verdict does.
-    pub(super) breakers: &'a Breakers,
-    pub(super) budgets: &'a Budgets,
-    pub(super) failures: &'a Failures,
 }
 
 impl Worker<'_> {
     pub(super) async fn run(&self) {
         let mut asking = FuturesUnordered::new();
         loop {
-            let (in_flight, waiting) = self.gate.load();
+            let Load { in_flight, waiting } = self.snapshot.load().upstream.load();
             let is_busy =
                 waiting > 0 || in_flight > self.snapshot.load().config.upstream.max_in_flight.0 / 2;
             let next = match is_busy || asking.len() >= PATHS_AT_ONCE {
@@ -187,17 +180,6 @@ impl Worker<'_> {
         let (asked, path) = (Instant::now(), pending.admitted.head.uri.path());
         let mut answer = None;
         if let Some(verdict) = self.ask(&snapshot, &pending).await {
-            if !verdict.is_internal_error() {
-                self.breakers.close(path);
-                // A recheck gets more time than a live review. An answer that only it could wait
-                // for does not end the outage.
-                let in_time = |rule: &&Rule| rule.timeout().is_none_or(|it| asked.elapsed() <= it);
-                if let Some(rule) = snapshot.rule(&admitted.rule).filter(in_time) {
-                    self.budgets.note(rule, path, Health::Answering);
-                    self.budgets.note_verdict(path);
-                    self.failures.note_verdict(path);
-                }
-            }
             // One at a time, since each may build trees of 16 MiB.
             let _turn = self.rechecks.judging.lock().await;
             answer = spawn_blocking(move || (verdict.clone(), admitted.judge(&verdict))).await.ok();
@@ -214,13 +196,27 @@ impl Worker<'_> {
             head: &admitted.head,
             body: admitted.review.body(),
             review: Some(&admitted.review),
-            internal_error_is_failure: true,
             buffers: &self.rechecks.buffers,
             limits: snapshot.config.limits,
             // No failure of a recheck admits anything, so what it had read may be dropped.
             stop: &CancellationToken::new(),
         };
-        match timeout(*allowed, snapshot.upstream.send(outgoing)).await.ok()?.ok()?.answer? {
+        let terms = Terms {
+            rule: snapshot.rule(&admitted.rule),
+            rules: &snapshot.config.rules,
+            shadow_timeout: None,
+            arrived: Instant::now(),
+            caller_timeout: *allowed,
+            claim: snapshot.claim(None, usize::MAX >> 8),
+            is_recheck: true,
+        };
+        match timeout(*allowed, snapshot.upstream.send(outgoing, &terms))
+            .await
+            .ok()?
+            .called
+            .ok()?
+            .answer?
+        {
             Answer::Verdict(verdict) => Some(verdict),
             Answer::Again | Answer::TooLarge => None,
         }

@@ -8,7 +8,6 @@ use tokio::time::Instant;
 use super::pending::Pending;
 use crate::admission::Verdict;
 use crate::audit::Rechecked;
-use crate::text;
 
 /// At least this gap between two, and at least as long a gap as the last one took.
 const GAP: Duration = Duration::from_millis(20);
@@ -74,26 +73,22 @@ impl PathQueue {
             let warm = admitted.at.max(*self.answering_since.get_or_insert(asked)) + warm_up;
             let message = verdict.message_about(&admitted.review);
             self.failed_at = None;
-            if verdict.is_internal_error() {
-                pending.said = Some(format!(
-                    "it answered with code {}: {}",
-                    verdict.code,
-                    text::clip(message, 300)
-                ));
-                (pending.not_before, pending.strikes) = (warm, pending.strikes + 1);
-            } else {
-                self.next_at = Some(now + GAP.max(now - asked));
-                self.entries
-                    .iter_mut()
-                    .for_each(|it| it.strikes += u32::from(std::mem::take(&mut it.failed)));
-                if result != Rechecked::Allowed || asked >= warm {
-                    admitted.report(result, (result == Rechecked::Denied).then_some(message));
-                    return Some(pending);
-                }
-                pending.said =
-                    Some("it was allowed, but within upstream.warmUp of the outage".into());
-                (pending.not_before, pending.failed, pending.strikes) = (warm, false, 0);
-            }
+            self.next_at = Some(now + GAP.max(now - asked));
+            self.entries
+                .iter_mut()
+                .for_each(|it| it.strikes += u32::from(std::mem::take(&mut it.failed)));
+            let said = match result {
+                Rechecked::Allowed => Some("it was allowed".into()),
+                _ => verdict
+                    .is_internal_error()
+                    .then(|| format!("it was denied with code {}", verdict.code)),
+            };
+            let Some(said) = said.filter(|_| asked < warm) else {
+                admitted.report(result, (result == Rechecked::Denied).then_some(message));
+                return Some(pending);
+            };
+            pending.said = Some(said + ", but within upstream.warmUp of the outage");
+            (pending.not_before, pending.failed, pending.strikes) = (warm, false, 0);
         } else {
             (self.answering_since, self.failed_at) = (None, Some(asked));
             (pending.failed, pending.timeout) =

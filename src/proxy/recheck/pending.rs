@@ -81,7 +81,7 @@ impl Admitted {
         audit::record(Event::Recheck { rule, record, review, result, note });
     }
 
-    /// Of a verdict that is no internal error. It may parse the whole object.
+    /// It may parse the whole object.
     pub(super) fn judge(&self, verdict: &Verdict) -> Rechecked {
         let object = || Some(&self.review.objects()?.new.as_ref()?.json);
         // Some webhooks write their operations in a random order, so it is the results that count.

@@ -2,23 +2,27 @@
 //!
 //! Both are kept by the rule's name, so that no edit refills a budget.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{ByPath, has_room};
 use crate::audit::wire::BudgetLeft;
-use crate::policy::{Budget, Health, Reason, Rule};
+use crate::policy::{Budget, OutageClock, Reason, Rule};
 
 /// A removed rule's allows are kept until this many other rules have been used since.
 const MAX_RULES: usize = 16_384;
+const MAX_PATHS: usize = 1024;
+const LONGEST_PATH: usize = 1024;
+
+/// By path, and then by rule.
+type Outages = HashMap<String, HashMap<String, Outage>>;
 
 pub(crate) struct Budgets {
     allows: Mutex<LruCache<String, Allows>>,
-    outages: Mutex<ByPath<Outage>>,
+    outages: Mutex<Outages>,
 }
 
 /// The times of one rule's recent allows, oldest first.
@@ -83,14 +87,14 @@ impl Budgets {
         self.with_room(rule, budget, |allows| allows.push_back(Instant::now()))
     }
 
-    pub(crate) fn note(&self, rule: &Rule, path: &str, health: Health) {
+    pub(crate) fn note(&self, rule: &Rule, path: &str, clock: OutageClock) {
         let Some(budget) = rule.fallback.budget().filter(|budget| budget.outage.is_some()) else {
             return;
         };
         let (now, mut outages) = (Instant::now(), self.outages.lock());
         let path = key(&outages, path);
         let current = outages.get_mut(path).and_then(|rules| rules.remove(&rule.name));
-        if health == Health::Failing {
+        if clock == OutageClock::Runs {
             let start =
                 current.filter(|outage| !outage.is_over()).map_or(now, |outage| outage.start);
             let outage = Outage { start, quiet_at: now + budget.per, path_answers: false };
@@ -98,7 +102,12 @@ impl Budgets {
         }
     }
 
-    /// The webhook gave a verdict on `path`, under any rule or none.
+    /// Whether some rule's clock is running.
+    pub(crate) fn is_timing(&self) -> bool {
+        !self.outages.lock().is_empty()
+    }
+
+    /// The webhook gave a verdict on a real write on `path`, under any rule or none.
     pub(crate) fn note_verdict(&self, path: &str) {
         let mut outages = self.outages.lock();
         let path = key(&outages, path);
@@ -148,8 +157,9 @@ impl Outage {
 }
 
 /// Paths that do not fit in the map share one entry, so that `budget.outage` still applies to them.
-fn key<'a>(outages: &ByPath<Outage>, path: &'a str) -> &'a str {
-    if has_room(outages, path) { path } else { "" }
+fn key<'a>(outages: &Outages, path: &'a str) -> &'a str {
+    let has_room = outages.len() < MAX_PATHS && path.len() <= LONGEST_PATH;
+    if has_room || outages.contains_key(path) { path } else { "" }
 }
 
 #[cfg(test)]
@@ -183,11 +193,11 @@ mod tests {
                 Seen::Failure => {
                     let has_room = budgets.spent(&rule, path).is_none();
                     admitted.extend((has_room && budgets.spend(&rule).is_ok()).then_some(at));
-                    budgets.note(&rule, path, Health::Failing);
+                    budgets.note(&rule, path, OutageClock::Runs);
                     continue;
                 }
                 Seen::Verdict | Seen::OtherPathsVerdict => {
-                    budgets.note(&rule, path, Health::Answering)
+                    budgets.note(&rule, path, OutageClock::Resets)
                 }
                 Seen::OtherRulesVerdict => {}
             }

@@ -68,8 +68,10 @@ impl Tour<'_> {
         self.create("kube-system", "leader-lock", true, Some("control-plane")).await?;
         self.create("payments", "card-limits", false, Some("payments")).await?;
 
-        step(print, "3. The webhook recovers, and its verdicts are back at once.").await?;
         self.stage.set_fault(Fault::None);
+        sleep(PAUSE).await;
+        step(print, "3. The webhook recovers. A probe finds that out, and its verdicts are back.")
+            .await?;
         self.create("payments", "card-limits", true, None).await?;
         self.create("kube-system", "deny-me", false, None).await?;
 

@@ -9,8 +9,8 @@ use super::standby::Standby;
 use super::stream::Stream;
 use super::tree::{self, WORKLOADS, each_mut, is_same, list, pod, set_mark, title};
 use super::{
-    Args, NAME, advice, certificate, discover, fingerprint, is_edited, neighbours, ports, rbac,
-    remove, settings, sidecar, verify,
+    Args, NAME, advice, certificate, discover, fingerprint, is_edited, neighbours, policies, ports,
+    rbac, remove, settings, sidecar, verify,
 };
 use crate::config::{KEY, lint};
 use crate::text::counted;
@@ -94,7 +94,7 @@ fn inject(
     let trusted_by: BTreeSet<String> = discover::callers(stream, &service)
         .map(|(of, _)| format!("{}/{}", tree::text(&of["kind"]).to_lowercase(), tree::name(of)))
         .collect();
-    let (config, text) = settings::for_pod(
+    let (mut config, text) = settings::for_pod(
         pod(&workload),
         &target,
         own.as_ref(),
@@ -113,6 +113,13 @@ fn inject(
     let image = (args.image.as_ref())
         .ok_or("no image is published, so build one (docs/install.md) and name it with --image")?;
     let config_map = config_map(&workload);
+    let namespace = discover::namespace_of(stream, &service, &workload, args);
+    let namespace = namespace.as_deref();
+    // Its RBAC must name the namespace.
+    let asks_replicas = !args.no_replicas && namespace.is_some();
+    if asks_replicas {
+        config.set_own_service(tree::name(&service));
+    }
 
     let mut injection = Injection {
         args,
@@ -139,15 +146,17 @@ fn inject(
     let mut added = vec![
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {KEY: text}}),
     ];
-    let namespace = discover::namespace_of(stream, &service, &workload, args);
-    let namespace = namespace.as_deref();
-    if args.rbac {
-        added.extend(rbac::objects(
-            &rbac::grants(&config),
-            &config_map,
-            namespace,
-            pod(&workload),
-        )?);
+    if args.rbac || asks_replicas {
+        let grants = if args.rbac { rbac::grants(&config) } else { rbac::for_replicas(&config) };
+        added.extend(rbac::objects(&grants, &config_map, namespace, pod(&workload))?);
+    }
+    if asks_replicas {
+        added.extend(policies::objects(
+            stream,
+            (&service, &workload),
+            (&config_map, target.port),
+            None,
+        ));
     }
 
     let mut standby = Vec::new();
@@ -175,6 +184,9 @@ fn inject(
     });
     let mut summary = injection.summary;
     summary.extend(mismatches);
+    if !asks_replicas && !args.no_replicas {
+        summary.push("warning: the namespace is not known, so a sidecar cannot ask other replicas, and a rule may answer though one is well; give it with --namespace".into());
+    }
     if args.config.is_none() && args.kustomize.is_none() {
         let has_edits = before.iter().any(|it| is_edited(it) && remove::is_marked(it, &reference));
         let risk = if config.rules.is_empty() && !has_edits {

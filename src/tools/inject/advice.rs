@@ -18,7 +18,8 @@ pub(super) fn lines(
     let (pod, (listen, admin)) = (pod(workload), (config.listen.port, config.admin.port));
     let ignoring = discover::webhooks(stream, service).filter(|it| it["failurePolicy"] == "Ignore");
     let ignoring = ignoring.map(|webhook| text(&webhook["name"])).collect::<Vec<_>>().join(", ");
-    let (others, needs_api) = (target.others.join(", "), !rbac::grants(config).is_empty());
+    let granted = if args.no_replicas { 0 } else { rbac::for_replicas(config).len() };
+    let (others, needs_api) = (target.others.join(", "), rbac::grants(config).len() > granted);
     let (webhook, has_standby) = (&pod["containers"][target.container], args.standby > Some(0));
     let uncopied = probe::readiness(webhook, target.port)
         .err()
@@ -36,7 +37,6 @@ pub(super) fn lines(
         (!ignoring.is_empty(), format!("warning: failurePolicy is Ignore for {ignoring}, which admits whatever the proxy defers; set Fail and write rules")),
         (!others.is_empty(), format!("warning: the Service also selects {others}, whose pods get no proxy")),
         (needs_api && !args.rbac, "warning: the configuration needs the API; add --rbac unless the pod's ServiceAccount already has the permissions".into()),
-        (needs_api && pod["automountServiceAccountToken"] == false, "warning: the configuration needs the API, but automountServiceAccountToken is false".into()),
         (pod["hostNetwork"] == true, format!("warning: with hostNetwork, ports {listen} and {admin} must be free on each node, and any process there can start a drain")),
         (!has_standby && config.can_allow() && !webhook["readinessProbe"].is_null(), "warning: the webhook has a readiness probe, so in an outage its pods leave the Service and no proxy is left to apply the rules; add --standby".into()),
         (uncopied.is_some(), format!("warning: the webhook's readiness probe {}, so the proxy cannot tell when a restarted webhook is ready; set upstream.readiness", uncopied.unwrap_or_default())),

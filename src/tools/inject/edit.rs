@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::discover::Target;
 use super::tree::{self, each_mut, list, pod, push, set_mark, slot, text, title};
-use super::{Args, DIRECT_PORT, NAME, mesh, sidecar};
+use super::{Args, DIRECT_PORT, NAME, mesh, rbac, sidecar};
 use crate::config::Config;
 use crate::tools::Error;
 
@@ -109,9 +109,18 @@ impl Injection<'_> {
         list(&record["pullSecrets"])
             .iter()
             .for_each(|it| push(pod, "imagePullSecrets", it.clone()));
-        let sidecar = proxy.container(config, native, pod);
+        let (mut sidecar, mut volumes) =
+            (proxy.container(config, native, pod), proxy.volumes(config));
+        let key = "automountServiceAccountToken";
+        let has_token = pod[key].as_bool().or(account.and_then(|it| it[key].as_bool()));
+        if has_token == Some(false) && !rbac::grants(config).is_empty() {
+            let [volume, mount] = sidecar::token();
+            volumes.push(volume);
+            push(&mut sidecar, "volumeMounts", mount);
+            changes.push("the pod mounts no API token, so the proxy gets one of its own".into());
+        }
         push(pod, if native { "initContainers" } else { "containers" }, sidecar);
-        proxy.volumes(config).into_iter().for_each(|volume| push(pod, "volumes", volume));
+        volumes.into_iter().for_each(|volume| push(pod, "volumes", volume));
         set_mark(workload, self.service, record);
         self.summary.extend(changes.iter().map(|change| format!("{title}: {change}")));
         Ok(())

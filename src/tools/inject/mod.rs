@@ -10,6 +10,7 @@ mod edit;
 mod live;
 mod mesh;
 mod neighbours;
+mod policies;
 mod ports;
 mod probe;
 mod rbac;
@@ -105,6 +106,10 @@ pub(crate) struct Args {
     /// Add the roles and bindings that the configuration needs to use the Kubernetes API
     #[arg(long)]
     rbac: bool,
+    /// Do not have each sidecar ask the Service's other pods when its own webhook fails, and add no
+    /// RBAC for that. A rule may then answer though another replica is well
+    #[arg(long)]
+    no_replicas: bool,
     /// The namespace to assume for manifests that have none; needed for RBAC
     #[arg(long, short, value_name = "NAME")]
     namespace: Option<String>,

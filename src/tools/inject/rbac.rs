@@ -13,15 +13,36 @@ pub(super) enum Scope {
     Cluster,
 }
 
+fn watch(group: &str, resource: &str, name: Option<&str>) -> Value {
+    let mut rule =
+        json!({"apiGroups": [group], "resources": [resource], "verbs": ["list", "watch"]});
+    if let Some(name) = name {
+        rule["resourceNames"] = json!([name]);
+    }
+    rule
+}
+
+/// What it takes to find the other replicas, and to verify them.
+pub(super) fn for_replicas(config: &Config) -> Vec<(Scope, Value)> {
+    // The proxy watches all webhook configurations and picks those that call its Service. Their
+    // names may not be known now, since some webhooks register themselves.
+    let kinds: &[&str] =
+        if config.upstream.trusts_bundles() { &["mutating", "validating"] } else { &[] };
+    let bundles = kinds.iter().map(|kind| {
+        (
+            Scope::Cluster,
+            watch("admissionregistration.k8s.io", &format!("{kind}webhookconfigurations"), None),
+        )
+    });
+    // EndpointSlices have generated names, so this cannot be narrowed.
+    let replicas = config.upstream.replicas.iter().filter(|replicas| replicas.service.is_some());
+    let slices = replicas.map(|it| {
+        (Scope::Namespace(it.namespace.clone()), watch("discovery.k8s.io", "endpointslices", None))
+    });
+    bundles.chain(slices).collect()
+}
+
 pub(super) fn grants(config: &Config) -> Vec<(Scope, Value)> {
-    let watch = |group: &str, resource: &str, name: Option<&str>| {
-        let mut rule =
-            json!({"apiGroups": [group], "resources": [resource], "verbs": ["list", "watch"]});
-        if let Some(name) = name {
-            rule["resourceNames"] = json!([name]);
-        }
-        rule
-    };
     let secret = config.tls.secret.iter().map(|secret| {
         (Scope::Namespace(secret.namespace.clone()), watch("", "secrets", Some(&secret.name)))
     });
@@ -31,32 +52,11 @@ pub(super) fn grants(config: &Config) -> Vec<(Scope, Value)> {
             watch("admissionregistration.k8s.io", &named.resource(), Some(&named.name)),
         )
     });
-    // A standby watches all webhook configurations and picks those that call its Service. Their
-    // names may not be known now, since some webhooks register themselves.
-    let all_bundles =
-        ["mutating", "validating"].into_iter().filter(|_| config.upstream.is_standby).map(|kind| {
-            let resource = format!("{kind}webhookconfigurations");
-            (Scope::Cluster, watch("admissionregistration.k8s.io", &resource, None))
-        });
-    let replicas = config.upstream.replicas.iter().filter(|replicas| replicas.service.is_some());
-    let replicas = replicas.map(|replicas| {
-        // EndpointSlices have generated names, so this cannot be narrowed.
-        (
-            Scope::Namespace(replicas.namespace.clone()),
-            watch("discovery.k8s.io", "endpointslices", None),
-        )
-    });
     let namespaces =
         config.needs_namespaces().then(|| (Scope::Cluster, watch("", "namespaces", None)));
     let events = json!({"apiGroups": [""], "resources": ["events"], "verbs": ["create"]});
     let events = config.record.events.0.then_some((Scope::Cluster, events));
-    secret
-        .chain(bundles)
-        .chain(all_bundles)
-        .chain(replicas)
-        .chain(namespaces)
-        .chain(events)
-        .collect()
+    secret.chain(bundles).chain(for_replicas(config)).chain(namespaces).chain(events).collect()
 }
 
 /// A role and a binding for each scope, for the pod's service account.

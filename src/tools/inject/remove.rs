@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::discover::is_named;
-use super::sidecar::{CLIENT_VOLUME, CONFIG_VOLUME, TLS_VOLUME};
+use super::sidecar::{CLIENT_VOLUME, CONFIG_VOLUME, TLS_VOLUME, TOKEN_VOLUME};
 use super::stream::Stream;
 use super::tree::{
     self, WORKLOADS, each_mut, list, pod, prune, remove_items, set_or_remove, slot, text, title,
@@ -154,7 +154,7 @@ fn restore_pod(pod: &mut Value, record: &Value) {
         remove_items(pod, key, |container| container["name"] == NAME);
     }
     remove_items(pod, "volumes", |volume| {
-        [CONFIG_VOLUME, TLS_VOLUME, CLIENT_VOLUME].contains(&text(&volume["name"]))
+        [CONFIG_VOLUME, TLS_VOLUME, CLIENT_VOLUME, TOKEN_VOLUME].contains(&text(&volume["name"]))
     });
     remove_items(pod, "imagePullSecrets", |secret| list(&record["pullSecrets"]).contains(secret));
     if let Some(grace) = record.get("grace") {

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::certificate::Certificate;
-use super::tree::{list, slot};
+use super::tree::{list, push, slot};
 use super::{Args, NAME};
 use crate::config::value::Size;
 use crate::config::{Config, KEY};
@@ -13,6 +13,7 @@ use crate::config::{Config, KEY};
 pub(super) const CONFIG_VOLUME: &str = "failopen-config";
 pub(super) const TLS_VOLUME: &str = "failopen-tls";
 pub(super) const CLIENT_VOLUME: &str = "failopen-client";
+pub(super) const TOKEN_VOLUME: &str = "failopen-token";
 const TLS_FOLDER: &str = "/etc/failopen/tls";
 pub(super) const CLIENT_FOLDER: &str = "/etc/failopen/client";
 const FILES: [&str; 3] = ["tls.crt", "tls.key", "ca.crt"];
@@ -111,6 +112,9 @@ impl Proxy<'_> {
             },
             "volumeMounts": mounts,
         });
+        if config.upstream.replicas.as_ref().is_some_and(|replicas| replicas.is_implied) {
+            push(&mut container, "env", json!({"name": "FAILOPEN_SERVICE", "value": self.service}));
+        }
         let cpu_limit = self.needs_cpu_limit.then(|| "limits.cpu=1".to_owned());
         for entry in cpu_limit.iter().chain(self.args.resources.iter().flatten()) {
             if let Some((key, quantity)) = entry.split_once('=') {
@@ -186,6 +190,21 @@ impl Proxy<'_> {
         }
         missing
     }
+}
+
+/// For a pod that mounts no API token: the volume that Kubernetes would have added, and its mount.
+/// Only the proxy gets it.
+pub(super) fn token() -> [Value; 2] {
+    let sources = json!([
+        {"serviceAccountToken": {"path": "token"}},
+        {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
+        {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}]}},
+    ]);
+    let folder = "/var/run/secrets/kubernetes.io/serviceaccount";
+    [
+        json!({"name": TOKEN_VOLUME, "projected": {"sources": sources}}),
+        json!({"name": TOKEN_VOLUME, "mountPath": folder, "readOnly": true}),
+    ]
 }
 
 /// The files to mount from the Secret: the pair unless it is watched, and any that the

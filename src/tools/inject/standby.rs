@@ -9,7 +9,7 @@ use super::discover;
 use super::rbac::{self, metadata};
 use super::stream::Stream;
 use super::tree::{self, list, pod, push, set_or_remove, slot};
-use super::{STANDBY_LABEL, sidecar};
+use super::{STANDBY_LABEL, policies, sidecar};
 use crate::cluster::pods::STANDBY_HOSTNAME;
 use crate::config::Config;
 use crate::tools::Error;
@@ -40,7 +40,7 @@ impl Standby<'_> {
         {
             push(slot(&mut deployment, &["spec", "template", "spec"]), "imagePullSecrets", secret);
         }
-        let mut account = self.object("v1", "ServiceAccount", "", Value::Null);
+        let mut account = self.object("v1", "ServiceAccount", Value::Null);
         if let Some(theirs) = theirs {
             set_or_remove(&mut account, "imagePullSecrets", &theirs["imagePullSecrets"]);
         }
@@ -51,9 +51,15 @@ impl Standby<'_> {
             namespace,
             pod(&deployment),
         )?);
-        objects.extend(self.network_policies(stream));
+        let (name, port) = (self.name(), self.config.listen.port);
+        objects.extend(policies::objects(
+            stream,
+            (self.service, self.workload),
+            (&name, port),
+            Some(self.selector()),
+        ));
         let budget = json!({"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": self.selector()});
-        objects.extend([self.object("policy/v1", "PodDisruptionBudget", "", budget), deployment]);
+        objects.extend([self.object("policy/v1", "PodDisruptionBudget", budget), deployment]);
         Ok(objects)
     }
 
@@ -65,8 +71,8 @@ impl Standby<'_> {
         json!({"matchLabels": {STANDBY_LABEL: tree::name(self.service)}})
     }
 
-    fn object(&self, api_version: &str, kind: &str, suffix: &str, spec: Value) -> Value {
-        let metadata = metadata(&(self.name() + suffix), tree::namespace(self.workload));
+    fn object(&self, api_version: &str, kind: &str, spec: Value) -> Value {
+        let metadata = metadata(&self.name(), tree::namespace(self.workload));
         let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
         set_or_remove(&mut object, "spec", &spec);
         object
@@ -91,7 +97,7 @@ impl Standby<'_> {
             "selector": self.selector(),
             "template": {"metadata": metadata, "spec": self.pod()},
         });
-        self.object("apps/v1", "Deployment", "", spec)
+        self.object("apps/v1", "Deployment", spec)
     }
 
     fn pod(&self) -> Value {
@@ -141,38 +147,5 @@ impl Standby<'_> {
             push(slot(&mut pod, &["securityContext"]), "sysctls", low_ports);
         }
         pod
-    }
-
-    /// Policies that let the standby reach the webhook and the API. A policy isolates every pod
-    /// that it selects, so these select only pods that an existing policy already isolates.
-    fn network_policies(&self, stream: &Stream) -> Vec<Value> {
-        let existing = discover::network_policies(stream, self.workload);
-        let isolating = |direction: &str, by_default: fn(&Value) -> bool| {
-            existing.iter().map(|index| &stream.objects[*index]["spec"]).find(|spec| {
-                let types = list(&spec["policyTypes"]);
-                types.iter().any(|it| it == direction) || (types.is_empty() && by_default(spec))
-            })
-        };
-        let port = |number: u16| json!({"protocol": "TCP", "port": number});
-        let policy =
-            |suffix, spec| self.object("networking.k8s.io/v1", "NetworkPolicy", suffix, spec);
-        let webhook_port = self.config.listen.port;
-        let ingress = isolating("Ingress", |_| true).map(|spec| {
-            let mut pods = spec["podSelector"].clone();
-            json_patch::merge(slot(&mut pods, &["matchLabels"]), &self.service["spec"]["selector"]);
-            let rule =
-                json!({"from": [{"podSelector": self.selector()}], "ports": [port(webhook_port)]});
-            policy(
-                "-ingress",
-                json!({"podSelector": pods, "policyTypes": ["Ingress"], "ingress": [rule]}),
-            )
-        });
-        let egress = isolating("Egress", |spec| !list(&spec["egress"]).is_empty()).map(|_| {
-            let webhooks = json!({"podSelector": {"matchLabels": self.service["spec"]["selector"]}});
-            // No selector can match the apiserver, so its usual ports are allowed instead.
-            let rules = json!([{"to": [webhooks], "ports": [port(webhook_port)]}, {"ports": [port(443), port(6443)]}]);
-            policy("-egress", json!({"podSelector": self.selector(), "policyTypes": ["Egress"], "egress": rules}))
-        });
-        ingress.into_iter().chain(egress).collect()
     }
 }

@@ -107,8 +107,13 @@ fn trouble(status: &Status) -> Option<String> {
     }
     let failing = status.failing.iter().max_by_key(|it| it.latest)?;
     let reviews = crate::text::counted(failing.reviews, "review");
+    let what = if failing.partial {
+        "failing in part: no verdict on"
+    } else {
+        "failing: no verdict on the last"
+    };
     Some(format!(
-        "failing: no verdict on the last {reviews} on {}, since {:.0}: {}",
+        "{what} {reviews} on {}, since {:.0}: {}",
         failing.path, failing.since, failing.why
     ))
 }

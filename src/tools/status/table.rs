@@ -100,11 +100,8 @@ fn notes(pods: &[Pod], rules: &[Rule]) -> Vec<String> {
             .max_by_key(|set| set.until);
         notes.extend(latest.map(|it| {
             format!(
-                "Rule {name} is overridden to {} by {} until {:.0}: {}",
-                it.action.as_str(),
-                it.user,
-                it.until,
-                it.reason
+                "Rule {name} is overridden to {it} by {} until {:.0}: {}",
+                it.user, it.until, it.reason
             )
         }));
         notes.extend(
@@ -117,7 +114,13 @@ fn notes(pods: &[Pod], rules: &[Rule]) -> Vec<String> {
     if rules.is_empty() && known().next().is_some() {
         notes.push("There are no rules, so in an outage failurePolicy decides".into());
     }
+    if known().any(|(_, status)| status.failing.iter().any(|it| it.partial)) {
+        notes.push("A webhook that fails only in part is in no outage, so rules do not answer for it. To open one all the same, use `failopen override --even-if-answering`".into());
+    }
     for (pod, status) in known() {
+        if status.webhook_state == "up" && !status.webhook_reason.is_empty() {
+            notes.push(format!("In {pod}, {}", status.webhook_reason));
+        }
         notes.extend(
             status.unready.iter().map(|why| format!("The proxy in {pod} is not ready: {why}")),
         );

@@ -44,8 +44,7 @@ pub(super) fn propose(observed: &Observed, warnings: &mut Vec<String>) -> Vec<St
     lines.extend(note(&format!(
         "The rest of what Kubernetes needs to stay up. Its peak was {peak} a minute."
     )));
-    let fallback =
-        format!("breaker: {{after: 5}}\nfallback:\n  action: allow\n  {}", budget(peak, 1000));
+    let fallback = format!("fallback:\n  action: allow\n  {}", budget(peak, 1000));
     lines.extend(rules("control-plane", &heartbeats[..1], &control_plane, &fallback));
 
     for (index, option) in options(observed).into_iter().enumerate() {
@@ -98,10 +97,8 @@ fn options(observed: &Observed) -> Vec<Vec<String>> {
             format!("resources: {}", json!([resource])),
             format!("namespaces: {}", json!(namespaces)),
         ];
-        let fallback = format!(
-            "fallback:\n  action: allow\n  confirm: true\n  recheck: true\n  {}",
-            budget(tally.peak, 10)
-        );
+        let fallback =
+            format!("fallback:\n  action: allow\n  recheck: true\n  {}", budget(tally.peak, 10));
         let timeouts = timeouts(observed, is_it, TENANTS, &mut Vec::new());
         (!namespaces.is_empty())
             .then(|| rules(&format!("tenants-{number}"), &keys, &timeouts, &fallback))

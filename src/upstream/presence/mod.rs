@@ -1,93 +1,329 @@
-//! Whether the webhook is there. That decides whether the proxy is ready, whether callers should
-//! stay with it, and whether a failure counts as an outage.
+//! Whether a replica is there, is held since a restart, or has never been reached. That belongs to
+//! its address: it outlives a reload, and is checked at each send.
+//!
+//! To a caller, wrong DNS, a NetworkPolicy, a wrong CA or a mistyped port look like an outage. So a
+//! replica can be absent only if the proxy has reached it before and its packets still arrive.
 
-mod local;
-mod probe;
-mod remote;
+mod readiness;
+mod summary;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::Arc;
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde_json::json;
-use tokio::sync::watch;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
 
-pub(super) use self::local::Local;
-pub(super) use self::remote::Remote;
-use crate::telemetry::log::{self, Level};
-use crate::words::words;
+pub(super) use self::readiness::Readiness;
+pub(crate) use self::summary::{State, Summary};
+use super::Failure;
+use super::endpoint::Endpoint;
+use crate::policy::Cause;
+use crate::telemetry::log;
 
-words!(State {
-    /// A sidecar's webhook has not been up yet.
-    Starting = "starting",
-    Up = "up",
-    /// A sidecar's webhook fails its readiness probe.
-    Unready = "unready",
-    /// A sidecar's webhook refuses connections.
-    Gone = "gone",
-    /// Kubernetes lists no ready pod of a webhook in other pods.
-    Absent = "absent",
-    /// The webhook may be healthy, and this proxy cannot reach it or agree with it on TLS.
-    Unreached = "unreached",
-});
+/// Between checks of a replica in another pod, and of a sidecar's own webhook that is not up.
+const CHECK_REMOTE_EVERY: Duration = Duration::from_secs(1);
+const CHECK_LOCAL_EVERY: Duration = Duration::from_millis(300);
+/// A held webhook's readiness result is reused for this long, and a new one waited for no longer.
+const FRESH_FOR: Duration = Duration::from_millis(100);
+/// Kubernetes takes a crashed pod off its list in about 2 s. One that stays on it and still refuses
+/// us after this long may be behind a firewall that rejects packets, or may not be the leader.
+const LONGEST_REFUSAL: Duration = Duration::from_secs(10);
+/// Within a cluster a connection takes far less, unless its packets are dropped.
+const LONGEST_DIAL: Duration = Duration::from_millis(200);
 
-pub(crate) struct Presence {
-    /// With the reason for it.
-    state: watch::Sender<(State, String)>,
-    /// The webhook has been reached at least once.
-    proven: AtomicBool,
+pub(super) struct Presence {
+    /// It is in this pod, so no network lies between.
+    is_local: bool,
+    facts: Mutex<Facts>,
+    check_now: Notify,
+    checked: Notify,
+    /// Told of each change.
+    changed: Arc<Notify>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Standing {
+    Present,
+    /// Present until now, but a connection to it is overdue.
+    Dialing,
+    /// It has gone, or is held since a restart.
+    Absent,
+    /// It has never served this proxy, and has no say in whether there is an outage.
+    Unseen,
+    /// It may be healthy, and this proxy cannot reach it or agree with it on TLS.
+    Unreached,
+}
+
+#[derive(Default)]
+struct Facts {
+    contact: Contact,
+    /// Why the latest contact failed.
+    error: String,
+    is_reached: bool,
+    /// Kubernetes lists it as ready.
+    is_listed: bool,
+    dialing_since: Option<Instant>,
+    readiness: Option<Arc<Readiness>>,
+    /// When the latest readiness probe started, and its result.
+    probed: Option<(Instant, Result<(), String>)>,
+    /// Until it has passed once, the probe may be misconfigured, so it holds no review back.
+    has_passed: bool,
+    /// The latest sign of a restart, and whether that is certain. Reviews are then held back, since
+    /// some webhooks answer before they have their policies.
+    restart: Option<(Instant, bool)>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Contact {
+    #[default]
+    Unchecked,
+    Good,
+    /// It accepts connections, but has not completed the latest handshake.
+    Open,
+    Refused(Instant),
+    Blocked,
+}
+
+impl Standing {
+    pub(super) fn is_present(self) -> bool {
+        matches!(self, Self::Present | Self::Dialing)
+    }
+
+    /// Whether a call would most likely be refused at once.
+    pub(super) fn is_cheap_to_try(self) -> bool {
+        self == Self::Absent
+    }
 }
 
 impl Presence {
-    pub(super) fn new(state: State, proven: bool) -> Self {
-        let reason = "the webhook has not accepted a connection yet";
-        Self { state: watch::Sender::new((state, reason.into())), proven: proven.into() }
-    }
-
-    pub(crate) fn state(&self) -> State {
-        self.state.borrow().0
-    }
-
-    pub(crate) fn reason(&self) -> String {
-        self.state.borrow().1.clone()
-    }
-
-    pub(crate) fn is_proven(&self) -> bool {
-        self.proven.load(Relaxed)
-    }
-
-    /// Why the proxy should not be in its Service. A sidecar whose webhook fails later stays ready:
-    /// whether the pod leaves is up to the webhook's own probe.
-    pub(crate) fn unready(&self) -> Option<String> {
-        let (state, reason) = &*self.state.borrow();
-        let is_waiting = *state == State::Starting && !self.is_proven();
-        (is_waiting || *state == State::Unreached).then(|| reason.clone())
-    }
-
-    /// Whether callers' connections should be closed. The apiserver keeps using its connections
-    /// even after their pod has left the Service. Without a proxy they would die with the webhook.
-    pub(crate) fn sends_callers_away(&self) -> bool {
-        matches!(self.state(), State::Unready | State::Gone | State::Unreached)
-    }
-
-    pub(crate) async fn until_sending_callers_away(&self) {
-        let mut changes = self.state.subscribe();
-        while !self.sends_callers_away() {
-            let _ = changes.changed().await;
+    pub(super) fn new(is_local: bool, changed: Arc<Notify>) -> Self {
+        Self {
+            is_local,
+            facts: Mutex::default(),
+            check_now: Notify::new(),
+            checked: Notify::new(),
+            changed,
         }
     }
 
-    fn prove(&self) {
-        self.proven.store(true, Relaxed);
+    pub(super) fn is_local(&self) -> bool {
+        self.is_local
     }
 
-    fn set(&self, state: State, reason: &str) {
-        let is_news = |known: &mut (State, String)| {
-            std::mem::replace(known, (state, reason.into())) != *known
+    pub(super) fn configure(&self, is_listed: bool, readiness: Option<Arc<Readiness>>) {
+        let facts = &mut *self.facts.lock();
+        if let (Contact::Refused(since), false) = (&mut facts.contact, facts.is_listed) {
+            *since = Instant::now();
+        }
+        facts.is_listed = is_listed;
+        if facts.readiness.as_ref().map(|it| &it.config) != readiness.as_ref().map(|it| &it.config)
+        {
+            if readiness.is_none() {
+                (facts.probed, facts.has_passed, facts.restart) = (None, false, None);
+            }
+            facts.readiness = readiness;
+            self.check_now.notify_one();
+        }
+    }
+
+    /// Has the handshake checked again, even if it was good.
+    pub(super) fn check_again(&self) {
+        let contact = &mut self.facts.lock().contact;
+        if *contact == Contact::Good {
+            *contact = Contact::Open;
+        }
+        self.check_now.notify_one();
+    }
+
+    pub(super) fn may_hold(&self) -> bool {
+        self.is_local && self.facts.lock().restart.is_some()
+    }
+
+    pub(super) fn standing(&self) -> Standing {
+        let facts = self.facts.lock();
+        match facts.contact {
+            Contact::Blocked => Standing::Unreached,
+            Contact::Unchecked if !self.is_local => Standing::Unreached,
+            _ if !facts.is_reached => Standing::Unseen,
+            Contact::Refused(since) if facts.is_listed && since.elapsed() > LONGEST_REFUSAL => {
+                Standing::Unseen
+            }
+            Contact::Refused(_) => Standing::Absent,
+            _ if facts.is_held() => Standing::Absent,
+            _ if facts.dialing_since.is_some_and(|since| since.elapsed() > LONGEST_DIAL) => {
+                Standing::Dialing
+            }
+            _ => Standing::Present,
+        }
+    }
+
+    /// Whether a call may be sent. If that is in question, the readiness probe is run first.
+    pub(super) async fn admit(&self) -> Result<(), Failure> {
+        let Some((at, is_certain)) = self.facts.lock().restart else { return Ok(()) };
+        let since = if is_certain { Instant::now() - FRESH_FOR } else { at };
+        let probed = async {
+            let is_due = || {
+                let facts = self.facts.lock();
+                facts.restart.is_some() && facts.probed.as_ref().is_none_or(|(at, _)| *at < since)
+            };
+            while let (checked, true) = (self.checked.notified(), is_due()) {
+                self.check_now.notify_one();
+                checked.await;
+            }
         };
-        if self.state.send_if_modified(is_news) {
-            let is_usual = matches!(state, State::Starting | State::Up);
-            let reason = Some(reason).filter(|reason| !reason.is_empty());
-            let fields = json!({"state": state.as_str(), "reason": reason});
-            log::emit(if is_usual { Level::Info } else { Level::Warn }, "webhook_state", fields);
+        // The probe has a timeout of its own, and a slow one must not let a review through.
+        let _ = timeout(if is_certain { FRESH_FOR } else { Duration::MAX }, probed).await;
+        if self.facts.lock().is_held() { Err(Failure::WebhookUnready) } else { Ok(()) }
+    }
+
+    /// A closed connection is the only sign of a restart between two calls.
+    pub(super) fn note_disconnected(&self) {
+        let mut facts = self.facts.lock();
+        facts.restart = facts.has_passed.then(|| (Instant::now(), facts.is_held()));
+        drop(facts);
+        self.check_again();
+    }
+
+    pub(super) fn note_dialing(&self) {
+        if !self.is_local {
+            self.facts.lock().dialing_since.get_or_insert_with(Instant::now);
+        }
+    }
+
+    pub(super) fn note_accepted(&self) {
+        let facts = &mut *self.facts.lock();
+        facts.dialing_since = None;
+        if matches!(facts.contact, Contact::Refused(_)) {
+            (facts.contact, facts.error) = (Contact::Open, String::new());
+            self.changed.notify_one();
+        }
+    }
+
+    /// How a new connection did: up to its first answer, or in a check up to its handshake.
+    pub(super) fn note(&self, result: Result<(), &Failure>) {
+        let facts = &mut *self.facts.lock();
+        let contact = match (result, facts.contact) {
+            (Ok(()), _) => Contact::Good,
+            (Err(failure), _) if failure.cause() == Cause::Overloaded => return,
+            (Err(failure), Contact::Refused(since)) if failure.is_refusal() => {
+                Contact::Refused(since)
+            }
+            (Err(failure), _) if failure.is_refusal() => Contact::Refused(Instant::now()),
+            (Err(failure), _) if failure.is_mismatch() => Contact::Blocked,
+            (Err(_), _) if self.is_local => Contact::Open,
+            // Even with an expired certificate, it may be serving the apiserver through its sidecar.
+            (Err(failure), _)
+                if failure.may_be_ours() || (facts.is_listed && failure.is_bad_certificate()) =>
+            {
+                Contact::Blocked
+            }
+            (Err(_), _) => Contact::Open,
+        };
+        let error = match result {
+            Err(failure) if self.is_local && !failure.is_refusal() => {
+                format!("{failure}; {}", failure.remedy())
+            }
+            result => result.err().map(Failure::to_string).unwrap_or_default(),
+        };
+        if matches!(contact, Contact::Refused(_)) {
+            facts.restart = facts.has_passed.then(|| (Instant::now(), true));
+        } else if let (Err(failure), true) =
+            (result, self.is_local && !facts.is_reached && facts.error != error)
+        {
+            log::warn("webhook_unusable", json!({"error": failure.to_string()}));
+        }
+        if facts.contact == Contact::Good && contact != Contact::Good {
+            self.check_now.notify_one();
+        }
+        facts.is_reached |= contact == Contact::Good;
+        (facts.contact, facts.error, facts.dialing_since) = (contact, error, None);
+        self.changed.notify_one();
+    }
+
+    /// Keeps it current for as long as it is polled.
+    pub(super) async fn follow(&self, endpoint: &Endpoint) {
+        loop {
+            let is_settled = self.is_local && self.facts.lock().contact == Contact::Good;
+            let dialed = if is_settled { None } else { endpoint.dial().await.ok() };
+            let handshake = async {
+                if let Some(tcp) = dialed {
+                    self.note(endpoint.check_handshake(tcp).await.as_ref().copied());
+                }
+            };
+            tokio::join!(handshake, self.run_readiness());
+            let wait = match &*self.facts.lock() {
+                _ if !self.is_local => CHECK_REMOTE_EVERY,
+                // Less often, because the webhook logs each failed handshake.
+                Facts { contact: Contact::Blocked | Contact::Open, .. } => 4 * CHECK_LOCAL_EVERY,
+                Facts {
+                    contact: Contact::Good,
+                    restart: None,
+                    readiness,
+                    probed: None | Some((_, Ok(()))),
+                    ..
+                } => readiness.as_ref().map_or(Duration::MAX, |it| it.config.period()),
+                _ => CHECK_LOCAL_EVERY,
+            };
+            let _ = timeout(wait, self.check_now.notified()).await;
+        }
+    }
+
+    async fn run_readiness(&self) {
+        let (started, readiness) = (Instant::now(), self.facts.lock().readiness.clone());
+        if let Some(readiness) = readiness {
+            let result = readiness.run().await.map_err(|error| error.to_string());
+            let facts = &mut *self.facts.lock();
+            let is_open = !matches!(facts.contact, Contact::Refused(_));
+            facts.restart = match facts.restart {
+                Some((at, _)) if at <= started && result.is_err() => Some((at, true)),
+                Some((at, _)) if at <= started && is_open => None,
+                restart => restart,
+            };
+            facts.has_passed |= result.is_ok();
+            facts.probed = Some((started, result));
+            self.changed.notify_one();
+        }
+        self.checked.notify_waiters();
+    }
+}
+
+impl Facts {
+    fn is_held(&self) -> bool {
+        self.restart.is_some_and(|(_, is_certain)| is_certain)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Error, ErrorKind};
+
+    use rustls::CertificateError;
+
+    use super::Standing::*;
+    use super::*;
+    use crate::upstream::Stage;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_replica_that_has_been_reached_can_fail_and_a_refusal_counts_for_a_time() {
+        let connect =
+            |kind: ErrorKind| Failure::Connect { address: "a".into(), error: kind.into() };
+        let certificate =
+            |error| Failure::Handshake(Error::other(rustls::Error::InvalidCertificate(error)));
+        for (failure, expected) in [
+            (connect(ErrorKind::ConnectionRefused), [Unseen, Absent, Unseen]),
+            (Failure::Stopped(Stage::Handshake), [Unseen, Present, Present]),
+            (connect(ErrorKind::TimedOut), [Unreached; 3]),
+            (certificate(CertificateError::UnknownIssuer), [Unreached; 3]),
+            (certificate(CertificateError::Expired), [Unreached; 3]),
+        ] {
+            let presence = Presence::new(false, Arc::default());
+            presence.configure(true, None);
+            let after = |result| (presence.note(result), presence.standing()).1;
+            let (before, _, since) = (after(Err(&failure)), after(Ok(())), after(Err(&failure)));
+            tokio::time::advance(2 * LONGEST_REFUSAL).await;
+            assert_eq!([before, since, after(Err(&failure))], expected, "{failure}");
         }
     }
 }

@@ -12,11 +12,13 @@ use crate::config::Upstream;
 use crate::config::probe::{self, Scheme};
 use crate::net::tls;
 use crate::upstream::Failure;
-use crate::upstream::endpoint::{Endpoint, Security};
+use crate::upstream::dial::Dialer;
+use crate::upstream::endpoint::Security;
 
-pub(super) struct Probe {
+pub(in crate::upstream) struct Readiness {
     pub(super) config: probe::Probe,
-    endpoint: Endpoint,
+    dialer: Dialer,
+    security: Security,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -29,17 +31,16 @@ pub(super) enum Error {
     Silent,
 }
 
-impl Probe {
-    pub(super) fn new(config: &probe::Probe, upstream: &Upstream) -> Self {
+impl Readiness {
+    pub(in crate::upstream) fn new(config: &probe::Probe, upstream: &Upstream) -> Self {
         let host = &upstream.url.host;
         let security = match config.http_get.as_ref().and_then(|get| get.scheme) {
             Some(Scheme::Https) => Security::Tls(tls::client_config(None, None), host.0.clone()),
             _ => Security::Plain,
         };
-        let endpoint =
-            Endpoint::new(&host.0.to_str(), config.port(), security, 2 * config.timeout())
-                .or_at(upstream.pod_ip);
-        Self { config: config.clone(), endpoint }
+        let mut dialer = Dialer::new(&host.0.to_str(), config.port(), 2 * config.timeout());
+        dialer.also = upstream.pod_ip;
+        Self { config: config.clone(), dialer, security }
     }
 
     pub(super) async fn run(&self) -> Result<(), Error> {
@@ -47,7 +48,7 @@ impl Probe {
     }
 
     async fn ask(&self) -> Result<(), Error> {
-        let stream = self.endpoint.secure(self.endpoint.dial().await?).await?;
+        let stream = self.security.secure(self.dialer.dial().await?).await?;
         let Some(get) = &self.config.http_get else { return Ok(()) };
         let mut request = Request::new(Empty::<Bytes>::new());
         if let Some(path) = &get.path {
@@ -55,7 +56,7 @@ impl Probe {
         }
         let headers = request.headers_mut();
         headers.extend(get.http_headers.iter().map(|it| (it.name.0.clone(), it.value.0.clone())));
-        headers.entry(HOST).or_insert(self.endpoint.authority.clone());
+        headers.entry(HOST).or_insert(self.dialer.authority().parse().expect("a loopback address"));
         headers.insert(CONNECTION, HeaderValue::from_static("close"));
         let (mut sender, connection) =
             http1::handshake(TokioIo::new(stream)).await.map_err(Failure::Http)?;

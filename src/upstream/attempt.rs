@@ -1,0 +1,193 @@
+//! One call to one replica: its wait in the queue, and what its result says about the replica.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::clock::Time;
+use super::health::State;
+use super::limit::Ending;
+use super::path::Path;
+use super::queue::Place;
+use super::rank::Sign;
+use super::replicas::{Replica, Replicas, Transport};
+use super::{Called, Failure, Outgoing, Stage, Terms};
+use crate::net::buffer::Charge;
+use crate::telemetry::metrics::METRICS;
+
+/// About what a waiting call's connection and state take.
+const WAITING_BYTES: usize = 32 << 10;
+/// A rule may queue this many calls whatever the others hold.
+const ALWAYS_QUEUED: usize = 32;
+/// A rule may hold up to this multiple of the connections that are still free.
+const MAX_HELD_PER_FREE: usize = 3;
+/// The probe's first trial goes ahead of a path's reviews by up to this, or a quarter of `timeout`.
+/// It then shows the webhook's unloaded latency, and the verdict that follows vouches for its result.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// Counts a review as waiting for a replica. If it is dropped unanswered, that is silence.
+pub(super) struct Visit<'a, T: Transport> {
+    replicas: &'a Replicas<T>,
+    path: &'a Path,
+    replica: u64,
+    sign: Sign,
+}
+
+/// Counts a call as queued, until it is dropped.
+struct Queued<'a, T> {
+    replicas: &'a Replicas<T>,
+    share: u64,
+    _charge: Option<Charge>,
+}
+
+impl<'a, T: Transport> Visit<'a, T> {
+    pub(super) fn begin(
+        replicas: &'a Replicas<T>,
+        path: &'a Path,
+        replica: &Replica<T>,
+        terms: &Terms,
+    ) -> Self {
+        let (now, state) = (replicas.clock.now(), &mut *path.state.lock());
+        state.health.begin(replica.id, now);
+        let is_first = state.health.heard == 0 && state.health.trial().is_none();
+        if state.probe.is_some()
+            && state.health.try_probe(replica.id, now)
+            && replica.transport.standing().is_present()
+        {
+            if is_first {
+                state.held_until = Some(now + HEAD_START.min(terms.timeout() / 4));
+            }
+            replicas.wants_probe.notify_one();
+        }
+        Self { replicas, path, replica: replica.id, sign: Sign::Silence }
+    }
+
+    pub(super) async fn send(
+        mut self,
+        replica: &Replica<T>,
+        outgoing: Outgoing<'_>,
+        terms: &Terms<'_>,
+    ) -> Called {
+        let held_until = self.path.state.lock().held_until;
+        if let Some(left) =
+            held_until.and_then(|until| until.checked_sub(self.replicas.clock.now()))
+        {
+            let tried = async {
+                let is_held = || self.path.state.lock().held_until.is_some();
+                while let (changed, true) = (self.path.changed.notified(), is_held()) {
+                    changed.await;
+                }
+            };
+            Box::pin(outgoing.stop.run_until_cancelled(timeout(left, tried))).await;
+        }
+        let mut place = match self.replicas.slot(replica, outgoing, terms).await {
+            Ok(place) => place,
+            Err(failure) => {
+                self.sign = Sign::Nothing;
+                return Err(failure.unsent());
+            }
+        };
+        let called = send(replica, &mut place, outgoing).await;
+        self.sign = Sign::of(&called, terms.internal_error_is_failure());
+        if let Ending::Verdict { unloaded, .. } = &mut place.ending {
+            *unloaded = self.path.state.lock().health.unloaded().unwrap_or_default();
+        }
+        called
+    }
+}
+
+impl<T: Transport> Drop for Visit<'_, T> {
+    fn drop(&mut self) {
+        let (now, mut state) = (self.replicas.clock.now(), self.path.state.lock());
+        let (before, trial) = (state.health.state(self.replica), state.health.trial());
+        state.health.end(self.replica, self.sign, now);
+        if self.sign == Sign::Verdict {
+            state.note_verdict();
+        }
+        let (after, is_new_trial) =
+            (state.health.state(self.replica), state.health.trial() != trial);
+        drop(state);
+        if is_new_trial {
+            super::probe::warn_of_trial(&self.path.name);
+        }
+        match after {
+            _ if after == before => {}
+            State::Answering => self.path.changed.notify_waiters(),
+            _ => self.replicas.wants_probe.notify_one(),
+        }
+    }
+}
+
+/// Makes the call for which `place` holds a slot.
+pub(super) async fn send<T: Transport>(
+    replica: &Replica<T>,
+    place: &mut Place<'_>,
+    outgoing: Outgoing<'_>,
+) -> Called {
+    place.ending = Ending::Abandoned;
+    let sent = Instant::now();
+    let called = replica.transport.send(outgoing, false).await;
+    place.ending = match &called {
+        Ok(answered) => Ending::Verdict { took: answered.took, unloaded: Time::ZERO },
+        Err(failed) if matches!(failed.failure, Failure::Stopped(_)) => Ending::Abandoned,
+        Err(_) => Ending::Failed,
+    };
+    if called.as_ref().err().is_none_or(|failed| failed.reply.is_some()) {
+        METRICS.upstream_duration.observe(sent.elapsed().as_secs_f64());
+    }
+    called
+}
+
+impl<T: Transport> Replicas<T> {
+    /// Waits for a slot at `replica`, for as long as the caller waits.
+    pub(super) async fn slot<'a>(
+        &'a self,
+        replica: &'a Replica<T>,
+        outgoing: Outgoing<'_>,
+        terms: &Terms<'_>,
+    ) -> Result<Place<'a>, Failure> {
+        let leaves = terms.arrived + terms.caller_timeout;
+        let left =
+            terms.cutoff().map_or(leaves, |(at, _)| at).saturating_duration_since(Instant::now());
+        let mut place = replica.queue.enter(terms.claim, self.clock.now() + left, &self.clock);
+        if place.has_slot() {
+            return Ok(place);
+        }
+        let _queued = self.join_queue(outgoing, terms).ok_or(Failure::QueueFull)?;
+        match Box::pin(
+            outgoing
+                .stop
+                .run_until_cancelled(timeout_at(leaves + Duration::from_millis(100), place.turn())),
+        )
+        .await
+        {
+            Some(Ok(())) => Ok(place),
+            Some(Err(_)) => Err(Failure::QueueTooSlow),
+            None => Err(Failure::Stopped(Stage::Queue)),
+        }
+    }
+
+    /// `None` if the call's rule would leave the others too few connections, or too little memory.
+    fn join_queue(&self, outgoing: Outgoing, Terms { claim, .. }: &Terms) -> Option<Queued<'_, T>> {
+        let queued = &mut *self.queued.lock();
+        let free = claim.connections.saturating_sub(claim.ceiling + queued.values().sum::<usize>());
+        let (held, mut charge) = (queued.get(&claim.share).copied().unwrap_or(0), None);
+        if held >= ALWAYS_QUEUED {
+            if claim.has_rules && held + claim.ceiling > free * MAX_HELD_PER_FREE {
+                return None;
+            }
+            charge = Some(outgoing.buffers.charge(outgoing.limits, WAITING_BYTES).ok()?);
+        }
+        queued.insert(claim.share, held + 1);
+        Some(Queued { replicas: self, share: claim.share, _charge: charge })
+    }
+}
+
+impl<T> Drop for Queued<'_, T> {
+    fn drop(&mut self) {
+        self.replicas.queued.lock().retain(|share, held| {
+            *held -= usize::from(*share == self.share);
+            *held > 0
+        });
+    }
+}

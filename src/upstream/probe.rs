@@ -1,0 +1,183 @@
+//! The proxy's own dry run, and the task that sends it whenever a path's health asks for one.
+
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::clock::{TICK, Time};
+use super::health::{Conditions, Order, State, Trial};
+use super::path::{Path, PathState};
+use super::presence::Standing;
+use super::rank::Sign;
+use super::replicas::{Finding, List, Replica, Replicas, Transport};
+use super::{Outgoing, Terms, headers};
+use crate::admission::Review;
+use crate::config::Limits;
+use crate::net::buffer::Buffers;
+use crate::telemetry::log;
+use crate::telemetry::metrics::METRICS;
+
+/// A blank review is far smaller, unless a stray client has made up a huge kind.
+const LARGEST_BLANK: usize = 16 << 10;
+
+pub(super) struct Probe {
+    review: Review,
+    /// A caller's, since the webhook may require the apiserver's token.
+    head: http::request::Parts,
+    /// The operator's object. Without one, it is a blank.
+    object: Option<Arc<Value>>,
+    buffers: Arc<Buffers>,
+    limits: Limits,
+}
+
+impl Probe {
+    /// Gives the path a probe, if it has none or the rules now ask for another. The first review
+    /// chooses the kind of a blank. No later one can, or a tenant could pick a kind that fails.
+    pub(super) fn choose(path: &mut PathState, outgoing: &Outgoing, terms: &Terms) {
+        let wanted = terms.rule.and_then(|rule| rule.fallback.probe.as_ref());
+        let is_current = |probe: &Arc<Self>| match &probe.object {
+            Some(object) => terms.rules.iter().any(|it| it.fallback.probe.as_ref() == Some(object)),
+            None => wanted.is_none(),
+        };
+        if path.probe.as_ref().is_some_and(is_current) {
+            return;
+        }
+        let Some(model) =
+            outgoing.review.filter(|it| outgoing.limits.oversized(it.body()).is_none())
+        else {
+            return;
+        };
+        let review = match wanted {
+            Some(object) => model.dry_run_of(object),
+            None => model.blank_like().filter(|blank| blank.body().len() <= LARGEST_BLANK),
+        };
+        if let Some(review) = review {
+            let (head, object) = (headers::for_replay(outgoing.head), wanted.cloned());
+            let (buffers, limits) = (outgoing.buffers.clone(), outgoing.limits);
+            path.probe = Some(Arc::new(Self { review, head, object, buffers, limits }));
+            path.health.forget_trial();
+        }
+    }
+}
+
+impl<T: Transport> Replicas<T> {
+    /// Keeps the clock and every path's health going, for as long as it is polled.
+    pub(super) async fn run_probes(&self) {
+        let mut probes = FuturesUnordered::new();
+        loop {
+            let (now, list) = (self.clock.tick(), self.list.load_full());
+            let paths = self.paths.all();
+            let slowest = paths.iter().filter_map(|path| path.state.lock().health.unloaded()).max();
+            for path in paths {
+                for (replica, probe, order) in tick(&path, &list, slowest.unwrap_or_default(), now)
+                {
+                    probes.push(self.probe(path.clone(), replica, probe, order));
+                }
+            }
+            tokio::select! {
+                biased;
+                Some(()) = probes.next() => {}
+                () = self.wants_probe.notified() => {}
+                () = sleep(TICK) => {}
+            }
+        }
+    }
+
+    async fn probe(
+        &self,
+        path: Arc<Path>,
+        replica: Arc<Replica<T>>,
+        probe: Arc<Probe>,
+        order: Order,
+    ) {
+        let (sent, ticket) = (self.clock.now(), replica.queue.ticket());
+        let outgoing = Outgoing {
+            head: &probe.head,
+            body: probe.review.body(),
+            review: Some(&probe.review),
+            buffers: &probe.buffers,
+            limits: probe.limits,
+            stop: &CancellationToken::new(),
+        };
+        let mut sending =
+            std::pin::pin!(replica.transport.send(outgoing, order.needs_new_connection));
+        let mut called = None;
+        while called.is_none() && self.clock.now() < sent + order.timeout {
+            called = timeout(order.timeout / 4, &mut sending).await.ok();
+        }
+        let now = self.clock.now();
+        // Whether a code 500 counts against the replica is for each rule to say.
+        let sign = called.as_ref().map_or(Sign::Silence, |called| Sign::of(called, true));
+        let took = called.and_then(Result::ok).map_or(now.saturating_sub(sent), |it| it.took);
+
+        let mut state = path.state.lock();
+        let is_current = state.probe.as_ref().is_some_and(|current| Arc::ptr_eq(current, &probe));
+        let result = Trial { sign: if is_current { sign } else { Sign::Nothing }, took };
+        let was_answering = state.health.state(replica.id) == State::Answering;
+        let is_prompt = state.health.probed(replica.id, sent, result, now);
+        if sign == Sign::Verdict {
+            state.note_verdict();
+        }
+        let has_news = state.held_until.take().is_some() || !was_answering;
+        drop(state);
+        let result = if is_prompt.is_some() { "answered" } else { "failed" };
+        METRICS.probes.with_label_values(&[result]).inc();
+        is_prompt.inspect(|is_prompt| replica.queue.probed(ticket, *is_prompt, now));
+        if has_news {
+            path.changed.notify_waiters();
+        }
+    }
+}
+
+/// Lets time pass on one path, and returns the probes to send.
+fn tick<T: Transport>(
+    path: &Path,
+    list: &List<T>,
+    slowest_trial: Time,
+    now: Time,
+) -> Vec<(Arc<Replica<T>>, Arc<Probe>, Order)> {
+    let (state, mut orders) = (&mut *path.state.lock(), Vec::new());
+    let was_answering = state.health.is_answering();
+    state.health.keep(|id| list.present().any(|replica| replica.id == id), now);
+    for replica in list.present() {
+        let Some(probe) = state.probe.clone() else { break };
+        state.health.suspect_if_silent(replica.id, now);
+        let unloaded = state.health.unloaded().unwrap_or(slowest_trial);
+        let (worst_latency, wants_room) = replica.queue.pressure(unloaded, now);
+        let is_connected = replica.transport.standing() == Standing::Present;
+        let order = state.health.tick(
+            replica.id,
+            Conditions { is_connected, worst_latency, unloaded, wants_room },
+            now,
+        );
+        orders.extend(order.map(|order| (replica.clone(), probe, order)));
+
+        let is_failing = matches!(state.health.state(replica.id), State::Failing { .. });
+        let fields = || json!({"address": replica.address, "path": path.name});
+        if is_failing && list.replicas.len() > 1 && !state.ejected.contains(&replica.id) {
+            state.ejected.push(replica.id);
+            log::warn("replica_ejected", fields());
+        } else if !is_failing && state.ejected.extract_if(.., |id| *id == replica.id).count() > 0 {
+            log::info("replica_restored", fields());
+        }
+    }
+    state.ejected.retain(|id| list.replicas.iter().any(|replica| replica.id == *id));
+    match list.finding(&state.health, Time::ZERO, now) {
+        Finding::Outage(_) => drop(state.outage(now)),
+        _ => state.end_outage(&path.name),
+    }
+    if !(was_answering && state.health.is_answering()) {
+        path.changed.notify_waiters();
+    }
+    orders
+}
+
+/// For a probe that has failed while the webhook was well. Any failure like that one is now ignored.
+pub(super) fn warn_of_trial(path: &str) {
+    let message = "the probe fails though the webhook is well, so an outage that looks the same would not be confirmed; set fallback.probe";
+    log::warn("probe_unusable", json!({"path": path, "message": message}));
+}

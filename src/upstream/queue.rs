@@ -1,0 +1,224 @@
+//! Shares one replica's capacity fairly among rules.
+//!
+//! A freed slot goes to the waiting rule with the fewest calls in flight. That alone is too late
+//! when one rule's calls all hang, so no rule may take the last slots, and each may always have one.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::clock::{Clock, Time};
+use super::limit::{Ending, Limit, Ticket};
+
+#[derive(Default)]
+pub(super) struct Queue(Mutex<State>);
+
+/// A call that asks for a slot.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    /// The calls of one rule have the same.
+    pub(crate) share: u64,
+    /// `upstream.maxInFlight`.
+    pub(crate) ceiling: usize,
+    /// Without rules there is nothing to keep slots for, and no harm in a webhook that looks hung.
+    pub(crate) has_rules: bool,
+    /// The most calls that can wait, since each holds a connection.
+    pub(crate) connections: usize,
+}
+
+/// A slot or a place in the queue, until it is dropped.
+pub(super) struct Place<'a> {
+    queue: &'a Queue,
+    clock: &'a Clock,
+    share: u64,
+    /// A slot's ticket, or else the call's number in the queue and what will bring its ticket.
+    turn: Result<Ticket, (u64, oneshot::Receiver<Ticket>)>,
+    pub(super) ending: Ending,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Load {
+    pub(crate) in_flight: usize,
+    pub(crate) waiting: usize,
+}
+
+#[derive(Default)]
+struct State {
+    load: Load,
+    ceiling: usize,
+    limit: Limit,
+    next_number: u64,
+    /// Only the shares in use.
+    shares: Vec<Share>,
+}
+
+/// One rule's calls.
+#[derive(Default)]
+struct Share {
+    id: u64,
+    is_limited: bool,
+    in_flight: usize,
+    /// Oldest first, each with the time at which its caller leaves.
+    waiting: BTreeMap<u64, (Time, oneshot::Sender<Ticket>)>,
+}
+
+impl Queue {
+    pub(super) fn enter<'a>(&'a self, claim: Claim, leaves: Time, clock: &'a Clock) -> Place<'a> {
+        let (now, state) = (clock.now(), &mut *self.0.lock());
+        state.ceiling = claim.ceiling;
+        // A reload may have made room.
+        state.hand_out(now);
+        let index = state.shares.iter().position(|it| it.id == claim.share).unwrap_or_else(|| {
+            state.shares.push(Share { id: claim.share, ..Share::default() });
+            state.shares.len() - 1
+        });
+        state.shares[index].is_limited = claim.has_rules;
+        let turn =
+            if state.admits(&state.shares[index], now) && state.shares[index].waiting.is_empty() {
+                Ok(state.begin(index, now))
+            } else {
+                let (sender, receiver) = oneshot::channel();
+                (state.next_number, state.load.waiting) =
+                    (state.next_number + 1, state.load.waiting + 1);
+                state.shares[index].waiting.insert(state.next_number, (leaves, sender));
+                Err((state.next_number, receiver))
+            };
+        Place { queue: self, clock, share: claim.share, turn, ending: Ending::Failed }
+    }
+
+    pub(super) fn load(&self) -> Load {
+        self.0.lock().load
+    }
+
+    /// How long a healthy replica could now take over a probe that takes `unloaded` when it is idle,
+    /// and whether calls wait for a limit that only a probe can lift.
+    pub(super) fn pressure(&self, unloaded: Duration, now: Time) -> (Duration, bool) {
+        let state = self.0.lock();
+        let is_held_back = |share: &Share| !share.waiting.is_empty() && state.has_slot(share);
+        let wants_room =
+            state.limit.is_stalled(unloaded, now) && state.shares.iter().any(is_held_back);
+        (state.limit.worst_latency(unloaded, now), wants_room)
+    }
+
+    /// For a probe, which passes the queue.
+    pub(super) fn ticket(&self) -> Ticket {
+        self.0.lock().limit.ticket()
+    }
+
+    pub(super) fn probed(&self, ticket: Ticket, is_prompt: bool, now: Time) {
+        let state = &mut *self.0.lock();
+        state.limit.probed(ticket, is_prompt);
+        state.hand_out(now);
+    }
+}
+
+impl State {
+    /// A rule may take one of the last eighth of the slots only if it holds fewer than are free.
+    fn has_slot(&self, share: &Share) -> bool {
+        let reserved = if share.is_limited { self.ceiling.div_ceil(8) } else { 0 };
+        self.ceiling.saturating_sub(self.load.in_flight) > reserved.min(share.in_flight)
+    }
+
+    fn admits(&self, share: &Share, now: Time) -> bool {
+        let is_first = share.in_flight == 0 && self.limit.has_room_for_one(now);
+        self.has_slot(share) && (!share.is_limited || is_first || self.limit.has_room())
+    }
+
+    fn begin(&mut self, share: usize, now: Time) -> Ticket {
+        self.shares[share].in_flight += 1;
+        self.load.in_flight += 1;
+        self.limit.begin(now)
+    }
+
+    fn hand_out(&mut self, now: Time) {
+        while self.load.waiting > 0
+            && let Some((index, _)) = (self.shares.iter().enumerate())
+                .filter(|(_, share)| !share.waiting.is_empty() && self.admits(share, now))
+                .min_by_key(|(_, share)| share.in_flight)
+        {
+            // The oldest that can still be answered in time. In a long overload, strict order would
+            // spend every slot on a caller who is about to leave.
+            let (waiting, needed) = (&mut self.shares[index].waiting, self.limit.latency * 3 / 2);
+            let next = waiting.iter().find(|(_, (leaves, _))| *leaves > now + needed);
+            let next = next.or(waiting.last_key_value()).map(|(number, _)| *number);
+            if let Some((_, waiter)) = next.and_then(|number| waiting.remove(&number)) {
+                self.load.waiting -= 1;
+                // Its `Place` keeps the receiver for as long as it is in the queue.
+                let _ = waiter.send(self.begin(index, now));
+            }
+            // To the back, so that rules with equal shares take turns.
+            self.shares[index..].rotate_left(1);
+        }
+        self.shares.retain(|share| share.in_flight > 0 || !share.waiting.is_empty());
+    }
+}
+
+impl Place<'_> {
+    pub(super) fn has_slot(&self) -> bool {
+        self.turn.is_ok()
+    }
+
+    pub(super) async fn turn(&mut self) {
+        if let Err((_, receiver)) = &mut self.turn
+            && let Ok(ticket) = receiver.await
+        {
+            self.turn = Ok(ticket);
+        }
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let (now, state) = (self.clock.now(), &mut *self.queue.0.lock());
+        let Some(share) = state.shares.iter_mut().find(|it| it.id == self.share) else { return };
+        let turn = match &mut self.turn {
+            Ok(ticket) => Ok(*ticket),
+            Err((number, receiver)) => receiver.try_recv().map_err(|_| *number),
+        };
+        match turn {
+            Ok(ticket) => {
+                (share.in_flight, state.load.in_flight) =
+                    (share.in_flight - 1, state.load.in_flight - 1);
+                state.limit.end(ticket, self.ending, now, state.ceiling);
+            }
+            Err(number) => {
+                state.load.waiting -= usize::from(share.waiting.remove(&number).is_some())
+            }
+        }
+        state.hand_out(now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn stuck_calls_give_way_to_a_prompt_probe_and_leave_slots_to_each_further_rule() {
+        let (queue, clock) = (Queue::default(), Clock::new());
+        let claim = |share| Claim { share, ceiling: 32, has_rules: true, connections: 400 };
+        let flood =
+            |share| Vec::from_iter((0..40).map(|_| queue.enter(claim(share), Time::MAX, &clock)));
+        let slots = |places: &mut Vec<Place>| {
+            places.iter_mut().filter_map(|place| place.turn().now_or_never()).count()
+        };
+        let wants_room = || queue.pressure(Duration::ZERO, Duration::from_secs(60)).1;
+        let mut first = flood(1);
+        assert_eq!((slots(&mut first), wants_room()), (8, true));
+        (0..9).for_each(|_| queue.probed(queue.ticket(), true, clock.now()));
+        assert_eq!((slots(&mut first), wants_room()), (28, false));
+
+        let mut others = [2, 3, 4, 5].map(flood);
+        assert_eq!(others.each_mut().map(slots), [2, 1, 1, 0]);
+        drop(first.remove(0));
+        assert_eq!(slots(&mut others[3]), 1, "a freed slot skips the flood's queue");
+        drop((first, others));
+        assert!(
+            queue.0.lock().shares.is_empty() && queue.load().in_flight + queue.load().waiting == 0
+        );
+    }
+}
