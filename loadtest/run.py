@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Starts the demo webhook and the proxy on loopback, and runs the k6 scenarios against them."""
+"""Starts the demo webhook and the proxy on loopback, and runs the k6 scenarios against them.
+
+PROXY_BIN names another binary for the proxy alone, such as an earlier release.
+"""
 
 import argparse
 import json
@@ -8,9 +11,9 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from rig import ROOT, admin_get, free_ports, prepare, rig, row
+from rig import ROOT, admin_get, free_ports, prepare, resident, rig, row
 
-SCENARIOS = ["steady", "spike", "hang", "brownout", "storm", "flood", "rotation", "drain"]
+SCENARIOS = ["steady", "spike", "hang", "brownout", "busy", "storm", "flood", "rotation", "drain"]
 # In these, an iteration of k6 sends five reviews.
 OVERLOADS = ("storm", "flood")
 
@@ -18,15 +21,14 @@ RULES = """\
   - name: shop
     match: {namespaces: [shop]}
     timeout: 1s
-    breaker: {after: 5, retryEvery: 500ms}
     fallback: {action: allow, budget: {allows: 100000, per: 1m}}
   - name: payments
     timeout: 1s
     fallback: deny
 """
 
-# No breaker and no budget, so that every review waits and every allow shows.
-OVERLOAD_RULES = """\
+# The plainest rules, with no budget, so that every allow shows.
+PLAINEST_RULES = """\
   - {name: shop, match: {namespaces: [shop]}, timeout: 2s, fallback: allow}
   - {name: payments, timeout: 2s, fallback: deny}
 """
@@ -37,6 +39,9 @@ class Result:
     passed: bool
     counts: dict[str, int]
     times: dict[str, float]
+    # Once a hang is 3 s old: the 90th percentile.
+    settled: float
+    peak_mib: float
 
 
 def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] | None = None) -> Result:
@@ -46,9 +51,10 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
         listen = [f"--listen=127.0.0.1:{webhook}", f"--control=127.0.0.1:{control}"]
         pair = ["--cert-file=tls.crt", "--key-file=tls.key"]
         stage.start(webhook, [binary, "demo", "webhook", *listen, *pair, *(direct or [])])
-        rules = OVERLOAD_RULES if scenario in OVERLOADS else RULES
-        for port, admin in ((first, first_admin), (second, second_admin)):
-            stage.start(port, [binary, "serve", "--config", stage.configure(port, admin, webhook, rules)])
+        rules = PLAINEST_RULES if scenario in ("busy", *OVERLOADS) else RULES
+        serve = [os.environ.get("PROXY_BIN", binary), "serve", "--config"]
+        proxy = stage.start(first, [*serve, stage.configure(first, first_admin, webhook, rules)])
+        stage.start(second, [*serve, stage.configure(second, second_admin, webhook, rules)])
         environment = {
             **{name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")},
             **settings,
@@ -84,7 +90,8 @@ def run(binary: str, scenario: str, settings: dict[str, str], direct: list[str] 
         counts = {name: int(metrics.get(name, {}).get("count", 0)) for name in names}
         counts["dropped_iterations"] *= 5 if scenario in OVERLOADS else 1
         happened = direct is not None or took_place(scenario, counts, first_admin)
-        return Result(k6.returncode == 0 and happened, counts, metrics["answer_time"])
+        peak, settled = resident(proxy.pid, "VmHWM"), metrics.get("settled_time", {}).get("p(90)", 0)
+        return Result(k6.returncode == 0 and happened and peak < 256, counts, metrics["answer_time"], settled, peak)
 
 
 def took_place(scenario: str, counts: dict[str, int], admin: int) -> bool:
@@ -98,6 +105,8 @@ def took_place(scenario: str, counts: dict[str, int], admin: int) -> bool:
         return False
     if scenario == "flood":
         return counts["shed"] > 0 and counts["answered"] > counts["fallbacks"]
+    if scenario == "busy":
+        return counts["answered"] > 200
     return (counts["fallbacks"] > 0) == (scenario in ("hang", "brownout", "storm"))
 
 
@@ -128,11 +137,11 @@ def main() -> bool:
         return thresholds_can_fail(binary)
     passed = True
     columns = ["Answered", "Fallbacks", "Deferred", "Lost", "Late", "Wrong", "Not sent", "p50 ms", "p99 ms"]
-    row("Scenario", *columns, "", is_head=True)
+    row("Scenario", *columns, "p90 ms in a hang", "Peak MiB", "", is_head=True)
     for scenario in arguments.scenarios or SCENARIOS:
         result = run(binary, scenario, settings)
         cells = [scenario, *result.counts.values(), f"{result.times['med']:.0f}", f"{result.times['p(99)']:.0f}"]
-        row(*cells, "ok" if result.passed else "FAILED")
+        row(*cells, f"{result.settled:.0f}", f"{result.peak_mib:.0f}", "ok" if result.passed else "FAILED")
         passed &= result.passed
     return passed
 

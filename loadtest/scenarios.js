@@ -9,32 +9,36 @@ import { nextReview } from "./reviews.js";
 
 const SCENARIO = __ENV.SCENARIO || "steady";
 const SECONDS = Number(__ENV.SECONDS || 30);
-const RATE = Number(__ENV.RATE || 200);
-const TIMEOUT_SECONDS = Number(__ENV.TIMEOUT_SECONDS || 5);
+// The busy webhook can answer 53 a second, and needs most of that for its burst.
+const RATE = SCENARIO === "busy" ? 5 : Number(__ENV.RATE || 200);
+const TIMEOUT_SECONDS = Number(__ENV.TIMEOUT_SECONDS || (SCENARIO === "busy" ? 10 : 5));
 
-/** What the demo webhook does through the middle third of a run. @type {Record<string, string>} */
-const FAULTS = { hang: "fault=hang", brownout: "fault=error&percent=30&latency=150ms" };
-/** What it does throughout a run at five times the rate. @type {Record<string, string>} */
-const OVERLOADS = { storm: "fault=hang", flood: "latency=1500ms" };
-const SCENARIOS = ["steady", "spike", "hang", "brownout", "storm", "flood", "rotation", "drain"];
+/** What the demo webhook does through the middle of a run. @type {Record<string, string>} */
+const FAULTS = { hang: "fault=hang", brownout: "fault=error&percent=30&latency=150ms", storm: "fault=hang" };
+/** What it does throughout a run. @type {Record<string, string>} */
+const NATURES = { flood: "latency=1500ms", busy: "latency=75ms&workers=4" };
+/** These run at five times the rate. */
+const IS_OVERLOAD = ["storm", "flood"].includes(SCENARIO);
+const SCENARIOS = ["steady", "spike", "hang", "brownout", "busy", "storm", "flood", "rotation", "drain"];
 if (!SCENARIOS.includes(SCENARIO) || !__ENV.TARGET) {
   throw new Error(`set TARGET to the proxy's URL, and SCENARIO to one of: ${SCENARIOS.join(", ")}`);
 }
 
 const third = SECONDS / 3;
 // An overload sends five reviews at a time. With a VU for each, k6 would use up a small machine.
-const atOnce = SCENARIO in OVERLOADS ? 5 : 1;
+const atOnce = IS_OVERLOAD ? 5 : 1;
 const peak = SCENARIO === "spike" ? 5 * RATE : RATE;
-// In an overload, each review waits for two seconds.
-const callers = Number(__ENV.VUS || (SCENARIO in OVERLOADS ? 3 * RATE : RATE));
+// In an overload or behind a burst, each review waits for seconds.
+const callers = Number(__ENV.VUS || ({ busy: 10, storm: 3, flood: 5 }[SCENARIO] ?? 1) * RATE);
 /** @type {(target: number, seconds: number) => {target: number, duration: string}} */
 const stage = (target, seconds) => ({ target, duration: `${Math.round(seconds * 1000)}ms` });
 // An overload climbs to its rate first, since k6 falls behind if it makes all its handshakes at once.
-const climb = SCENARIO in OVERLOADS ? [stage(RATE, third)] : [];
+const climb = IS_OVERLOAD ? [stage(RATE, third)] : [];
+const [faultStart, faultEnd] = IS_OVERLOAD ? [1.5 * third, 3 * third] : [third, 2 * third];
 
 export const options = {
   hosts: __ENV.RESOLVE ? Object.fromEntries([__ENV.RESOLVE.split("=")]) : {},
-  summaryTrendStats: ["med", "p(99)", "max"],
+  summaryTrendStats: ["med", "p(90)", "p(99)", "max"],
   scenarios: {
     // An open model: reviews keep arriving however slow the answers get.
     reviews: {
@@ -42,42 +46,46 @@ export const options = {
       startRate: climb.length ? 0 : RATE,
       stages: [...climb, stage(RATE, third), stage(peak, 0.2), stage(peak, third), stage(RATE, 0.2), stage(RATE, third)],
       preAllocatedVUs: callers,
-      maxVUs: Number(__ENV.VUS || 3 * RATE),
+      maxVUs: Math.max(callers, Number(__ENV.VUS || 3 * RATE)),
     },
     events: { executor: "shared-iterations", exec: "events", maxDuration: `${SECONDS + 10}s` },
   },
-  thresholds: { lost: ["count==0"], late: ["count==0"], wrong: ["count==0"], answered: ["count>0"] },
+  thresholds: { lost: ["count==0"], late: ["count==0"], wrong: ["count==0"], answered: ["count>0"], settled_time: ["p(90)<300"] },
 };
 
 const [lost, late, wrong, answered, fallbacks, shed] = ["lost", "late", "wrong", "answered", "fallbacks", "shed"].map(
   (name) => new Counter(name),
 );
 const answerTime = new Trend("answer_time", true);
+/** Of the reviews that are sent once a hang is 3 s old. */
+const settledTime = new Trend("settled_time", true);
 
 /** @returns {number} */
 const elapsed = () => (Date.now() - exec.scenario.startTime) / 1000;
 
 /** @returns {void} */
 export function setup() {
-  if (OVERLOADS[SCENARIO] && __ENV.CONTROL) {
-    http.post(`${__ENV.CONTROL}/?${OVERLOADS[SCENARIO]}`);
+  if (NATURES[SCENARIO] && __ENV.CONTROL) {
+    http.post(`${__ENV.CONTROL}/?${NATURES[SCENARIO]}`);
   }
 }
 
 /** @returns {void} */
 export function teardown() {
-  if (OVERLOADS[SCENARIO] && __ENV.CONTROL) {
+  if (NATURES[SCENARIO] && __ENV.CONTROL) {
     http.post(`${__ENV.CONTROL}/`);
   }
 }
 
-/** @returns {void} */
-export function events() {
-  sleep(third);
+/** @returns {Promise<void>} */
+export async function events() {
+  sleep(faultStart);
   if (FAULTS[SCENARIO] && __ENV.CONTROL) {
     http.post(`${__ENV.CONTROL}/?${FAULTS[SCENARIO]}`);
-    sleep(third);
+    sleep(faultEnd - faultStart);
     http.post(`${__ENV.CONTROL}/`);
+  } else if (SCENARIO === "busy") {
+    await sendAtOnce(200);
   } else if (SCENARIO === "drain" && __ENV.ADMIN) {
     http.post(`${__ENV.ADMIN}/drain`);
   }
@@ -94,25 +102,30 @@ function isRight(review, response, sent) {
   if (!response.auditAnnotations?.["failopen-action"]) {
     return response.allowed === !review.denied;
   }
-  const cause = response.auditAnnotations["failopen-cause"];
-  if (SCENARIO === "flood") {
+  if (SCENARIO === "flood" || SCENARIO === "brownout") {
     return !response.allowed;
-  } else if (SCENARIO === "storm") {
-    return response.allowed ? review.namespace === "shop" && cause === "timeout" : review.namespace !== "shop";
   }
-  // A breaker may stay open a little past the fault.
-  const duringFault = SCENARIO in FAULTS && elapsed() > third - 1 && sent < 2 * third + 2;
+  // Verdicts must be back within 2 s.
+  const duringFault = SCENARIO in FAULTS && elapsed() > faultStart - 1 && sent < faultEnd + 2;
   return duringFault && response.allowed === (review.namespace === "shop") && response.warnings[0].startsWith("failopen:");
 }
 
 /** @returns {Promise<void>} */
-export default async function () {
+export default function () {
+  return sendAtOnce(atOnce);
+}
+
+/**
+ * @param {number} count
+ * @returns {Promise<void>}
+ */
+async function sendAtOnce(count) {
   // k6 only logs an exception, and an answer that causes one must fail the run.
   const fail = (/** @type {unknown} */ error) => {
     wrong.add(1);
     throw error;
   };
-  await Promise.all(Array.from({ length: atOnce }, () => send().catch(fail)));
+  await Promise.all(Array.from({ length: count }, () => send().catch(fail)));
 }
 
 /** @returns {Promise<void>} */
@@ -131,8 +144,8 @@ async function send() {
   }
   const response = reply.status === 200 && String(reply.body).startsWith("{") ? JSON.parse(String(reply.body)).response : null;
   const fellBack = Boolean(response?.auditAnnotations?.["failopen-action"]);
-  // A flood is more than the webhook can answer, and the excess is deferred.
-  const wasShed = SCENARIO === "flood" && [503, 504].includes(reply.status) && seconds <= TIMEOUT_SECONDS;
+  // Neither is an outage. The excess of a flood is deferred, and a brown-out's errors are passed on.
+  const wasShed = SCENARIO === "flood" ? [503, 504].includes(reply.status) : SCENARIO === "brownout" && reply.status === 500;
   shed.add(Number(wasShed));
   lost.add(Number(!response && !wasShed));
   late.add(Number(Boolean(response) && seconds > TIMEOUT_SECONDS));
@@ -142,4 +155,7 @@ async function send() {
     wrong.add(Number(response.uid !== review.uid || !(__ENV.ANY_VERDICT || isRight(review, response, sent))));
   }
   answerTime.add(seconds * 1000);
+  if (FAULTS[SCENARIO] === "fault=hang" && sent > faultStart + 3 && sent < faultEnd) {
+    settledTime.add(seconds * 1000);
+  }
 }

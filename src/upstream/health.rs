@@ -52,6 +52,8 @@ struct Health {
     /// Since when it has had something to answer, and has not.
     quiet_since: Time,
     heard_at: Time,
+    /// A review has failed since then.
+    has_failed: bool,
     /// The latest tick at which it was `Failing`.
     failing_at: Time,
     probes_out: usize,
@@ -170,6 +172,7 @@ impl PathHealth {
     pub(super) fn end(&mut self, replica: u64, sign: Sign, now: Time) {
         self.used_at = now;
         let health = self.of(replica);
+        health.has_failed |= matches!(sign, Sign::Failure { .. });
         match sign {
             Sign::Verdict => {
                 let vouched = health.unvouched.take();
@@ -212,7 +215,7 @@ impl PathHealth {
         self.replicas.retain_mut(|health| {
             if !present(health.replica) || (is_stale && health.waiting == 0) {
                 (health.state, health.quiet_since) = (State::Answering, now);
-                (health.unvouched, health.wants_trial) = (None, false);
+                (health.unvouched, health.wants_trial, health.has_failed) = (None, false, false);
             }
             present(health.replica) || health.waiting + health.probes_out > 0
         });
@@ -224,16 +227,17 @@ impl PathHealth {
         let health = self.replicas.iter_mut().find(|health| health.replica == replica)?;
         let allowed = is.worst_latency.min(LONGEST_EXCUSE).max(timeout * 2 / 5);
         let hangs_anyway = trial.is_some_and(|it| it.sign == Sign::Silence);
-        if let State::Probing { since, probed: Some(probed), failure } = health.state {
+        if let State::Probing { probed: Some(probed), failure, .. } = health.state {
+            let is_overdue = now >= (probed + allowed).max(health.quiet_since + timeout);
             let cause = match failure {
+                // If no review has failed, those that wait may still be answered.
                 Some(Sign::Failure { cause, asks_to_wait }) => {
-                    let grace = if asks_to_wait { timeout } else { FAILING_FOR.min(timeout / 2) };
-                    (now >= since + grace).then_some(cause)
+                    let is_sure = health.has_failed
+                        && !asks_to_wait
+                        && now >= probed + FAILING_FOR.min(timeout / 2);
+                    (is_sure || is_overdue).then_some(cause)
                 }
-                _ => {
-                    let is_due = now >= (probed + allowed).max(health.quiet_since + timeout);
-                    (is_due && is.is_connected && !hangs_anyway).then_some(Cause::Timeout)
-                }
+                _ => (is_overdue && is.is_connected && !hangs_anyway).then_some(Cause::Timeout),
             };
             health.state = cause.map_or(health.state, |cause| State::Failing { since: now, cause });
         }
@@ -290,14 +294,17 @@ impl PathHealth {
         match (result.sign, &mut health.state) {
             (Sign::Verdict | Sign::Life, _) => {}
             (Sign::Failure { .. }, _) if is_as_in_trial => {}
-            (Sign::Nothing, State::Probing { probed, .. }) => return probed.take().and(None),
+            (Sign::Nothing, State::Probing { probed, .. }) => {
+                *probed = None;
+                return None;
+            }
             (Sign::Nothing, _) => return None,
             (sign, state) => {
                 match (state, sign) {
                     _ if health.heard_at > sent => {}
                     (State::Probing { failure, .. }, _) => *failure = Some(sign),
-                    (State::Failing { cause, .. }, Sign::Failure { cause: now, .. }) => {
-                        *cause = now
+                    (State::Failing { cause, .. }, Sign::Failure { cause: latest, .. }) => {
+                        *cause = latest
                     }
                     _ => {}
                 }
@@ -327,6 +334,7 @@ impl PathHealth {
         self.heard += 1;
         let health = self.of(replica);
         (health.state, health.heard_at, health.quiet_since) = (State::Answering, now, now);
+        health.has_failed = false;
     }
 
     fn find(&self, replica: u64) -> Option<&Health> {

@@ -13,7 +13,7 @@ const FLOOR: usize = 8;
 const QUICK: Duration = Duration::from_millis(100);
 /// A latency up to this multiple of the unloaded one is flat.
 const FLAT: f64 = 1.4;
-/// An unused limit is kept for this many latencies, or for a second. It says little about a later
+/// An unused limit is kept for this many unloaded latencies, or for a second. It says little about a later
 /// burst, but a slow webhook takes long to earn it again.
 const KEPT_FOR: u32 = 40;
 const KEPT_AT_LEAST: Duration = Duration::from_secs(1);
@@ -184,7 +184,7 @@ impl Limit {
         let size = LONGEST_RISKED.div_duration_f64(latency).max(1.5).min(factor)
             * used.min((FLOOR + self.earned) as f64);
         self.earned = (size.round() as usize).min(ceiling).saturating_sub(FLOOR);
-        self.kept_until = now + KEPT_AT_LEAST.max(latency * KEPT_FOR);
+        self.kept_until = now + KEPT_AT_LEAST.max(unloaded * KEPT_FOR);
         self.next_round(now);
     }
 

@@ -109,8 +109,7 @@ impl PathState {
     /// `why` is `None` for a review that was never put to the webhook.
     pub(super) fn note_trouble(&mut self, why: Option<String>, is_partial: bool) {
         let now = Timestamp::now();
-        let earlier =
-            self.trouble.take().filter(Trouble::is_recent);
+        let earlier = self.trouble.take().filter(Trouble::is_recent);
         let (since, reviews, earlier) =
             earlier.map_or((now, 0, None), |it| (it.since, it.reviews, Some(it.why)));
         let why = why.or(earlier).unwrap_or_else(|| "no answer".into());

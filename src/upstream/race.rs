@@ -312,9 +312,9 @@ impl<'a, T: Transport> Race<'a, T> {
         };
         let next = untried.filter(is_worth_asking).min_by_key(|it| choice(it))?;
         let why = if has_hope {
-            // Half of the review's time is gone, so it cannot wait to see how the probe does.
-            let is_pressed = now >= self.start + self.terms.time() / 2
-                && hopes.all(|it| !is_answering(&it.replica));
+            // Half of the review's time is gone and a probe is late, so it cannot wait for the outcome.
+            let is_late = |it: &Attempt<T>| matches!(state.health.state(it.replica.id), State::Probing { since, .. } if now >= since + self.terms.probe_timeout() / 8);
+            let is_pressed = now >= self.start + self.terms.time() / 2 && hopes.all(is_late);
             let hedge_in = list.hedge_after.map(|after| (last.start + after).saturating_sub(now));
             if !(is_pressed || (hedge_in == Some(Time::ZERO) && self.replicas.hedges.withdraw())) {
                 *wait = hedge_in.map_or(*wait, |left| left.max(TICK).min(*wait));

@@ -219,11 +219,20 @@ pub(crate) fn writers(namespace: &str) -> Load {
 
 /// The same, with this ending on each name.
 pub(crate) fn writers_ending(namespace: &str, ending: &'static str) -> Load {
-    let path = config_maps(namespace);
-    Load::of(8, ms(150), &API.0, move |mut caller| {
+    let named = move |name: &str| json!({"metadata": {"name": format!("{name}-{}{ending}", fastrand::u64(..))}});
+    writers_of(config_maps(namespace), ms(150), named)
+}
+
+/// The same for any kind. `object` is given how its name must start.
+pub(crate) fn writers_of(
+    path: String,
+    gap: std::time::Duration,
+    object: impl Fn(&str) -> Value + Clone + Send + 'static,
+) -> Load {
+    Load::of(8, gap, &API.0, move |mut caller| {
         let (path, denied) = (path.clone(), fastrand::bool());
+        let body = object(if denied { "deny" } else { "fine" });
         async move {
-            let body = json!({"metadata": {"name": format!("{}-{}{ending}", if denied { "deny" } else { "fine" }, fastrand::u64(..))}});
             let outcome = match caller.send(request("POST", &path, &body)).await {
                 Ok(reply)
                     if reply.status == if denied { 403 } else { 201 }

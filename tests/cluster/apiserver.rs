@@ -10,9 +10,9 @@ use crate::support::*;
 async fn writes_are_admitted_in_time_through_each_of_seven_faults() {
     let site = Site::new("faults", "rules: [{name: open, timeout: 1s, fallback: allow}]").await;
     site.register("Validating", json!({"timeoutSeconds": 5})).await;
-    site.webhook.script(|seen| {
+    let act = |fault: &str, seen: &Seen| {
         let allow = http(200, "", seen.body_with(json!({"allowed": true})));
-        match seen.name().split('-').next().unwrap() {
+        match fault {
             "drip" => Act::Drip(allow),
             "reset" => Act::Close(allow[..70].into()),
             "error" => Act::Send(http(500, "", "oops")),
@@ -20,7 +20,7 @@ async fn writes_are_admitted_in_time_through_each_of_seven_faults() {
             "uid" => seen.answer(json!({"allowed": true, "uid": "wrong"})),
             _ => HANG,
         }
-    });
+    };
     let bad = "badResponse";
     for (fault, cause) in [
         ("hang", "timeout"),
@@ -31,6 +31,9 @@ async fn writes_are_admitted_in_time_through_each_of_seven_faults() {
         ("uid", bad),
         ("refused", "unavailable"),
     ] {
+        site.webhook.script(Seen::allow);
+        site.proxy.until_verdicts().await;
+        site.webhook.script(move |seen| act(fault, seen));
         if fault == "refused" {
             site.webhook.refuse().await;
         }
@@ -55,21 +58,24 @@ async fn writes_are_admitted_in_time_through_each_of_seven_faults() {
 async fn verdicts_stand_and_failures_follow_their_rule_or_the_failure_policy() {
     let rules = "rules: [{name: closed, match: {names: '*-closed'}, timeout: 1s, fallback: deny}, {name: open, except: {names: '*-unmatched'}, timeout: 1s, fallback: allow}]";
     let site = Site::new("verdicts", rules).await;
-    site.webhook.script(|seen| match seen.name() {
+    let healthy = |seen: &Seen| match seen.name() {
         "patched" => seen.patch(json!([{"op": "add", "path": "/data/added", "value": "yes"}])),
         "broken-unmatched" => Act::Close(Vec::new()),
         _ => seen.by_name(),
-    });
+    };
     for (policy, version, unmatched) in [("Fail", "v1", 500), ("Ignore", "v1beta1", 201)] {
         site.register(
             "Mutating",
             json!({"failurePolicy": policy, "admissionReviewVersions": [version]}),
         )
         .await;
+        site.webhook.script(healthy);
+        site.proxy.until_verdicts().await;
         let denial = create(site.name, "deny-me").await;
         assert!(denial.status == 403 && message(&denial).ends_with("deny-me is refused"));
         assert_eq!(create(site.name, "patched").await.json["data"]["added"], "yes");
         must("DELETE", &(config_maps(site.name) + "/patched"), Value::Null).await;
+        site.webhook.script(move |seen| if seen.is_probe() { HANG } else { healthy(seen) });
         let closed = create(site.name, "hang-closed").await;
         assert!(
             closed.status == 503
@@ -211,7 +217,11 @@ async fn a_short_request_timeout_or_padding_buys_no_allow() {
         );
     }
     assert_eq!(call("GET", &(config_maps(site.name) + "/sneak"), Value::Null).await.status, 404);
-    assert!(site.proxy.metric("fallbacks_total", &["defer", "callerDeadline"]).await > 0.0);
+    assert!(
+        site.proxy.metric("reviews_total", &["abandoned"]).await
+            + site.proxy.metric("reviews_total", &["denied"]).await
+            >= 10.0
+    );
 
     // Each `<` becomes six bytes on the wire, and an update carries two objects.
     site.webhook.script(Seen::allow);

@@ -4,8 +4,8 @@
 mod aftermath;
 mod api;
 mod apiserver;
+mod busy;
 mod certificates;
-mod confirm;
 mod crashes;
 mod differential;
 mod doctor;

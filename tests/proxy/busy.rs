@@ -8,10 +8,6 @@ use crate::support::*;
 
 const PLAINEST: &str = "rules: [{name: r, timeout: 2s, fallback: allow}]";
 
-fn readme_rules() -> String {
-    read("README.md").split("```yaml\n").nth(1).unwrap().split("```").next().unwrap().into()
-}
-
 /// Sends tenants' pods that the README's rules would admit, `gap` ms apart, and counts the answers.
 async fn send(proxy: &Proxy, count: u64, gap: u64, caller: &str) -> BTreeMap<String, u64> {
     let ask = async |n| {
@@ -69,6 +65,7 @@ async fn a_slow_webhook_with_room_to_spare_is_soon_given_all_that_comes() {
     let (webhook, proxy) = start(PLAINEST).await;
     webhook.script(|seen| seen.deny("no").after(1500));
     let answers = send(&proxy, 1000, 10, "10s").await;
+    println!("figure: 100 a second to a webhook that takes 1.5 s, from cold: {answers:?}");
     assert!(
         answers["denied"] >= 950 && answers.keys().all(|it| !it.starts_with("allowed")),
         "{answers:?}"

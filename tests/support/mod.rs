@@ -33,6 +33,10 @@ pub(crate) fn read(path: &str) -> String {
     std::fs::read_to_string(project(path)).unwrap()
 }
 
+pub(crate) fn readme_rules() -> String {
+    read("README.md").split("```yaml\n").nth(1).unwrap().split("```").next().unwrap().into()
+}
+
 /// A setting from the environment, for the long form of a test.
 pub(crate) fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())

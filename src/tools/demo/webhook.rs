@@ -67,6 +67,9 @@ pub(super) struct Behaviour {
     /// A delay to add to every answer
     #[arg(long, value_name = "DURATION", default_value = "0")]
     latency: Span,
+    /// Make that delay work, which this many workers share among all calls; 0 is no limit
+    #[arg(long, default_value_t = 0)]
+    workers: u32,
     /// The percentage of calls that get the fault
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u8).range(..=100))]
     percent: u8,
@@ -82,6 +85,8 @@ pub(super) struct Webhook {
     pub(super) control: SocketAddr,
     pub(super) behaviour: watch::Sender<Behaviour>,
     warm_at: Instant,
+    /// Each call that is being worked on holds a clone.
+    working: Arc<()>,
     files: Option<(PathBuf, PathBuf)>,
     /// The PEM last read, and the configuration made from it.
     tls: Mutex<Option<([Vec<u8>; 2], TlsAcceptor)>>,
@@ -105,7 +110,7 @@ pub(crate) async fn run(args: Args, print: Print) -> Result<bool, Error> {
 
 impl Behaviour {
     pub(super) const HEALTHY: Self =
-        Self { fault: Fault::None, latency: Span::seconds(0), percent: 100 };
+        Self { fault: Fault::None, latency: Span::seconds(0), workers: 0, percent: 100 };
 
     /// A setting that the query omits is reset to its healthy default.
     fn from_query(query: &str) -> Result<Self, String> {
@@ -114,12 +119,15 @@ impl Behaviour {
             match pair.split_once('=').unwrap_or((pair, "")) {
                 ("fault", fault) => behaviour.fault = fault.parse()?,
                 ("latency", latency) => behaviour.latency = latency.parse()?,
+                ("workers", n) => {
+                    behaviour.workers = n.parse().map_err(|_| "workers is a number")?
+                }
                 ("percent", n) => {
                     behaviour.percent =
                         n.parse().ok().filter(|n| *n <= 100).ok_or("percent is 0 to 100")?
                 }
                 (key, _) => {
-                    return Err(unknown("key", key, &["fault", "latency", "percent"]));
+                    return Err(unknown("key", key, &["fault", "latency", "workers", "percent"]));
                 }
             }
         }
@@ -139,6 +147,7 @@ impl Webhook {
             control: control.address,
             behaviour: watch::Sender::new(args.behaviour),
             warm_at: Instant::now() + args.warm_up.0,
+            working: Arc::default(),
             files: args.cert_file.zip(args.key_file),
             tls: Mutex::new(None),
         });
@@ -169,7 +178,7 @@ impl Webhook {
                 Err(error) => return whole(StatusCode::BAD_REQUEST, "text/plain", error + "\n"),
             }
         }
-        let Behaviour { fault, latency, percent } = *self.behaviour.borrow();
+        let Behaviour { fault, latency, percent, .. } = *self.behaviour.borrow();
         if request.uri().path() == "/readyz" {
             if fault == Fault::Hang {
                 return std::future::pending().await;
@@ -252,17 +261,27 @@ impl Webhook {
         held.as_ref().map_or(fresh.map(|()| None), |(_, acceptor)| Ok(Some(acceptor.clone())))
     }
 
+    /// Workers share their time among all calls, as goroutines share cores.
+    async fn work(&self, mut left: Duration, workers: u32) {
+        let _working = self.working.clone();
+        while !left.is_zero() {
+            let start = Instant::now();
+            sleep(if workers == 0 { left } else { left.min(Duration::from_millis(10)) }).await;
+            let calls = (Arc::strong_count(&self.working) - 1) as f64;
+            let share = if workers == 0 { 1.0 } else { (f64::from(workers) / calls).min(1.0) };
+            left = left.saturating_sub(start.elapsed().mul_f64(share));
+        }
+    }
+
     async fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
     ) -> Result<Response<Body>, crate::tools::client::Error> {
         let (head, body) = request.into_parts();
         let body = Limited::new(body, 64 << 20).collect().await?.to_bytes();
-        let Behaviour { fault, latency, percent } = *self.behaviour.borrow();
+        let Behaviour { fault, latency, workers, percent } = *self.behaviour.borrow();
         let fault = if fastrand::u8(..100) < percent { fault } else { Fault::None };
-        if !latency.0.is_zero() {
-            sleep(latency.0).await;
-        }
+        self.work(latency.0, workers).await;
         let answer = match Review::read(&body) {
             Some(review) if fault == Fault::InternalError => Some(
                 Verdict {
