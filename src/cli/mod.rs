@@ -57,7 +57,7 @@ enum Command {
     Inject(Box<inject::Args>),
     /// Check a live cluster's webhooks, with or without the proxy
     Doctor(doctor::Args),
-    /// Show the live state of every proxy: its webhook, breakers, budgets and overrides
+    /// Show the live state of every proxy: its webhook, rules, budgets and overrides
     Status(status::Args),
     /// Replace one rule's action and budget for a time, at once and in every proxy
     Override(overrides::Args),

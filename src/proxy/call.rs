@@ -69,8 +69,7 @@ impl Call {
         };
         let mut claim = snapshot.claim(selection.first.map(|selected| selected.rule), descriptors);
         if review.is_none() {
-            // No rule answers for these, so nothing is gained by holding them back.
-            (claim.share, claim.has_rules) = (Snapshot::FORWARDED, false);
+            (claim.share, claim.is_review) = (Snapshot::FORWARDED, false);
         }
         let terms = Terms {
             rule: self.rule(),

@@ -22,7 +22,7 @@ impl Proxy {
     }
 
     pub(crate) fn failing(&self) -> Vec<Failing> {
-        let failing = |(path, Trouble { since, latest, reviews, why, is_partial: partial })| {
+        let failing = |(path, Trouble { since, latest, reviews, why, is_partial: partial, .. })| {
             Failing { path, since, latest, reviews, why, partial }
         };
         self.snapshot().upstream.troubles().into_iter().map(failing).collect()

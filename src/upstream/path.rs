@@ -65,6 +65,7 @@ pub(crate) struct Trouble {
     pub(crate) why: String,
     /// The webhook has answered something else since the latest one began, with no outage between.
     pub(crate) is_partial: bool,
+    was_outage: bool,
 }
 
 impl Paths {
@@ -95,12 +96,12 @@ impl Paths {
 impl PathState {
     pub(super) fn outage(&mut self, now: Time) -> &mut Outage {
         self.outage_at = Some(now);
+        self.trouble.iter_mut().for_each(|it| (it.is_partial, it.was_outage) = (false, true));
         self.outage.get_or_insert_with(|| Outage { tried_at: now, ..Outage::default() })
     }
 
     pub(super) fn end_outage(&mut self, path: &str) {
         let Some(outage) = self.outage.take() else { return };
-        self.trouble = None;
         for rule in outage.open {
             log::info("breaker_closed", json!({"rule": rule, "path": path}));
         }
@@ -113,16 +114,20 @@ impl PathState {
         let (since, reviews, earlier) =
             earlier.map_or((now, 0, None), |it| (it.since, it.reviews, Some(it.why)));
         let why = why.or(earlier).unwrap_or_else(|| "no answer".into());
-        self.trouble = Some(Trouble { since, latest: now, reviews: reviews + 1, why, is_partial });
+        self.trouble = Some(Trouble {
+            since,
+            latest: now,
+            reviews: reviews + 1,
+            why,
+            is_partial,
+            was_outage: self.outage.is_some(),
+        });
     }
 
     pub(super) fn note_verdict(&mut self) {
-        match &mut self.trouble {
-            // With no probes, nothing tells a failure in part from an outage that has ended.
-            trouble if self.probe.is_none() => *trouble = None,
-            Some(trouble) if self.outage.is_none() => trouble.is_partial = true,
-            _ => {}
-        }
+        // With no probes, nothing tells a failure in part from an outage that has ended.
+        self.trouble.take_if(|trouble| trouble.was_outage || self.probe.is_none());
+        self.trouble.iter_mut().for_each(|trouble| trouble.is_partial = true);
     }
 }
 

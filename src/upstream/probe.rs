@@ -78,9 +78,13 @@ impl<T: Transport> Replicas<T> {
                     probes.push(self.probe(path.clone(), replica, probe, order));
                 }
             }
+            let sending = async {
+                while probes.next().await.is_some() {}
+                std::future::pending().await
+            };
             tokio::select! {
                 biased;
-                Some(()) = probes.next() => {}
+                () = sending => {}
                 () = self.wants_probe.notified() => {}
                 () = sleep(TICK) => {}
             }

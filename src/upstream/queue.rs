@@ -24,6 +24,8 @@ pub(crate) struct Claim {
     pub(crate) ceiling: usize,
     /// Without rules there is nothing to keep slots for, and no harm in a webhook that looks hung.
     pub(crate) has_rules: bool,
+    /// No rule answers for anything else, so nothing is gained by holding it to the limit.
+    pub(crate) is_review: bool,
     /// The most calls that can wait, since each holds a connection.
     pub(crate) connections: usize,
 }
@@ -48,6 +50,7 @@ pub(crate) struct Load {
 struct State {
     load: Load,
     ceiling: usize,
+    reserved: usize,
     limit: Limit,
     next_number: u64,
     /// Only the shares in use.
@@ -68,13 +71,14 @@ impl Queue {
     pub(super) fn enter<'a>(&'a self, claim: Claim, leaves: Time, clock: &'a Clock) -> Place<'a> {
         let (now, state) = (clock.now(), &mut *self.0.lock());
         state.ceiling = claim.ceiling;
+        state.reserved = if claim.has_rules { claim.ceiling.div_ceil(8) } else { 0 };
         // A reload may have made room.
         state.hand_out(now);
         let index = state.shares.iter().position(|it| it.id == claim.share).unwrap_or_else(|| {
             state.shares.push(Share { id: claim.share, ..Share::default() });
             state.shares.len() - 1
         });
-        state.shares[index].is_limited = claim.has_rules;
+        state.shares[index].is_limited = claim.has_rules && claim.is_review;
         let turn =
             if state.admits(&state.shares[index], now) && state.shares[index].waiting.is_empty() {
                 Ok(state.begin(index, now))
@@ -117,8 +121,7 @@ impl Queue {
 impl State {
     /// A rule may take one of the last eighth of the slots only if it holds fewer than are free.
     fn has_slot(&self, share: &Share) -> bool {
-        let reserved = if share.is_limited { self.ceiling.div_ceil(8) } else { 0 };
-        self.ceiling.saturating_sub(self.load.in_flight) > reserved.min(share.in_flight)
+        self.ceiling.saturating_sub(self.load.in_flight) > self.reserved.min(share.in_flight)
     }
 
     fn admits(&self, share: &Share, now: Time) -> bool {
@@ -200,7 +203,13 @@ mod tests {
     #[tokio::test]
     async fn stuck_calls_give_way_to_a_prompt_probe_and_leave_slots_to_each_further_rule() {
         let (queue, clock) = (Queue::default(), Clock::new());
-        let claim = |share| Claim { share, ceiling: 32, has_rules: true, connections: 400 };
+        let claim = |share| Claim {
+            share,
+            ceiling: 32,
+            has_rules: true,
+            is_review: true,
+            connections: 400,
+        };
         let flood =
             |share| Vec::from_iter((0..40).map(|_| queue.enter(claim(share), Time::MAX, &clock)));
         let slots = |places: &mut Vec<Place>| {

@@ -68,11 +68,8 @@ async fn assert_cut_off(
 async fn a_standby_that_is_cut_off_leaves_the_service() {
     let mut site = Installation::new("cut", 1).await;
     site.add_probes();
-    site.install(&site.injected(
-        "--standby=1",
-        "rules: [{name: r, timeout: 4s, breaker: {after: 1}, fallback: allow}]",
-    ))
-    .await;
+    site.install(&site.injected("--standby=1", "rules: [{name: r, timeout: 4s, fallback: allow}]"))
+        .await;
     site.settle("webhook-standby").await;
     let assert_cut_off =
         async |cause| assert_cut_off(&site, "webhook-standby", ("webhook", 9443), cause).await;
@@ -155,4 +152,62 @@ async fn a_chart_pod_needs_no_dns_and_is_not_ready_while_it_is_cut_off() {
     site.settle("proxy").await;
     assert!(warnings(&create("chart", "deny-2").await).contains(r#"rule "r""#));
     connections.finish().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_standby_whose_certificate_no_bundle_trusts_is_not_ready() {
+    let site = Installation::new("untrusted", 1).await;
+    site.install(&site.injected("--standby=1", ALLOWING)).await;
+    site.settle("webhook-standby").await;
+    site.set_webhook("clientConfig/caBundle", base64(Ca::new().pem()).into()).await;
+    site.until_ready("webhook-standby", 0).await;
+    let admin = address(&site.pods("webhook-standby").await[0], 9544);
+    assert!(plain(admin, "GET /readyz").await.unwrap().1.contains("no caBundle"));
+    site.set_webhook("clientConfig/caBundle", base64(site.ca.pem()).into()).await;
+    site.until_ready("webhook-standby", 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_webhook_that_listens_only_as_the_leader_rolls_and_no_other_pod_admits_in_its_place() {
+    let mut site = Installation::new("leader", 2).await;
+    site.add_flag("--fault=refuse");
+    let probe =
+        json!({"tcpSocket": null, "httpGet": {"port": 9080, "path": "/"}, "periodSeconds": 1});
+    site.edit_container(json!({"readinessProbe": probe}));
+    // Stands in for the election. A leader that is told to go hands over to a pod that is staying.
+    let pods = site.core("pods?labelSelector=app=webhook,!failopen/standby");
+    let election = tokio::spawn(async move {
+        let mut leader = String::new();
+        for _ in 0..3000 {
+            let pods = get(&pods).await["items"].take();
+            let stays = |pod: &&Value| {
+                pod["metadata"]["deletionTimestamp"].is_null() && pod["status"]["podIP"].is_string()
+            };
+            let staying = Vec::from_iter(pods.as_array().unwrap().iter().filter(stays));
+            let next = staying.iter().find(|pod| is_ready(pod)).or(staying.first());
+            if let Some(next) = next.filter(|_| staying.iter().all(|pod| name(pod) != leader))
+                && plain(address(next, 9080), "POST /?fault=none").await.is_ok()
+            {
+                leader = name(next).into();
+            }
+            sleep(ms(200)).await;
+        }
+    });
+    apply(&site.injected("--standby=1", ALLOWING));
+    site.until_ready("webhook", 2).await;
+    site.until_ready("webhook-standby", 1).await;
+    site.until_verdicts().await;
+
+    let (old, load, connections) =
+        (site.pods("webhook").await, writers(&site.name), site.force_connections());
+    site.kubectl("rollout restart deployment/webhook");
+    eventually("the rollout", async || {
+        let pods = site.pods("webhook").await;
+        pods.len() == 2
+            && pods.iter().all(|pod| is_ready(pod) && old.iter().all(|it| name(it) != name(pod)))
+    })
+    .await;
+    load.finish().await.report("a rollout of a webhook with one leader").assert_all_ok();
+    connections.finish().await;
+    election.abort();
 }

@@ -17,7 +17,7 @@ fn pages() -> Vec<String> {
     files("docs")
         .into_iter()
         .filter(|page| page.ends_with(".md"))
-        .chain(["README.md", "CONTRIBUTING.md", "SECURITY.md"].map(String::from))
+        .chain(["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md"].map(String::from))
         .collect()
 }
 

@@ -62,8 +62,8 @@ fn each_promise_names_a_file_and_a_test_that_exist() {
     let page = read("docs/architecture.md");
     let tests = run("grep", &["-rh", "--exclude-dir=fuzz", "fn ", "src", "tests"], "").ok();
     let promises: Vec<&str> =
-        page.lines().filter(|line| Regex::new(r"^\| \d\. ").unwrap().is_match(line)).collect();
-    assert_eq!(promises.len(), 9);
+        page.lines().filter(|line| Regex::new(r"^\| \d+\. ").unwrap().is_match(line)).collect();
+    assert_eq!(promises.len(), 11);
     for promise in promises {
         let [_, _, files, proofs, _] = promise.split('|').collect::<Vec<_>>()[..] else {
             panic!("{promise}")

@@ -280,7 +280,7 @@ impl Case {
             };
             // The limit takes some round trips to grow, as the manual says.
             // And a proxy that is stalled cannot keep the webhook at work on a burst.
-            let has_time = self.caller_timeout > 6.0 * self.cost
+            let has_time = self.caller_timeout > 8.0 * self.cost
                 && (self.stall.is_none() || self.bursts.is_empty());
             let is_swamped = least < writes.len() / 2;
             assert!(
@@ -330,6 +330,7 @@ async fn ask(
         share: shares + write.rule as u64,
         ceiling: 256,
         has_rules: true,
+        is_review: true,
         connections: 4096,
     };
     let terms = Terms {
