@@ -203,7 +203,7 @@ impl PathHealth {
         let Some(quiet_since) = waited_for.map(|health| health.quiet_since).min() else { return };
         let (half, health) = (self.timeout / 2, self.of(replica));
         let quiet_since = quiet_since.max(health.heard_at);
-        if health.state == State::Answering && now >= quiet_since + half {
+        if !matches!(health.state, State::Failing { .. }) && now >= quiet_since + half {
             self.suspect(replica, now);
             self.of(replica).quiet_since = quiet_since;
         }

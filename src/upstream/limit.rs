@@ -66,6 +66,7 @@ struct Round {
 /// The limit's state when a call or a probe began.
 #[derive(Clone, Copy)]
 pub(super) struct Ticket {
+    at: Time,
     epoch: u64,
     round: u64,
     abandoned: usize,
@@ -113,8 +114,8 @@ impl Limit {
         self.abandoned - self.overtaken < FLOOR / 2 || now >= self.began_at + KEPT_AT_LEAST
     }
 
-    pub(super) fn ticket(&self) -> Ticket {
-        Ticket { epoch: self.epoch, round: self.round.number, abandoned: self.abandoned }
+    pub(super) fn ticket(&self, at: Time) -> Ticket {
+        Ticket { at, epoch: self.epoch, round: self.round.number, abandoned: self.abandoned }
     }
 
     pub(super) fn begin(&mut self, now: Time) -> Ticket {
@@ -129,7 +130,7 @@ impl Limit {
             self.moved_at = now;
         }
         (self.in_flight, self.counted[0]) = (self.in_flight + 1, self.counted[0] + 1);
-        self.ticket()
+        self.ticket(now)
     }
 
     pub(super) fn end(&mut self, ticket: Ticket, ending: Ending, now: Time, ceiling: usize) {
@@ -140,6 +141,8 @@ impl Limit {
             self.abandoned += usize::from(matches!(ending, Ending::Abandoned));
         }
         let Ending::Verdict { took, unloaded } = ending else { return };
+        // Without any stall of the proxy's.
+        let took = took.min(now.saturating_sub(ticket.at));
         (self.moved_at, self.latency) = (now, took);
         self.overtaken = self.overtaken.max(ticket.abandoned);
         let round = &mut self.round;
@@ -169,6 +172,8 @@ impl Limit {
         if is_at_floor && (!had_room || self.floor_latency.is_zero()) {
             self.floor_latency = latency;
         }
+        // If more calls take less time, the floor was measured under other proxies' load.
+        self.floor_latency = self.floor_latency.min(latency);
         let flat = if is_at_floor { unloaded } else { self.floor_latency }.mul_f64(FLAT);
         let factor = match had_room || latency <= flat.max(QUICK) {
             true => 4.0,

@@ -98,7 +98,8 @@ impl<T: Transport> Replicas<T> {
         probe: Arc<Probe>,
         order: Order,
     ) {
-        let (sent, ticket) = (self.clock.now(), replica.queue.ticket());
+        let sent = self.clock.now();
+        let ticket = replica.queue.ticket(sent);
         let outgoing = Outgoing {
             head: &probe.head,
             body: probe.review.body(),
@@ -116,7 +117,10 @@ impl<T: Transport> Replicas<T> {
         let now = self.clock.now();
         // Whether a code 500 counts against the replica is for each rule to say.
         let sign = called.as_ref().map_or(Sign::Silence, |called| Sign::of(called, true));
-        let took = called.and_then(Result::ok).map_or(now.saturating_sub(sent), |it| it.took);
+        let took = called
+            .and_then(Result::ok)
+            .map_or(Time::MAX, |it| it.took)
+            .min(now.saturating_sub(sent));
 
         let mut state = path.state.lock();
         let is_current = state.probe.as_ref().is_some_and(|current| Arc::ptr_eq(current, &probe));

@@ -107,8 +107,8 @@ impl Queue {
     }
 
     /// For a probe, which passes the queue.
-    pub(super) fn ticket(&self) -> Ticket {
-        self.0.lock().limit.ticket()
+    pub(super) fn ticket(&self, now: Time) -> Ticket {
+        self.0.lock().limit.ticket(now)
     }
 
     pub(super) fn probed(&self, ticket: Ticket, is_prompt: bool, now: Time) {
@@ -218,7 +218,7 @@ mod tests {
         let wants_room = || queue.pressure(Duration::ZERO, Duration::from_secs(60)).1;
         let mut first = flood(1);
         assert_eq!((slots(&mut first), wants_room()), (8, true));
-        (0..9).for_each(|_| queue.probed(queue.ticket(), true, clock.now()));
+        (0..9).for_each(|_| queue.probed(queue.ticket(clock.now()), true, clock.now()));
         assert_eq!((slots(&mut first), wants_room()), (28, false));
 
         let mut others = [2, 3, 4, 5].map(flood);
