@@ -68,8 +68,9 @@ impl Call {
             stop: shutdown,
         };
         let mut claim = snapshot.claim(selection.first.map(|selected| selected.rule), descriptors);
+        claim.is_limited = review.is_some() && self.rule().is_none_or(Rule::confirms);
         if review.is_none() {
-            (claim.share, claim.is_review) = (Snapshot::FORWARDED, false);
+            claim.share = Snapshot::FORWARDED;
         }
         let terms = Terms {
             rule: self.rule(),

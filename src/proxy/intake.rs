@@ -38,8 +38,10 @@ pub(super) async fn intake(
     let caller_timeout = deadline::of_caller(head.uri.query());
     // The apiserver disconnects at its own timeout. This deadline is for any other client.
     let last_byte_by = arrived + caller_timeout.clamp(deadline::DEFAULT, Duration::from_secs(30));
-    // A body that finds no room must still be drained, and answered in time.
-    let room_by = arrived + deadline::usable(caller_timeout).mul_f32(0.9);
+    // A body that finds no room must still be drained, and answered in time. A stream that waited
+    // would use up its connection's window, and block the streams that hold the room.
+    let share = if head.version == Version::HTTP_2 { 0.0 } else { 0.9 };
+    let room_by = arrived + deadline::usable(caller_timeout).mul_f32(share);
     let (body, refusal, unread) =
         match read(&mut incoming, buffers, snapshot.config.limits, (room_by, last_byte_by)).await {
             Ok(body) => (body, None, false),

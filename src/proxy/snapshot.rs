@@ -102,7 +102,7 @@ impl Snapshot {
             share: self.state(index).share,
             ceiling: self.config.upstream.max_in_flight.0,
             has_rules: self.has_rules,
-            is_review: true,
+            is_limited: true,
             connections: self.config.connection_limit(descriptors),
         }
     }

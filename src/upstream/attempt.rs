@@ -90,7 +90,11 @@ impl<'a, T: Transport> Visit<'a, T> {
         let called = send(replica, &mut place, outgoing).await;
         self.sign = Sign::of(&called, terms.internal_error_is_failure());
         if let Ending::Verdict { unloaded, .. } = &mut place.ending {
-            *unloaded = self.path.state.lock().health.unloaded().unwrap_or_default();
+            let state = self.path.state.lock();
+            *unloaded = state.health.unloaded().unwrap_or_default();
+            if self.sign == Sign::Verdict {
+                state.probe.iter().for_each(|probe| probe.follow(outgoing.head));
+            }
         }
         called
     }

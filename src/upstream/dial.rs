@@ -24,7 +24,7 @@ type Lookup = Shared<BoxFuture<'static, Result<Vec<SocketAddr>, Arc<io::Error>>>
 
 pub(super) struct Dialer {
     host: String,
-    port: u16,
+    pub(super) port: u16,
     /// Applies separately to the DNS lookup and to connecting.
     timeout: Duration,
     resolver: fn(&str, u16) -> io::Result<Vec<SocketAddr>>,

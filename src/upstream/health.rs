@@ -54,6 +54,8 @@ struct Health {
     heard_at: Time,
     /// A review has failed since then.
     has_failed: bool,
+    /// When a review last got a verdict.
+    verdict_at: Option<Time>,
     /// The latest tick at which it was `Failing`.
     failing_at: Time,
     probes_out: usize,
@@ -175,6 +177,7 @@ impl PathHealth {
         health.has_failed |= matches!(sign, Sign::Failure { .. });
         match sign {
             Sign::Verdict => {
+                health.verdict_at = Some(now);
                 let vouched = health.unvouched.take();
                 self.trial =
                     self.trial.filter(|it| it.sign == Sign::Verdict).or(vouched).or(self.trial);
@@ -290,6 +293,7 @@ impl PathHealth {
         let trial = self.trial;
         let health = self.of(replica);
         health.probes_out = health.probes_out.saturating_sub(1);
+        let follows_verdict = health.verdict_at.is_some_and(|at| sent < at + FAILING_FOR);
         let is_as_in_trial = trial.is_some_and(|it| it.sign == result.sign);
         match (result.sign, &mut health.state) {
             (Sign::Verdict | Sign::Life, _) => {}
@@ -299,6 +303,11 @@ impl PathHealth {
                 return None;
             }
             (Sign::Nothing, _) => return None,
+            // It has never done better, and a review has just shown that the webhook is well.
+            (Sign::Failure { .. }, _) if trial.is_none() && follows_verdict => {
+                self.trial = Some(result);
+                return None;
+            }
             (sign, state) => {
                 match (state, sign) {
                     _ if health.heard_at > sent => {}

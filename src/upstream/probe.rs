@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use http::header::CONTENT_LENGTH;
+use http::request::Parts;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -26,8 +29,8 @@ const LARGEST_BLANK: usize = 16 << 10;
 
 pub(super) struct Probe {
     review: Review,
-    /// A caller's, since the webhook may require the apiserver's token.
-    head: http::request::Parts,
+    /// That of the latest call that got a verdict, since the webhook may require the apiserver's token.
+    head: ArcSwap<Parts>,
     /// The operator's object. Without one, it is a blank.
     object: Option<Arc<Value>>,
     buffers: Arc<Buffers>,
@@ -56,10 +59,24 @@ impl Probe {
             None => model.blank_like().filter(|blank| blank.body().len() <= LARGEST_BLANK),
         };
         if let Some(review) = review {
-            let (head, object) = (headers::for_replay(outgoing.head), wanted.cloned());
+            let (head, object) =
+                (ArcSwap::from_pointee(headers::for_replay(outgoing.head)), wanted.cloned());
             let (buffers, limits) = (outgoing.buffers.clone(), outgoing.limits);
             path.probe = Some(Arc::new(Self { review, head, object, buffers, limits }));
             path.health.forget_trial();
+        }
+    }
+
+    /// A call with `head` has got a verdict. A token may have changed since the first call, or that
+    /// may have been a stray client's.
+    pub(super) fn follow(&self, head: &Parts) {
+        let own = self.head.load();
+        let theirs = || head.headers.iter().filter(|(name, _)| *name != CONTENT_LENGTH);
+        let is_same = own.method == head.method
+            && own.headers.len() == theirs().count()
+            && theirs().all(|(name, value)| own.headers.get(name) == Some(value));
+        if !is_same {
+            self.head.store(headers::for_replay(head).into());
         }
     }
 }
@@ -101,7 +118,7 @@ impl<T: Transport> Replicas<T> {
         let sent = self.clock.now();
         let ticket = replica.queue.ticket(sent);
         let outgoing = Outgoing {
-            head: &probe.head,
+            head: &probe.head.load_full(),
             body: probe.review.body(),
             review: Some(&probe.review),
             buffers: &probe.buffers,
@@ -126,7 +143,11 @@ impl<T: Transport> Replicas<T> {
         let is_current = state.probe.as_ref().is_some_and(|current| Arc::ptr_eq(current, &probe));
         let result = Trial { sign: if is_current { sign } else { Sign::Nothing }, took };
         let was_answering = state.health.state(replica.id) == State::Answering;
+        let was_tried = state.health.trial().is_some();
         let is_prompt = state.health.probed(replica.id, sent, result, now);
+        if is_prompt.is_none() && !was_tried && state.health.trial().is_some() {
+            warn_of_trial(&path.name);
+        }
         if sign == Sign::Verdict {
             state.note_verdict();
         }

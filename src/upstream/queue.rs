@@ -24,8 +24,9 @@ pub(crate) struct Claim {
     pub(crate) ceiling: usize,
     /// Without rules there is nothing to keep slots for, and no harm in a webhook that looks hung.
     pub(crate) has_rules: bool,
-    /// No rule answers for anything else, so nothing is gained by holding it to the limit.
-    pub(crate) is_review: bool,
+    /// False for what is no review, since no rule answers for that, and under a rule that does not
+    /// confirm, where waiting for the limit would itself bring the rule's action.
+    pub(crate) is_limited: bool,
     /// The most calls that can wait, since each holds a connection.
     pub(crate) connections: usize,
 }
@@ -78,7 +79,7 @@ impl Queue {
             state.shares.push(Share { id: claim.share, ..Share::default() });
             state.shares.len() - 1
         });
-        state.shares[index].is_limited = claim.has_rules && claim.is_review;
+        state.shares[index].is_limited = claim.has_rules && claim.is_limited;
         let turn =
             if state.admits(&state.shares[index], now) && state.shares[index].waiting.is_empty() {
                 Ok(state.begin(index, now))
@@ -99,7 +100,9 @@ impl Queue {
     /// How long a healthy replica could now take over a probe that takes `unloaded` when it is idle,
     /// and whether calls wait for a limit that only a probe can lift.
     pub(super) fn pressure(&self, unloaded: Duration, now: Time) -> (Duration, bool) {
-        let state = self.0.lock();
+        let state = &mut *self.0.lock();
+        // Room for one comes with time alone.
+        state.hand_out(now);
         let is_held_back = |share: &Share| !share.waiting.is_empty() && state.has_slot(share);
         let wants_room =
             state.limit.is_stalled(unloaded, now) && state.shares.iter().any(is_held_back);
@@ -207,7 +210,7 @@ mod tests {
             share,
             ceiling: 32,
             has_rules: true,
-            is_review: true,
+            is_limited: true,
             connections: 400,
         };
         let flood =

@@ -205,8 +205,13 @@ impl<'a, T: Transport> Race<'a, T> {
         let finding = list.finding(&state.health, timeout, now);
         let outage = terms.outage_in(finding);
         let after = terms.breaker().after;
-        let is_at_once =
-            outage.is_some() && !self.is_scout && state.outage(now).failed_reviews >= after;
+        // A probe that has never done better may always fail so. Quick failures cost little to repeat.
+        let is_sure = |cause| {
+            matches!(cause, Cause::Timeout | Cause::Unavailable) || state.health.trial().is_some()
+        };
+        let is_at_once = outage.is_some_and(is_sure)
+            && !self.is_scout
+            && state.outage(now).failed_reviews >= after;
 
         let mut wait = timeout / 2;
         if rank.is_none_or(Rank::is_no_verdict)
@@ -313,7 +318,10 @@ impl<'a, T: Transport> Race<'a, T> {
         let next = untried.filter(is_worth_asking).min_by_key(|it| choice(it))?;
         let why = if has_hope {
             // Half of the review's time is gone and a probe is late, so it cannot wait for the outcome.
-            let is_late = |it: &Attempt<T>| matches!(state.health.state(it.replica.id), State::Probing { since, .. } if now >= since + self.terms.probe_timeout() / 8);
+            let is_late = |it: &Attempt<T>| match state.health.state(it.replica.id) {
+                State::Probing { since, .. } => now >= since + self.terms.probe_timeout() / 8,
+                _ => false,
+            };
             let is_pressed = now >= self.start + self.terms.time() / 2 && hopes.all(is_late);
             let hedge_in = list.hedge_after.map(|after| (last.start + after).saturating_sub(now));
             if !(is_pressed || (hedge_in == Some(Time::ZERO) && self.replicas.hedges.withdraw())) {
@@ -339,10 +347,10 @@ impl<'a, T: Transport> Race<'a, T> {
 
     fn conclude(mut self, end: End) -> Asked {
         self.has_ended = true;
-        let (rank, called) = match self.best.take() {
+        let called = match self.best.take() {
             Some((rank, called)) if rank.is_final() => return Asked { called, is_outage: false },
-            Some(best) => best,
-            None => (Rank::Stopped, Err(Failure::Stopped(Stage::Queue).unsent())),
+            Some((_, called)) => called,
+            None => Err(Failure::Stopped(Stage::Queue).unsent()),
         };
         let (now, list, state) =
             (self.replicas.clock.now(), self.replicas.list.load(), &mut *self.path.state.lock());
@@ -381,11 +389,7 @@ impl<'a, T: Transport> Race<'a, T> {
         }
         let failure =
             called.as_ref().map_or_else(|failed| &failed.failure, |_| &Failure::InternalError);
-        if rank != Rank::Undecided
-            && failure.is_trouble()
-            && list.present().next().is_some()
-            && !terms.is_recheck
-        {
+        if failure.is_trouble() && list.present().next().is_some() && !terms.is_recheck {
             let why = (!matches!(failure, Failure::Outage(_))).then(|| failure.to_string());
             state.note_trouble(
                 why,

@@ -1,5 +1,6 @@
 //! Makes the list of replicas from the configuration and the Service's pods.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +23,8 @@ pub(super) struct Roster {
     for_url: Security,
     for_others: Security,
     pub(super) pods: Option<Pods>,
+    /// Ports on which another pod has been reached. They are not mistyped for a new pod either.
+    reached_ports: HashSet<u16>,
 }
 
 /// Each is `None` while a file that it needs is unusable.
@@ -33,7 +36,8 @@ pub(crate) struct Tls {
 
 impl Roster {
     pub(super) fn new(config: config::Upstream) -> Self {
-        Self { config, for_url: Security::NotLoaded, for_others: Security::NotLoaded, pods: None }
+        let (for_url, for_others) = (Security::NotLoaded, Security::NotLoaded);
+        Self { config, for_url, for_others, pods: None, reached_ports: HashSet::new() }
     }
 
     pub(super) fn configure(&mut self, config: &config::Upstream, tls: Tls, namespace: &str) {
@@ -73,7 +77,14 @@ impl Roster {
     }
 
     /// Addresses that are in `before` keep their connections, their presence and their health.
-    pub(super) fn list(&self, before: &List<Endpoint>, changed: &Arc<Notify>) -> List<Endpoint> {
+    pub(super) fn list(
+        &mut self,
+        before: &List<Endpoint>,
+        changed: &Arc<Notify>,
+    ) -> List<Endpoint> {
+        let others = before.replicas.iter().map(|it| &it.transport);
+        let reached = others.filter(|it| !it.presence.is_local() && it.presence.is_reached());
+        self.reached_ports.extend(reached.map(|it| it.dialer.port));
         let (config, pods) = (&self.config, self.pods.as_ref());
         let any_ready = pods.and_then(|pods| pods.any_ready.clone().ok());
         let mut list = List::of(Vec::new());
@@ -90,7 +101,9 @@ impl Roster {
                 return twin.id;
             }
             let replica = before.replicas.iter().find(is_same).cloned().unwrap_or_else(|| {
-                let endpoint = Endpoint::new(dialer, Presence::new(is_local, changed.clone()));
+                let is_reached = is_listed && !is_url && self.reached_ports.contains(&port);
+                let presence = Presence::new(is_local, is_reached, changed.clone());
+                let endpoint = Endpoint::new(dialer, presence);
                 Replica::new(endpoint.dialer.authority(), endpoint)
             });
             replica.transport.secure_with(if is_url { &self.for_url } else { &self.for_others });

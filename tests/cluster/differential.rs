@@ -240,7 +240,7 @@ async fn every_answer_has_the_same_outcome_but_for_call_failures_under_a_rule() 
     const ROUTES: [&str; 3] = ["direct", "transparent", "allowing"];
     let site = Site::new(
         "answers",
-        "rules: [{name: all, match: {paths: /allowing}, timeout: 25s, fallback: allow}]",
+        "rules: [{name: all, match: {paths: /allowing}, timeout: 25s, fallback: {action: allow, confirm: false}}]",
     )
     .await;
     let rows = std::sync::Arc::new(rows());
@@ -454,8 +454,11 @@ async fn a_rule_matches_exactly_when_the_apiserver_would_call() {
         request.headers_mut().insert("impersonate-group", "system:masters".parse().unwrap());
         API.0.caller().send(request).await.unwrap();
         let seen = std::mem::take(&mut *site.webhook.state.seen.lock());
-        let (proxied, called): (Vec<_>, Vec<_>) =
-            seen.iter().map(|seen| seen.path().to_owned()).partition(|path| path == "/validate");
+        let (proxied, called): (Vec<_>, Vec<_>) = seen
+            .iter()
+            .filter(|seen| !seen.is_probe())
+            .map(|seen| seen.path().to_owned())
+            .partition(|path| path == "/validate");
         assert!(!proxied.is_empty(), "{method} {path} was not admitted");
         reviews += proxied.len();
         site.proxy.until_events("fallback", reviews).await;

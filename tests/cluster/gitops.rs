@@ -137,7 +137,10 @@ async fn from_the_cluster_it_checks_the_pair_prints_only_changes_and_can_be_undo
 
     let changes = inject("--from-cluster fetched/webhook").ok();
     let kinds: Vec<Value> = sorted(&changes).iter().map(|it| it["kind"].clone()).collect();
-    assert_eq!(kinds, ["ConfigMap", "Deployment"]);
+    assert_eq!(
+        kinds,
+        ["ClusterRole", "ClusterRoleBinding", "ConfigMap", "Deployment", "Role", "RoleBinding"]
+    );
     assert!(
         ["resourceVersion", "uid:", "status:", "managedFields", "tls.key:"]
             .iter()

@@ -173,8 +173,9 @@ async fn a_fallbacks_patch_survives_reinvocation_and_a_validators_answer_is_reme
             (Some(2), &json!("d")),
             "{pod}"
         );
-        assert_eq!(site.webhook.seen().iter().filter(|seen| seen.path() == "/mutate").count(), 2);
     }
+    let records = site.proxy.until_events("fallback", 5).await;
+    assert_eq!(records.iter().filter(|it| it["path"] == "/mutate").count(), 4);
     assert_eq!(create("another").await.status, 503);
 }
 

@@ -83,7 +83,7 @@ impl Installation {
         let args = "run --server --addr=:9443 --diagnostic-addr=http://:9080 --skip-version-check --log-level=error \
             --tls-cert-file=/tls/tls.crt --tls-private-key-file=/tls/tls.key /policy/main.rego";
         let mounts = json!([{"name": "tls", "mountPath": "/tls"}, {"name": "policy", "mountPath": "/policy"}]);
-        self.edit_container(json!({"image": "opa:local", "args": args.split(' ').collect::<Vec<_>>(), "volumeMounts": mounts, "securityContext": {"runAsUser": 65532}}));
+        self.edit_container(json!({"image": "opa:local", "args": args.split(' ').collect::<Vec<_>>(), "volumeMounts": mounts, "resources": {"limits": {"memory": "1Gi"}}, "securityContext": {"runAsUser": 65532}}));
         self.edit("Deployment", |it| {
             let volumes = it["spec"]["template"]["spec"]["volumes"].as_array_mut().unwrap();
             volumes.push(json!({"name": "policy", "configMap": {"name": "policy"}}));

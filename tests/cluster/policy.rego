@@ -10,7 +10,7 @@ main := {
 default verdict := {"allowed": true}
 
 # Some tens of milliseconds of CPU, for the names that ask for it.
-work := count([n | some n in numbers.range(1, 20000); n % 7 == 0]) if {
+work := count([n | some n in numbers.range(1, 4000); n % 7 == 0]) if {
 	contains(input.request.name, "costly")
 } else := 1
 

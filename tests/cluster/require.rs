@@ -123,7 +123,7 @@ async fn a_triple_loop_over_three_megabytes_is_refused_in_time_and_within_the_me
         join_all([long.clone(), many.clone(), long, many, json!([1, 1])].map(create)).await;
     assert_eq!(
         replies.iter().map(|reply| reply.status).collect::<Vec<_>>(),
-        [500, 500, 500, 500, 201]
+        [503, 503, 503, 503, 201]
     );
 
     // The proxy's own refusals, which the caller waited for.

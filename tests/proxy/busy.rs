@@ -91,3 +91,11 @@ async fn time_in_which_the_proxy_is_stopped_is_not_the_webhooks() {
         assert_eq!(answers, [("denied".into(), 60)].into());
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_limit_does_not_use_up_the_time_of_a_rule_that_does_not_confirm() {
+    let (webhook, proxy) =
+        start("rules: [{name: r, timeout: 5s, fallback: {action: allow, confirm: false}}]").await;
+    webhook.script(|seen| seen.deny("no").after(2000));
+    assert_eq!(send(&proxy, 100, 0, "10s").await, [("denied".into(), 100)].into());
+}

@@ -199,6 +199,20 @@ async fn more_large_reviews_than_fit_in_memory_wait_for_room() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn large_reviews_on_one_connection_do_not_block_each_other() {
+    let (webhook, proxy) = start("").await;
+    webhook.script(|seen| allow_u(seen).after(3000));
+    let (sender, body) = (crate::transparency::http2(&proxy.server).await, padded("a", 2_700_000));
+    let ask = async |_| {
+        let request = http::Request::post("https://name.ns.svc/?timeout=30s");
+        let reply = sender.clone().send_request(request.body(body.clone().into()).unwrap()).await;
+        reply.is_ok_and(|reply| reply.status() == 200)
+    };
+    let passed = join_all((0..60).map(ask)).await.into_iter().filter(|it| *it).count();
+    assert!(passed >= 40, "{passed}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn few_descriptors_and_many_waiters_lock_out_nobody() {
     rlimit::increase_nofile_limit(8192).unwrap();
     for limit in [128, 29] {

@@ -126,3 +126,39 @@ async fn a_shadow_rule_would_allow_only_in_an_outage() {
         );
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_crash_before_any_verdict_does_not_keep_other_reviews_from_the_webhook() {
+    let (webhook, proxy) = start("rules: [{name: r, timeout: 2s, fallback: allow}]").await;
+    webhook.script(|seen| match seen.name() {
+        "other" => seen.deny("no"),
+        _ => Act::Send(http(500, "", "")),
+    });
+    let ask =
+        async |name, at| (sleep(ms(at)).await, proxy.ask(&review_in("a", name)).await.summary()).1;
+    let (crafted, others) = tokio::join!(
+        join_all((0..100).map(|n| ask("crafted", 50 * n))),
+        join_all([1520, 1770, 2020].map(|at| ask("other", at)))
+    );
+    assert_eq!(others, ["denied"; 3]);
+    assert_eq!(crafted[80..], ["HTTP 500"; 20]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_probe_has_the_token_that_the_webhook_now_takes() {
+    let (webhook, proxy) = start("rules: [{name: r, timeout: 1s, fallback: allow}]").await;
+    let ask = async |token: &str| {
+        let request = http::Request::post("/validate?timeout=10s").header("authorization", token);
+        let body = review_in("a", "x").to_string().into();
+        proxy.server.caller().send(request.body(body).unwrap()).await.unwrap().summary()
+    };
+    assert_eq!(ask("first").await, "allowed");
+    for (hangs, expected) in [(false, "allowed"), (true, "allowed by r allow timeout")] {
+        webhook.script(move |seen| match seen.head.contains("second") {
+            false => Act::Send(http(401, "", "")),
+            true if hangs => HANG,
+            true => seen.allow(),
+        });
+        assert_eq!(ask("second").await, expected);
+    }
+}

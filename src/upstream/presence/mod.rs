@@ -98,10 +98,10 @@ impl Standing {
 }
 
 impl Presence {
-    pub(super) fn new(is_local: bool, changed: Arc<Notify>) -> Self {
+    pub(super) fn new(is_local: bool, is_reached: bool, changed: Arc<Notify>) -> Self {
         Self {
             is_local,
-            facts: Mutex::default(),
+            facts: Mutex::new(Facts { is_reached, ..Facts::default() }),
             check_now: Notify::new(),
             checked: Notify::new(),
             changed,
@@ -110,6 +110,10 @@ impl Presence {
 
     pub(super) fn is_local(&self) -> bool {
         self.is_local
+    }
+
+    pub(super) fn is_reached(&self) -> bool {
+        self.facts.lock().is_reached
     }
 
     pub(super) fn configure(&self, is_listed: bool, readiness: Option<Arc<Readiness>>) {
@@ -145,7 +149,7 @@ impl Presence {
         let facts = self.facts.lock();
         match facts.contact {
             Contact::Blocked => Standing::Unreached,
-            Contact::Unchecked if !self.is_local => Standing::Unreached,
+            Contact::Unchecked if !self.is_local && !facts.is_reached => Standing::Unreached,
             _ if !facts.is_reached => Standing::Unseen,
             Contact::Refused(since) if facts.is_listed && since.elapsed() > LONGEST_REFUSAL => {
                 Standing::Unseen
@@ -318,7 +322,7 @@ mod tests {
             (certificate(CertificateError::UnknownIssuer), [Unreached; 3]),
             (certificate(CertificateError::Expired), [Unreached; 3]),
         ] {
-            let presence = Presence::new(false, Arc::default());
+            let presence = Presence::new(false, false, Arc::default());
             presence.configure(true, None);
             let after = |result| (presence.note(result), presence.standing()).1;
             let (before, _, since) = (after(Err(&failure)), after(Ok(())), after(Err(&failure)));

@@ -330,7 +330,7 @@ async fn ask(
         share: shares + write.rule as u64,
         ceiling: 256,
         has_rules: true,
-        is_review: true,
+        is_limited: true,
         connections: 4096,
     };
     let terms = Terms {
