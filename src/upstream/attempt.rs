@@ -80,7 +80,7 @@ impl<'a, T: Transport> Visit<'a, T> {
             };
             Box::pin(outgoing.stop.run_until_cancelled(timeout(left, tried))).await;
         }
-        let mut place = match self.replicas.slot(replica, outgoing, terms).await {
+        let mut place = match self.replicas.slot(replica, Some(self.path), outgoing, terms).await {
             Ok(place) => place,
             Err(failure) => {
                 self.sign = Sign::Nothing;
@@ -147,13 +147,16 @@ impl<T: Transport> Replicas<T> {
     pub(super) async fn slot<'a>(
         &'a self,
         replica: &'a Replica<T>,
+        path: Option<&Path>,
         outgoing: Outgoing<'_>,
         terms: &Terms<'_>,
     ) -> Result<Place<'a>, Failure> {
         let leaves = terms.arrived + terms.caller_timeout;
         let left =
             terms.cutoff().map_or(leaves, |(at, _)| at).saturating_duration_since(Instant::now());
-        let mut place = replica.queue.enter(terms.claim, self.clock.now() + left, &self.clock);
+        let path = path.map_or(0, |path| std::ptr::from_ref(path).addr());
+        let mut place =
+            replica.queue.enter(terms.claim, path, self.clock.now() + left, &self.clock);
         if place.has_slot() {
             return Ok(place);
         }

@@ -70,6 +70,8 @@ pub(super) struct Ticket {
     epoch: u64,
     round: u64,
     abandoned: usize,
+    /// How many calls of its rule and path were then in flight.
+    pub(super) of_its_share: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -104,8 +106,18 @@ impl Limit {
         now >= self.moved_at + QUICK / 2 + unloaded
     }
 
-    pub(super) fn has_room(&self) -> bool {
+    fn has_room(&self) -> bool {
         self.load() < FLOOR + self.earned
+    }
+
+    /// What cheap reviews have earned says nothing of costly ones. So those of each rule and path
+    /// grow into it by rounds of their own, from what they have `proved`.
+    pub(super) fn has_room_for(&self, in_flight: usize, proved: usize) -> bool {
+        self.load() < FLOOR || (self.has_room() && in_flight < FLOOR + 3 * proved)
+    }
+
+    pub(super) fn has_earned(&self) -> bool {
+        self.earned > 0
     }
 
     /// Whether a rule with nothing in flight may have one call, though there is no room. Callers who
@@ -115,7 +127,13 @@ impl Limit {
     }
 
     pub(super) fn ticket(&self, at: Time) -> Ticket {
-        Ticket { at, epoch: self.epoch, round: self.round.number, abandoned: self.abandoned }
+        Ticket {
+            at,
+            epoch: self.epoch,
+            round: self.round.number,
+            abandoned: self.abandoned,
+            of_its_share: 0,
+        }
     }
 
     pub(super) fn begin(&mut self, now: Time) -> Ticket {

@@ -35,7 +35,7 @@ pub(crate) struct Claim {
 pub(super) struct Place<'a> {
     queue: &'a Queue,
     clock: &'a Clock,
-    share: u64,
+    share: (u64, usize),
     /// A slot's ticket, or else the call's number in the queue and what will bring its ticket.
     turn: Result<Ticket, (u64, oneshot::Receiver<Ticket>)>,
     pub(super) ending: Ending,
@@ -54,29 +54,38 @@ struct State {
     reserved: usize,
     limit: Limit,
     next_number: u64,
-    /// Only the shares in use.
+    /// Only the shares in use, or with a claim on what the limit has earned.
     shares: Vec<Share>,
 }
 
-/// One rule's calls.
+/// One rule's calls on one path.
 #[derive(Default)]
 struct Share {
-    id: u64,
+    id: (u64, usize),
     is_limited: bool,
     in_flight: usize,
+    /// The most that it has had in flight at the start of a call that got a verdict.
+    proved: usize,
     /// Oldest first, each with the time at which its caller leaves.
     waiting: BTreeMap<u64, (Time, oneshot::Sender<Ticket>)>,
 }
 
 impl Queue {
-    pub(super) fn enter<'a>(&'a self, claim: Claim, leaves: Time, clock: &'a Clock) -> Place<'a> {
+    pub(super) fn enter<'a>(
+        &'a self,
+        claim: Claim,
+        path: usize,
+        leaves: Time,
+        clock: &'a Clock,
+    ) -> Place<'a> {
+        let id = (claim.share, path);
         let (now, state) = (clock.now(), &mut *self.0.lock());
         state.ceiling = claim.ceiling;
         state.reserved = if claim.has_rules { claim.ceiling.div_ceil(8) } else { 0 };
         // A reload may have made room.
         state.hand_out(now);
-        let index = state.shares.iter().position(|it| it.id == claim.share).unwrap_or_else(|| {
-            state.shares.push(Share { id: claim.share, ..Share::default() });
+        let index = state.shares.iter().position(|it| it.id == id).unwrap_or_else(|| {
+            state.shares.push(Share { id, ..Share::default() });
             state.shares.len() - 1
         });
         state.shares[index].is_limited = claim.has_rules && claim.is_limited;
@@ -90,7 +99,7 @@ impl Queue {
                 state.shares[index].waiting.insert(state.next_number, (leaves, sender));
                 Err((state.next_number, receiver))
             };
-        Place { queue: self, clock, share: claim.share, turn, ending: Ending::Failed }
+        Place { queue: self, clock, share: id, turn, ending: Ending::Failed }
     }
 
     pub(super) fn load(&self) -> Load {
@@ -129,13 +138,16 @@ impl State {
 
     fn admits(&self, share: &Share, now: Time) -> bool {
         let is_first = share.in_flight == 0 && self.limit.has_room_for_one(now);
-        self.has_slot(share) && (!share.is_limited || is_first || self.limit.has_room())
+        let has_room = self.limit.has_room_for(share.in_flight, share.proved);
+        self.has_slot(share) && (!share.is_limited || is_first || has_room)
     }
 
     fn begin(&mut self, share: usize, now: Time) -> Ticket {
         self.shares[share].in_flight += 1;
         self.load.in_flight += 1;
-        self.limit.begin(now)
+        let mut ticket = self.limit.begin(now);
+        ticket.of_its_share = self.shares[share].in_flight;
+        ticket
     }
 
     fn hand_out(&mut self, now: Time) {
@@ -157,7 +169,10 @@ impl State {
             // To the back, so that rules with equal shares take turns.
             self.shares[index..].rotate_left(1);
         }
-        self.shares.retain(|share| share.in_flight > 0 || !share.waiting.is_empty());
+        let has_earned = self.limit.has_earned();
+        self.shares.retain(|share| {
+            share.in_flight > 0 || !share.waiting.is_empty() || (has_earned && share.proved > 1)
+        });
     }
 }
 
@@ -187,6 +202,9 @@ impl Drop for Place<'_> {
             Ok(ticket) => {
                 (share.in_flight, state.load.in_flight) =
                     (share.in_flight - 1, state.load.in_flight - 1);
+                if matches!(self.ending, Ending::Verdict { .. }) {
+                    share.proved = share.proved.max(ticket.of_its_share);
+                }
                 state.limit.end(ticket, self.ending, now, state.ceiling);
             }
             Err(number) => {
@@ -213,8 +231,9 @@ mod tests {
             is_limited: true,
             connections: 400,
         };
-        let flood =
-            |share| Vec::from_iter((0..40).map(|_| queue.enter(claim(share), Time::MAX, &clock)));
+        let flood = |share| {
+            Vec::from_iter((0..40).map(|_| queue.enter(claim(share), 0, Time::MAX, &clock)))
+        };
         let slots = |places: &mut Vec<Place>| {
             places.iter_mut().filter_map(|place| place.turn().now_or_never()).count()
         };

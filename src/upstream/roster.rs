@@ -146,3 +146,27 @@ impl Roster {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::presence::Standing;
+    use super::*;
+
+    #[tokio::test]
+    async fn a_new_pod_counts_at_once_on_a_port_where_another_has_been_reached() {
+        let config = serde_json::json!({"url": "https://webhook.policy.svc"});
+        let mut roster = Roster::new(serde_json::from_value(config).unwrap());
+        let mut list = List::of(Vec::new());
+        let mut next_pod = |address: &str| {
+            let addresses = vec![address.parse().unwrap()];
+            roster.pods = Some(Pods { addresses, terminating: Vec::new(), any_ready: Ok(true) });
+            list = roster.list(&list, &Arc::default());
+            let presence = &list.replicas.last().unwrap().transport.presence;
+            (presence.standing(), presence.note(Ok(()))).0
+        };
+        assert_eq!(
+            ["10.0.0.1:9443", "10.0.0.2:9443", "10.0.0.3:9444"].map(&mut next_pod),
+            [Standing::Unreached, Standing::Present, Standing::Unreached]
+        );
+    }
+}

@@ -99,3 +99,18 @@ async fn the_limit_does_not_use_up_the_time_of_a_rule_that_does_not_confirm() {
     webhook.script(|seen| seen.deny("no").after(2000));
     assert_eq!(send(&proxy, 100, 0, "10s").await, [("denied".into(), 100)].into());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_limit_that_cheap_reviews_have_earned_is_not_given_to_costly_ones_at_once() {
+    let ((webhook, proxy), worker) = (start(PLAINEST).await, Workers::new(1, true));
+    webhook.script(move |seen| match seen.path() {
+        "/mutate" => seen.allow().after(150),
+        _ => seen.deny("no").by(&worker, 30),
+    });
+    let body = review_in("a", "x").to_string();
+    let mutate = async |_| proxy.server.caller().post("/mutate?timeout=30s", body.clone()).await;
+    for _ in 0..3 {
+        join_all((0..200).map(mutate)).await;
+    }
+    assert_eq!(send(&proxy, 200, 0, "30s").await, [("denied".into(), 200)].into());
+}

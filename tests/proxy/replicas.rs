@@ -176,6 +176,7 @@ async fn a_replica_that_answers_with_errors_is_passed_over_and_ejected() {
 #[tokio::test(flavor = "multi_thread")]
 async fn when_every_replica_fails_only_a_trickle_of_reviews_is_sent() {
     let (webhooks, proxy) = three("", None).await;
+    proxy.until_verdicts().await;
     webhooks.iter().for_each(|webhook| webhook.script(|_| Act::Send(http(500, "", ""))));
     let (mut caller, review, start) =
         (proxy.server.caller(), review("secret-create"), Instant::now());
@@ -186,7 +187,7 @@ async fn when_every_replica_fails_only_a_trickle_of_reviews_is_sent() {
         );
     }
     let sent: usize = webhooks.iter().map(|webhook| webhook.seen().len()).sum();
-    assert!(sent <= 4 + start.elapsed().as_secs() as usize, "{sent}");
+    assert!(sent <= 5 + start.elapsed().as_secs() as usize, "{sent}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
