@@ -33,3 +33,8 @@ impl Clock {
         time
     }
 }
+
+/// Whether the proxy stalled during a call that really `took` this long. Its latency is then unknown.
+pub(super) fn spans_stall(took: Duration, sent: Time, now: Time) -> bool {
+    took > now.saturating_sub(sent) + TICK
+}

@@ -339,7 +339,7 @@ impl PathHealth {
         Some(is_prompt)
     }
 
-    fn hear(&mut self, replica: u64, now: Time) {
+    pub(super) fn hear(&mut self, replica: u64, now: Time) {
         self.heard += 1;
         let health = self.of(replica);
         (health.state, health.heard_at, health.quiet_since) = (State::Answering, now, now);

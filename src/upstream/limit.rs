@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::clock::Time;
+use super::clock::{Time, spans_stall};
 
 const FLOOR: usize = 8;
 /// A latency that is low whatever it was before.
@@ -159,10 +159,11 @@ impl Limit {
             self.abandoned += usize::from(matches!(ending, Ending::Abandoned));
         }
         let Ending::Verdict { took, unloaded } = ending else { return };
-        // Without any stall of the proxy's.
-        let took = took.min(now.saturating_sub(ticket.at));
-        (self.moved_at, self.latency) = (now, took);
-        self.overtaken = self.overtaken.max(ticket.abandoned);
+        (self.moved_at, self.overtaken) = (now, self.overtaken.max(ticket.abandoned));
+        if spans_stall(took, ticket.at, now) {
+            return;
+        }
+        self.latency = took;
         let round = &mut self.round;
         round.worked += took.min(now.saturating_sub(round.start));
         if ticket.round == round.number {

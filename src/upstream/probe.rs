@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::clock::{TICK, Time};
+use super::clock::{TICK, Time, spans_stall};
 use super::health::{Conditions, Order, State, Trial};
 use super::path::{Path, PathState};
 use super::presence::Standing;
@@ -134,15 +134,18 @@ impl<T: Transport> Replicas<T> {
         let now = self.clock.now();
         // Whether a code 500 counts against the replica is for each rule to say.
         let sign = called.as_ref().map_or(Sign::Silence, |called| Sign::of(called, true));
-        let took = called
-            .and_then(Result::ok)
-            .map_or(Time::MAX, |it| it.took)
-            .min(now.saturating_sub(sent));
+        let took = called.and_then(Result::ok).map_or(now.saturating_sub(sent), |it| it.took);
 
         let mut state = path.state.lock();
         let is_current = state.probe.as_ref().is_some_and(|current| Arc::ptr_eq(current, &probe));
-        let result = Trial { sign: if is_current { sign } else { Sign::Nothing }, took };
         let was_answering = state.health.state(replica.id) == State::Answering;
+        // Such an answer shows life, but is no measure of the trial or of room.
+        let is_untimed = sign == Sign::Verdict && spans_stall(took, sent, now);
+        if is_untimed {
+            state.health.hear(replica.id, now);
+        }
+        let result =
+            Trial { sign: if is_current && !is_untimed { sign } else { Sign::Nothing }, took };
         let was_tried = state.health.trial().is_some();
         let is_prompt = state.health.probed(replica.id, sent, result, now);
         if is_prompt.is_none() && !was_tried && state.health.trial().is_some() {
@@ -153,7 +156,7 @@ impl<T: Transport> Replicas<T> {
         }
         let has_news = state.held_until.take().is_some() || !was_answering;
         drop(state);
-        let result = if is_prompt.is_some() { "answered" } else { "failed" };
+        let result = if is_prompt.is_some() || is_untimed { "answered" } else { "failed" };
         METRICS.probes.with_label_values(&[result]).inc();
         is_prompt.inspect(|is_prompt| replica.queue.probed(ticket, *is_prompt, now));
         if has_news {
