@@ -90,7 +90,7 @@ pub(super) struct Conditions {
     pub(super) is_connected: bool,
     /// How long the probe could take if it is healthy, given the calls that it has.
     pub(super) worst_latency: Duration,
-    /// What the probe's trial took on this path, or else the longest on another.
+    /// What the probe's trial took on this path, or else on a slow one of the others.
     pub(super) unloaded: Duration,
     /// Reviews wait for its limit.
     pub(super) wants_room: bool,

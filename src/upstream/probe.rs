@@ -88,10 +88,13 @@ impl<T: Transport> Replicas<T> {
         loop {
             let (now, list) = (self.clock.tick(), self.list.load_full());
             let paths = self.paths.all();
-            let slowest = paths.iter().filter_map(|path| path.state.lock().health.unloaded()).max();
+            // A path with no trial borrows a slow one. Of many, the slowest has met a busy moment.
+            let mut trials =
+                Vec::from_iter(paths.iter().filter_map(|path| path.state.lock().health.unloaded()));
+            trials.sort_unstable();
+            let slow = trials.get(trials.len() * 3 / 4).copied().unwrap_or_default();
             for path in paths {
-                for (replica, probe, order) in tick(&path, &list, slowest.unwrap_or_default(), now)
-                {
+                for (replica, probe, order) in tick(&path, &list, slow, now) {
                     probes.push(self.probe(path.clone(), replica, probe, order));
                 }
             }
@@ -169,7 +172,7 @@ impl<T: Transport> Replicas<T> {
 fn tick<T: Transport>(
     path: &Path,
     list: &List<T>,
-    slowest_trial: Time,
+    slow_trial: Time,
     now: Time,
 ) -> Vec<(Arc<Replica<T>>, Arc<Probe>, Order)> {
     let (state, mut orders) = (&mut *path.state.lock(), Vec::new());
@@ -178,7 +181,7 @@ fn tick<T: Transport>(
     for replica in list.present() {
         let Some(probe) = state.probe.clone() else { break };
         state.health.suspect_if_silent(replica.id, now);
-        let unloaded = state.health.unloaded().unwrap_or(slowest_trial);
+        let unloaded = state.health.unloaded().unwrap_or(slow_trial);
         let (worst_latency, wants_room) = replica.queue.pressure(unloaded, now);
         let is_connected = replica.transport.standing() == Standing::Present;
         let order = state.health.tick(

@@ -144,8 +144,10 @@ fn of_sidecar(local: &Replica<Endpoint>, list: &List<Endpoint>, known: &Found) -
             ),
         ),
     };
-    let sends_callers_away =
-        matches!(state, State::Unready | State::Unreached) || (state == State::Gone && !has_peer);
+    // Closing a connection can lose a call, so callers stay while another replica answers them.
+    let is_passed_over = has_peer && (state == State::Gone || facts.is_held());
+    let sends_callers_away = state == State::Unreached
+        || (matches!(state, State::Gone | State::Unready) && !is_passed_over);
     Found {
         state,
         reason,
