@@ -11,7 +11,9 @@ const SCENARIO = __ENV.SCENARIO || "steady";
 const SECONDS = Number(__ENV.SECONDS || 30);
 // The busy webhook can answer 53 a second, and needs most of that for its burst.
 const RATE = SCENARIO === "busy" ? 5 : Number(__ENV.RATE || 200);
-const TIMEOUT_SECONDS = Number(__ENV.TIMEOUT_SECONDS || (SCENARIO === "busy" ? 10 : 5));
+// In a flood each review waits until its timeout. Each VU keeps its own connections, where the apiserver has
+// one pool, so with any longer wait k6's idle connections would pass the proxy's `limits.connections`.
+const TIMEOUT_SECONDS = Number(__ENV.TIMEOUT_SECONDS || ({ busy: 10, flood: 3 }[SCENARIO] ?? 5));
 
 /** What the demo webhook does through the middle of a run. @type {Record<string, string>} */
 const FAULTS = { hang: "fault=hang", brownout: "fault=error&percent=30&latency=150ms", storm: "fault=hang" };
@@ -29,7 +31,7 @@ const third = SECONDS / 3;
 const atOnce = IS_OVERLOAD ? 5 : 1;
 const peak = SCENARIO === "spike" ? 5 * RATE : RATE;
 // In an overload or behind a burst, each review waits for seconds.
-const callers = Number(__ENV.VUS || ({ busy: 10, storm: 3, flood: 5 }[SCENARIO] ?? 1) * RATE);
+const callers = Number(__ENV.VUS || Math.ceil(({ busy: 10, storm: 3, flood: 3.5 }[SCENARIO] ?? 1) * RATE));
 /** @type {(target: number, seconds: number) => {target: number, duration: string}} */
 const stage = (target, seconds) => ({ target, duration: `${Math.round(seconds * 1000)}ms` });
 // An overload climbs to its rate first, since k6 falls behind if it makes all its handshakes at once.

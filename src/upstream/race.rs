@@ -57,6 +57,8 @@ struct Attempt<T> {
     start: Time,
     /// The replica was there when it began.
     is_delivered: bool,
+    /// The replica was failing when it began.
+    is_scouting: bool,
     is_running: bool,
 }
 
@@ -222,6 +224,7 @@ impl<'a, T: Transport> Race<'a, T> {
                 replica: replica.clone(),
                 start: now,
                 is_delivered,
+                is_scouting: self.is_failing(state, &replica),
                 is_running: true,
             });
             return Step::Send(replica);
@@ -285,8 +288,15 @@ impl<'a, T: Transport> Race<'a, T> {
             id if list.replicas.iter().any(|it| it.id == id) => Choice::Well,
             _ => Choice::NotThere,
         };
-        let is_untried =
-            |it: &&Arc<Replica<T>>| self.attempts.iter().all(|at| at.replica.id != it.id);
+        let is_answering =
+            |replica: &Replica<T>| state.health.state(replica.id) == State::Answering;
+        // A replica that has come back may never answer what it was sent while it hung.
+        let attempts = || {
+            let is_lost =
+                |it: &Attempt<T>| it.is_scouting && it.is_running && is_answering(&it.replica);
+            self.attempts.iter().filter(move |it| !is_lost(it))
+        };
+        let is_untried = |it: &&Arc<Replica<T>>| attempts().all(|at| at.replica.id != it.id);
         let (tail, head) = list.replicas.split_at(self.turn % list.replicas.len().max(1));
         let untried = head.iter().chain(tail).filter(is_untried);
         let Some(last) = self.attempts.last() else {
@@ -294,13 +304,9 @@ impl<'a, T: Transport> Race<'a, T> {
                 |it: &&Arc<Replica<T>>| !is_at_once || it.transport.standing().is_cheap_to_try();
             return untried.filter(worth).min_by_key(|it| choice(it)).cloned();
         };
-        let is_answering =
-            |replica: &Replica<T>| state.health.state(replica.id) == State::Answering;
         let delivered = || self.attempts.iter().filter(|attempt| attempt.is_delivered);
         let (deliveries, is_waiting) = (delivered().count(), delivered().any(|it| it.is_running));
-        let mut hopes = self
-            .attempts
-            .iter()
+        let mut hopes = attempts()
             .filter(|it| it.is_running && choice(&it.replica) <= Choice::Spare)
             .peekable();
         let has_hope = hopes.peek().is_some();

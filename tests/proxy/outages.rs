@@ -195,3 +195,19 @@ async fn in_an_outage_reviews_are_answered_at_once_on_that_path_until_a_probe_is
     proxy.until_events("breaker_closed", 2).await;
     assert_eq!((open().await, webhook.seen().len(), ask("a").await.as_str()), (0.0, 0, "denied"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_review_that_looks_for_the_recovery_is_not_lost_in_the_hang() {
+    let (webhook, proxy) = start("rules: [{name: r, timeout: 3s, fallback: allow}]").await;
+    let ask = async || proxy.ask(&review_in("a", "deny")).await.summary();
+    webhook.script(|_| HANG);
+    assert_eq!(ask().await, "allowed by r allow timeout");
+    webhook.script(|_| HANG);
+    let scout = eventually("a review to get a verdict", async || ask().await == "denied");
+    let recovery = async {
+        eventually("a review to be sent", async || !webhook.seen().is_empty()).await;
+        webhook.script(Seen::by_name);
+    };
+    tokio::join!(scout, recovery);
+    assert_eq!(proxy.metric("extra_attempts_total", &["slow"]).await, 1.0);
+}

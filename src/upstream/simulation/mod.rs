@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, advance, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::webhook::{Fault, Webhook};
+use self::webhook::{Fault, Webhook, Work};
 use super::replicas::{List, Replica, Replicas};
 use super::{Claim, Outgoing, Terms};
 use crate::admission::Review;
@@ -65,7 +65,7 @@ struct Write {
     route: usize,
     /// The first allows, and the second denies.
     rule: usize,
-    review: (Option<Fault>, f64),
+    review: Work,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -106,7 +106,7 @@ impl Case {
         let outage = Outage { fault: fault(rng), replicas: pick(rng, &[1, replicas]), during };
         let stall = 1.0 + 10.0 * rng.f64();
         let outage = (has & 1 == 0).then_some(outage);
-        Self {
+        let mut case = Self {
             seed,
             replicas,
             standbys,
@@ -129,7 +129,12 @@ impl Case {
             stall: (outage.is_none() && has & 96 == 0).then_some(stall..stall + timeout + 0.3),
             outage,
             reload: LENGTH * rng.f64(),
+        };
+        // Some stalls end after the proxy's own deadline, while the caller still waits.
+        if has & 128 == 0 {
+            case.stall.iter_mut().for_each(|it| it.end = it.start + case.caller_timeout - 0.1);
         }
+        case
     }
 
     fn writes(&self) -> Vec<Write> {
@@ -147,12 +152,18 @@ impl Case {
         if let Some((fault, rate)) = self.bad_objects {
             times.extend(steady(rate, from).into_iter().map(|at| (at, Some(fault))));
         }
-        let write = |(at, fault)| {
+        let write = |(write, (at, fault))| {
             let cost = self.cost * (1.0 + self.spread * (2.0 * rng.f64() - 1.0));
             let (path, route) = (rng.usize(..self.paths), rng.usize(..60));
-            Write { at, path, route, rule: pick(rng, &[0, 0, 1]), review: (fault, cost) }
+            Write {
+                at,
+                path,
+                route,
+                rule: pick(rng, &[0, 0, 1]),
+                review: Work { write: Some(write), fault, cost },
+            }
         };
-        times.into_iter().map(write).collect()
+        times.into_iter().enumerate().map(write).collect()
     }
 
     /// What each write got, and how soon; and the time in which its callers could not hear the webhook.
@@ -215,16 +226,21 @@ impl Case {
                             ask(&proxy, write, &shared, time, 2 * u64::from(write.at > case.reload))
                                 .await
                         }
-                        None => webhook
-                            .call(write.review.0, write.review.1)
-                            .await
-                            .map_or(Got::Nothing, |()| Got::Verdict),
+                        None => {
+                            webhook.call(write.review).await.map_or(Got::Nothing, |()| Got::Verdict)
+                        }
                     }
                 };
                 (timeout(time, got).await.unwrap_or(Got::Nothing), arrived.elapsed().as_secs_f64())
             })
         });
-        let results = join_all(tasks).await.into_iter().map(Result::unwrap).collect();
+        let results = Vec::from_iter(join_all(tasks).await.into_iter().map(Result::unwrap));
+        for (write, at) in webhooks.iter().flat_map(|it| it.answered.lock().clone()) {
+            let (write, (got, took)) = (writes[write], results[write]);
+            let is_unread =
+                matches!(got, Got::Admitted | Got::Refused) && at + 0.01 < write.at + took;
+            assert!(!is_unread, "a verdict was left unread: {write:?} got {got:?} in {self:?}");
+        }
         let latest = |of: fn(&Range<f64>) -> f64| {
             webhooks.iter().map(|it| of(&it.silent.lock())).fold(0.0, f64::max)
         };
@@ -267,7 +283,8 @@ impl Case {
             let (direct, _) = self.run(&Vec::from_iter(rerouted), false);
             let spare =
                 self.caller_timeout - self.outage.as_ref().map_or(0.0, |_| self.detection());
-            let mut good = writes.iter().zip(&direct).filter(|(write, _)| write.review.0.is_none());
+            let mut good =
+                writes.iter().zip(&direct).filter(|(write, _)| write.review.fault.is_none());
             let has_room = good.all(|(_, (got, took))| *got == Got::Verdict && *took < spare / 3.0)
                 && self.stall.is_none();
             let verdicts =
@@ -279,9 +296,11 @@ impl Case {
                 verdicts(&direct).min(verdicts(&self.run(&writes, false).0)) * 4 / 5
             };
             // The limit takes some round trips to grow, as the manual says.
-            // And a proxy that is stalled cannot keep the webhook at work on a burst.
+            // And a proxy that is stalled cannot keep the webhook at work on a burst, and a long stall ends in one.
             let has_time = self.caller_timeout > 8.0 * self.cost
-                && (self.stall.is_none() || self.bursts.is_empty());
+                && self.stall.as_ref().is_none_or(|it| {
+                    self.bursts.is_empty() && it.end - it.start < self.timeout + 1.0
+                });
             let is_swamped = least < writes.len() / 2;
             assert!(
                 with >= least || !has_time || is_swamped,

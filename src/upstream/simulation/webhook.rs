@@ -21,6 +21,15 @@ pub(super) enum Fault {
     Reset,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work {
+    /// Which write it is. `None` for a probe.
+    pub(super) write: Option<usize>,
+    pub(super) fault: Option<Fault>,
+    /// In seconds.
+    pub(super) cost: f64,
+}
+
 pub(super) struct Webhook {
     case: Arc<Case>,
     start: Instant,
@@ -30,9 +39,12 @@ pub(super) struct Webhook {
     changed: Notify,
     /// From its last answer before it was down, until it had worked off what it got while it hung.
     pub(super) silent: Mutex<Range<f64>>,
+    /// Each write that it gave a verdict on, and when.
+    pub(super) answered: Mutex<Vec<(usize, f64)>>,
 }
 
 struct Job {
+    write: Option<usize>,
     given: f64,
     left: f64,
     done: oneshot::Sender<()>,
@@ -42,7 +54,7 @@ impl Webhook {
     pub(super) fn start(case: &Arc<Case>, index: usize) -> Arc<Self> {
         let down =
             case.outage.clone().filter(|it| index < it.replicas).map(|it| (it.fault, it.during));
-        let (jobs, changed, silent) = Default::default();
+        let (jobs, changed, silent, answered) = Default::default();
         let webhook = Arc::new(Self {
             case: case.clone(),
             start: Instant::now(),
@@ -50,13 +62,14 @@ impl Webhook {
             jobs,
             changed,
             silent,
+            answered,
         });
         tokio::spawn(webhook.clone().work());
         webhook
     }
 
-    /// `cost` is in seconds. `None` is a reset.
-    pub(super) async fn call(&self, fault: Option<Fault>, cost: f64) -> Option<()> {
+    /// `None` is a reset.
+    pub(super) async fn call(&self, Work { write, fault, cost }: Work) -> Option<()> {
         sleep(Duration::from_millis(1)).await;
         let given = self.start.elapsed().as_secs_f64();
         let is_resetting =
@@ -67,7 +80,12 @@ impl Webhook {
             _ if is_resetting => return None,
             Some(Fault::Hang) => std::future::pending().await,
             Some(Fault::Reset) if !is_hung => return None,
-            _ => self.jobs.lock().push(Job { given, left: cost, done }),
+            _ => self.jobs.lock().push(Job {
+                write: write.filter(|_| fault.is_none()),
+                given,
+                left: cost,
+                done,
+            }),
         }
         self.changed.notify_one();
         is_done.await.ok()?;
@@ -109,6 +127,7 @@ impl Webhook {
                     if self.down.as_ref().is_some_and(|it| it.1.contains(&worked_to)) {
                         self.silent.lock().start = worked_to;
                     }
+                    self.answered.lock().extend(job.write.map(|write| (write, worked_to)));
                     let _ = job.done.send(());
                 }
                 if next > now {
@@ -125,11 +144,11 @@ impl Transport for Arc<Webhook> {
     async fn send(&self, outgoing: Outgoing<'_>, _: bool) -> Called {
         let (case, sent) = (&self.case, Instant::now());
         let is_probe = outgoing.review.is_some_and(|it| it.request.uid.starts_with("failopen"));
-        let (fault, cost) = match outgoing.head.extensions.get() {
+        let work = match outgoing.head.extensions.get() {
             Some(review) if !is_probe => *review,
-            _ => (case.probe_fault, case.probe_cost),
+            _ => Work { write: None, fault: case.probe_fault, cost: case.probe_cost },
         };
-        match outgoing.stop.run_until_cancelled(self.call(fault, cost)).await {
+        match outgoing.stop.run_until_cancelled(self.call(work)).await {
             Some(Some(())) => {
                 Ok(Answered { took: sent.elapsed(), ..Answered::for_test(Verdict::default()) })
             }
