@@ -24,6 +24,9 @@ use crate::net::{Connections, Listener, server};
 use crate::proxy::Proxy;
 use crate::telemetry::log;
 
+/// After a drain, and `shutdown.timeout` more.
+const WAIT_FOR_SIGTERM: Duration = Duration::from_secs(10);
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error(transparent)]
@@ -34,6 +37,8 @@ pub(crate) enum Error {
     Start(#[from] io::Error),
     #[error("the `{0}` task has failed, so the proxy has shut down; please report this")]
     TaskFailed(&'static str),
+    #[error("no SIGTERM followed the drain, so the proxy exits in order to be restarted")]
+    NoSigterm,
 }
 
 /// `log_writer` is run on a thread, and supervised like the rest.
@@ -82,8 +87,11 @@ pub(crate) async fn run(
         drain.run(settings, || admin.callers.open()).await;
         admin.proxy.finish_records(by, &drain.cut).await;
         drain.finished.cancel();
-        // Wait for SIGTERM: the kubelet would restart a native sidecar that exited before it.
-        told_to_stop.cancelled().await;
+        // Wait for SIGTERM, since the kubelet would restart a native sidecar that exited before it. If
+        // none comes, the pod is not ending, and a restart is what puts it back in service.
+        if timeout(settings.timeout.0 + WAIT_FOR_SIGTERM, told_to_stop.cancelled()).await.is_err() {
+            log::warn("drain_abandoned", json!({"message": Error::NoSigterm.to_string()}));
+        }
         // Give the webhook's preStop hook time to receive its response from `/drained`.
         let _ =
             timeout(Duration::from_millis(250), drain::until(|| admin.probes.open() == 0)).await;
@@ -93,7 +101,11 @@ pub(crate) async fn run(
         () = failures => {}
         () = shutdown => {}
     }
-    admin.failed_task.get().map_or(Ok(()), |task| Err(Error::TaskFailed(task)))
+    match admin.failed_task.get() {
+        Some(task) => Err(Error::TaskFailed(task)),
+        None if told_to_stop.is_cancelled() => Ok(()),
+        None => Err(Error::NoSigterm),
+    }
 }
 
 /// Opens the configuration and the ports, and starts every task.

@@ -26,6 +26,8 @@ pub(crate) enum Doubt {
     Denial,
     #[error("the answer's HTTP status blames the request, so this is no outage")]
     RequestBlamed,
+    #[error("the webhook has never given a verdict on this path, so this is no outage")]
+    NoSuchPath,
     #[error("the answer's HTTP head is malformed, so its body was not inspected")]
     Head,
     #[error("the answer's framing is broken, so not all of it was inspected")]
@@ -76,7 +78,7 @@ patterns! {
     SAYS_DENIED = r#"allowed[\\"']*\s*:\s*[\\"']*((false|no|n|off|0|deny|denied)\b|f(a(ls?)?)?\z)"#;
     SAYS_ALLOWED = r#""allowed"\s*:\s*true"#;
     HAS_STATUS = r#""status"\s*:"#;
-    /// Any 4xx except 404 and 429. Those two describe the webhook (no route yet, or too busy)
+    /// Any 4xx except 404 and 429. Those two describe the webhook (a lost route, or too busy)
     /// rather than the request.
     BLAMES_REQUEST = r"\A(\s*HTTP/\S+ +)?4(0[^4]|2[^9]|[^02]\d)";
     /// A `response` with no `allowed` in it is a denial too.
@@ -109,8 +111,11 @@ impl Evidence {
 impl Doubt {
     /// Whether the webhook did send something for this review.
     pub(crate) fn is_about_the_answer(self) -> bool {
-        use Doubt::{AnswerUnread, Denial, Encoding, Framing, Head, RequestBlamed};
-        matches!(self, Denial | RequestBlamed | Head | Framing | Encoding | AnswerUnread)
+        use Doubt::{AnswerUnread, Denial, Encoding, Framing, Head, NoSuchPath, RequestBlamed};
+        matches!(
+            self,
+            Denial | RequestBlamed | NoSuchPath | Head | Framing | Encoding | AnswerUnread
+        )
     }
 }
 

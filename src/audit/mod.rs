@@ -14,6 +14,7 @@ pub(crate) use self::notices::NOTICES;
 pub(crate) use self::profile::Profile;
 pub(crate) use self::records::Record;
 use crate::admission::Review;
+use crate::net::peer::Peer;
 use crate::policy::{Decision, Rule};
 use crate::words::words;
 
@@ -44,6 +45,7 @@ pub(crate) enum Event<'a> {
 pub(crate) struct Context<'a> {
     pub(crate) review: &'a Review,
     pub(crate) head: &'a http::request::Parts,
+    pub(crate) peer: Peer,
     pub(crate) rule: Option<&'a Rule>,
     pub(crate) series: &'a Series,
     pub(crate) elapsed: Duration,
@@ -69,4 +71,14 @@ pub(crate) fn record(event: Event) {
     counts::add(&event);
     records::write(&event);
     NOTICES.add(&event);
+}
+
+#[cfg(test)]
+impl Context<'_> {
+    /// Calls `then` with that of a review on `/`, under no rule.
+    fn for_test<T>(review: &Review, peer: Peer, then: impl FnOnce(&Context) -> T) -> T {
+        let (head, series) = (&http::Request::new(()).into_parts().0, &Series::declare(None));
+        let (elapsed, caller_timeout) = Default::default();
+        then(&Context { review, head, peer, rule: None, series, elapsed, caller_timeout })
+    }
 }

@@ -17,6 +17,7 @@ use crate::admission::tree::{Allowance, Node};
 use crate::cluster::{EventWriter, Unwritten, Written};
 use crate::config::address::is_object_name;
 use crate::net::drain::until;
+use crate::net::peer::{Holdings, Origin};
 use crate::policy::Taken;
 use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
@@ -67,6 +68,7 @@ struct Target {
 struct Notice {
     /// In the Event's name, so that a second attempt cannot make a second Event.
     id: u64,
+    origin: Origin,
     count: u32,
     message: String,
     first: Timestamp,
@@ -84,7 +86,7 @@ impl Notices {
     }
 
     pub(super) fn add(&self, event: &Event) {
-        let (reason, review, message) = match event {
+        let (reason, review, origin, message) = match event {
             Event::Review(context, Ending::Fallback { decision, .. })
                 if decision.admits()
                     && decision.action != Taken::Protect
@@ -99,17 +101,19 @@ impl Notices {
                 (
                     1,
                     context.review,
+                    context.peer.on(context.head.uri.path()),
                     format!(
                         "was admitted {what}, by failopen's rule \"{rule}\" ({})",
                         decision.trigger
                     ),
                 )
             }
-            Event::Recheck { review, result: Rechecked::Denied, note, .. } => {
+            Event::Recheck { review, record, result: Rechecked::Denied, note, .. } => {
                 let note = text::clip(note.unwrap_or_default(), 500);
                 (
                     0,
                     *review,
+                    record.origin(),
                     format!("was admitted in an outage, and the webhook now denies it: {note}"),
                 )
             }
@@ -121,7 +125,10 @@ impl Notices {
         }
         let Some((mut target, what)) = Target::of(review) else { return count("dropped") };
         let waiting = &mut self.state.lock().waiting[reason];
-        if waiting.len() >= MAX_OBJECTS && !waiting.contains_key(&target) {
+        if waiting.len() >= MAX_OBJECTS
+            && !waiting.contains_key(&target)
+            && !displace(waiting, origin)
+        {
             target = Target::namespace(target.events_namespace());
             if waiting.len() >= MAX_OBJECTS * 5 / 4 && !waiting.contains_key(&target) {
                 return count("dropped");
@@ -130,6 +137,7 @@ impl Notices {
         let now = Timestamp::now();
         let new = || Notice {
             id: fastrand::u64(..),
+            origin,
             count: 0,
             message: String::new(),
             first: now,
@@ -223,6 +231,19 @@ impl Notices {
     }
 }
 
+/// Drops the newest of an origin that has far more than `newcomer`, if there is one.
+fn displace(waiting: &mut HashMap<Target, Notice>, newcomer: Origin) -> bool {
+    let origin =
+        Holdings::from_iter(waiting.values().map(|it| (it.origin, 1))).displaced_by(newcomer);
+    let theirs = waiting.iter().filter(|(_, it)| Some(it.origin) == origin);
+    let newest = theirs.max_by_key(|(_, it)| it.due).map(|(target, _)| target.clone());
+    let dropped = newest.and_then(|target| waiting.remove(&target));
+    if dropped.as_ref().is_some_and(|it| it.count > 0) {
+        count("dropped");
+    }
+    dropped.is_some()
+}
+
 fn count(result: &str) {
     METRICS.events.with_label_values(&[result]).inc();
 }
@@ -313,7 +334,9 @@ impl Notice {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::audit::{Context, Record};
     use crate::fixtures;
+    use crate::net::peer::Peer;
 
     #[test]
     fn an_event_goes_on_the_object_or_else_its_owner_or_else_its_namespace() {
@@ -343,9 +366,10 @@ mod tests {
     fn repeats_are_counted_the_queue_is_bounded_and_an_event_makes_none() {
         let notices = Notices::default();
         notices.switch(true);
+        let peer = std::cell::Cell::new(Peer::for_test(1));
         let deny = |resource, namespace: &str| {
             let review = &Review::of_write("u", "CREATE", resource, namespace);
-            let record = &crate::audit::Record::of(review, &http::Request::new(()).into_parts().0);
+            let record = &Context::for_test(review, peer.get(), Record::of);
             notices.add(&Event::Recheck {
                 rule: "r",
                 record,
@@ -360,5 +384,9 @@ mod tests {
         assert_eq!(notices.next().unwrap().2.count, 50);
         (0..3000).for_each(|n| deny("/pods", &format!("n{n}")));
         assert_eq!(notices.state.lock().waiting[0].len(), 1250);
+        peer.set(Peer::for_test(2));
+        deny("/pods", "another");
+        let waiting = &notices.state.lock().waiting[0];
+        assert!(waiting.len() == 1250 && waiting.keys().any(|it| it.namespace == "another"));
     }
 }

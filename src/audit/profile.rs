@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{Context, Own};
+use crate::net::peer::{Holdings, Origin};
 use crate::policy::{Actor, Preset};
 use crate::text;
 
@@ -18,9 +19,17 @@ const LONGEST_TEXT: usize = 128;
 
 pub(crate) struct Profile {
     started: Instant,
-    /// By the hash of the flow's kind, so that a review need not build one.
-    flows: Mutex<(HashMap<u64, Flow, RandomState>, u64)>,
+    flows: Mutex<Flows>,
     hasher: RandomState,
+}
+
+#[derive(Default)]
+struct Flows {
+    /// By the hash of the flow's kind, so that a review need not build one. Each is held by the origin
+    /// of its first review.
+    by_kind: HashMap<u64, (Origin, Flow), RandomState>,
+    held: Holdings<Origin>,
+    omitted: u64,
 }
 
 /// A profile, as one proxy sends it.
@@ -74,7 +83,11 @@ impl Default for Profile {
 }
 
 impl Profile {
-    pub(crate) fn add(&self, Context { review, head, rule, elapsed, .. }: &Context, own: Own) {
+    pub(crate) fn add(
+        &self,
+        Context { review, head, peer, rule, elapsed, .. }: &Context,
+        own: Own,
+    ) {
         let (request, minute) = (&review.request, self.started.elapsed().as_secs() / 60);
         let actor = Actor::of(&request.user_info);
         let mut kind = Kind::<&str> {
@@ -89,15 +102,18 @@ impl Profile {
             rule: Some(rule.map_or("", |rule| &rule.name)),
         };
         let mut key = self.hasher.hash_one(kind);
-        let (flows, omitted) = &mut *self.flows.lock();
-        if flows.len() >= MAX_FLOWS && !flows.contains_key(&key) {
+        let (flows, origin) = (&mut *self.flows.lock(), peer.on(kind.path));
+        if !flows.has_room(key, origin, MAX_FLOWS) {
             kind.namespace = if kind.namespace.is_empty() { "" } else { "*" };
             key = self.hasher.hash_one(kind);
-            if flows.len() >= 2 * MAX_FLOWS && !flows.contains_key(&key) {
-                return *omitted += 1;
+            if !flows.has_room(key, origin, 2 * MAX_FLOWS) {
+                return flows.omitted += 1;
             }
         }
-        let flow = flows.entry(key).or_insert_with(|| Flow::new(&kind));
+        let (_, flow) = flows.by_kind.entry(key).or_insert_with(|| {
+            flows.held.add(origin, 1);
+            (origin, Flow::new(&kind))
+        });
         flow.minute = (minute, if flow.minute.0 == minute { flow.minute.1 + 1 } else { 1 });
         let tally = &mut flow.tally;
         tally.reviews += 1;
@@ -112,23 +128,40 @@ impl Profile {
 
     /// Keeps the traffic, but not which rules it met.
     pub(crate) fn forget_rules(&self) {
-        let flows = &mut self.flows.lock().0;
-        for mut flow in std::mem::take(flows).into_values() {
+        let Flows { by_kind, held, .. } = &mut *self.flows.lock();
+        for (origin, mut flow) in std::mem::take(by_kind).into_values() {
             flow.kind.rule = None;
             let key = self.hasher.hash_one(&flow.kind);
-            if let Some(Flow { tally, .. }) = flows.get(&key) {
+            if let Some((merged, Flow { tally, .. })) = by_kind.get(&key) {
                 let peak = flow.tally.peak.max(tally.peak);
                 flow.tally.add(tally);
                 flow.tally.peak = peak;
+                held.remove(*merged, 1);
             }
-            flows.insert(key, flow);
+            by_kind.insert(key, (origin, flow));
         }
     }
 
     pub(crate) fn traffic(&self) -> Traffic {
-        let (flows, omitted) = &*self.flows.lock();
-        let seconds = self.started.elapsed().as_secs();
-        Traffic { seconds, flows: flows.values().cloned().collect(), omitted: *omitted }
+        let Flows { by_kind, omitted, .. } = &*self.flows.lock();
+        let flows = by_kind.values().map(|(_, flow)| flow.clone()).collect();
+        Traffic { seconds: self.started.elapsed().as_secs(), flows, omitted: *omitted }
+    }
+}
+
+impl Flows {
+    /// Past `most`, a new flow takes the place of the least used one of an origin that has far more.
+    fn has_room(&mut self, key: u64, newcomer: Origin, most: usize) -> bool {
+        if self.by_kind.len() < most || self.by_kind.contains_key(&key) {
+            return true;
+        }
+        let Some(origin) = self.held.displaced_by(newcomer) else { return false };
+        let theirs = self.by_kind.iter().filter(|(_, it)| it.0 == origin);
+        let least = theirs.min_by_key(|(_, it)| it.1.tally.reviews).map(|(key, _)| *key);
+        let Some((_, flow)) = least.and_then(|key| self.by_kind.remove(&key)) else { return false };
+        self.held.remove(origin, 1);
+        self.omitted += flow.tally.reviews;
+        true
     }
 }
 
@@ -184,18 +217,15 @@ mod tests {
 
     use super::*;
     use crate::admission::Review;
-    use crate::audit::Series;
+    use crate::net::peer::Peer;
 
     fn add(profile: &Profile, resource: &str, namespace: &str, millis: u64, own: Own) {
-        let context = Context {
-            review: &Review::of_write("alice", "CREATE", resource, namespace),
-            head: &http::Request::new(()).into_parts().0,
-            rule: None,
-            series: &Series::declare(None),
-            elapsed: Duration::from_millis(millis),
-            caller_timeout: Duration::ZERO,
-        };
-        profile.add(&context, own);
+        let review = &Review::of_write("alice", "CREATE", resource, namespace);
+        let peer = Peer::for_test(u8::from(namespace == "another"));
+        let elapsed = Duration::from_millis(millis);
+        Context::for_test(review, peer, |context| {
+            profile.add(&Context { elapsed, ..*context }, own)
+        });
     }
 
     #[tokio::test(start_paused = true)]
@@ -230,5 +260,7 @@ mod tests {
             flows.len() == 2 * MAX_FLOWS && flows.iter().all(|it| it.kind.namespace.len() < 140)
         );
         assert_eq!(flows.iter().map(|it| it.tally.reviews).sum::<u64>() + omitted, 6000);
+        add(&profile, "/pods", "another", 1, Own::Allowed);
+        assert!(profile.traffic().flows.iter().any(|it| it.kind.namespace == "another"));
     }
 }

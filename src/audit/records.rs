@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 
 use super::wire::Set;
 use super::{Context, Ending, Event, Rechecked};
-use crate::admission::{Metadata, Review};
+use crate::admission::Metadata;
 use crate::config::value::Span;
+use crate::net::peer::{Origin, Peer};
 use crate::policy::{Cause, Decision, Trigger, deadline};
 use crate::telemetry::log::{self, Level};
 use crate::text;
@@ -28,12 +29,13 @@ pub(crate) struct Record {
     generate_name: String,
     user: String,
     dry_run: bool,
+    peer: Peer,
     #[serde(skip_serializing_if = "Option::is_none")]
     trace_id: Option<String>,
 }
 
 impl Record {
-    pub(crate) fn of(review: &Review, head: &http::request::Parts) -> Self {
+    pub(crate) fn of(&Context { review, head, peer, .. }: &Context) -> Self {
         let request = &review.request;
         let metadata = review.objects().and_then(|objects| objects.metadata().next());
         // Names are not validated until after admission, so they can be of any length.
@@ -50,8 +52,13 @@ impl Record {
             generate_name: short(&metadata.map(Metadata::generate_name).unwrap_or_default()),
             user: short(&request.user_info.username),
             dry_run: review.is_dry_run(),
+            peer,
             trace_id: trace_id(&head.headers),
         }
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        self.peer.on(self.path.as_str())
     }
 
     /// The fields of a log record: `first`, then this, then those of `last` that are set.
@@ -97,7 +104,7 @@ pub(super) fn write(event: &Event) {
 
 fn write_review(context: &Context, ending: &Ending) {
     let (rule, elapsed) = (context.rule.map(|rule| &rule.name), context.elapsed.as_millis() as u64);
-    let fields = |first, last| Record::of(context.review, context.head).between(first, last);
+    let fields = |first, last| Record::of(context).between(first, last);
     let decided = |decision: &Decision, detail: Option<&String>, recheck: bool| {
         fields(
             json!({"rule": rule, "action": decision.action.as_str(), "cause": decision.trigger.as_str()}),

@@ -12,6 +12,7 @@ use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
+use super::address::is_object_name;
 use super::invalid::{Checked, Invalid, each, positive, require, within};
 use super::matcher::check_label;
 use super::value::{Count, Flag, List, Span, scalar};
@@ -164,6 +165,16 @@ fn check_probe(object: &Value) -> Checked {
         |key: &str| object.get(key).and_then(Value::as_str).is_some_and(|it| !it.is_empty());
     let remedy = "write a Kubernetes object, with its `apiVersion` and `kind`";
     require(is_named("apiVersion") && is_named("kind"), "", remedy)?;
+    let is_word = |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric());
+    let [version, kind] =
+        ["apiVersion", "kind"].map(|key| object[key].as_str().unwrap_or_default());
+    let (group, version) = version.split_once('/').unwrap_or(("core", version));
+    require(
+        is_object_name(group) && is_word(version),
+        "apiVersion",
+        "write it like v1 or apps/v1",
+    )?;
+    require(is_word(kind), "kind", "write it like Pod")?;
     let remedy = "write the object that is to be created, and not a review of it";
     require(object["kind"] != "AdmissionReview", "kind", remedy)?;
     let metadata = &object["metadata"];

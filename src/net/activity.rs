@@ -15,6 +15,8 @@ use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
 
+use super::peer::Peer;
+
 /// A connection younger than this is assumed to be about to send its first request.
 pub(super) const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 
@@ -26,6 +28,7 @@ const LONGEST_IDLE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub(crate) struct Activity {
+    pub(crate) peer: Peer,
     /// It has sent a whole request.
     proven: AtomicBool,
     idle_seconds: AtomicU64,
@@ -53,12 +56,18 @@ pub(super) enum Need {
     Idle(Reverse<u64>),
     /// Its first request is on the way.
     New,
+    /// It has a call in progress.
+    Busy,
 }
 
 /// A request in progress, until it is dropped.
 pub(super) struct Busy(pub(super) Arc<Activity>);
 
 impl Activity {
+    pub(super) fn of(peer: Peer) -> Self {
+        Self { peer, ..Self::default() }
+    }
+
     pub(crate) fn prove(&self) {
         self.proven.store(true, Relaxed);
     }
@@ -67,13 +76,13 @@ impl Activity {
         self.proven.load(Relaxed)
     }
 
-    /// `None` while it has a call in progress.
-    pub(super) fn need(&self, age: Duration) -> Option<Need> {
+    pub(super) fn need(&self, age: Duration) -> Need {
         let is_idle = self.begun.load(Relaxed) == self.ended.load(Relaxed);
         match self.is_proven() {
-            true => is_idle.then(|| Need::Idle(Reverse(self.idle_seconds.load(Relaxed)))),
-            false if age < FIRST_REQUEST_GRACE => Some(Need::New),
-            false => Some(Need::Stalled),
+            true if is_idle => Need::Idle(Reverse(self.idle_seconds.load(Relaxed))),
+            true => Need::Busy,
+            false if age < FIRST_REQUEST_GRACE => Need::New,
+            false => Need::Stalled,
         }
     }
 

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
+use super::peer::{Holdings, Peer};
 use crate::config::Limits;
 
 /// A body's buffer grows by this factor, up to its announced length. So a sender that stalls
@@ -21,9 +23,13 @@ const FRESH_PAGES: usize = 2 << 20;
 /// How many bodies may wait for room. Each holds up to a read buffer that is not counted.
 const MAX_WAITING: usize = 256;
 
+/// A peer may hold up to this multiple of the room that is still free.
+const MAX_HELD_PER_FREE: usize = 3;
+
 #[derive(Default)]
 pub(crate) struct Buffers {
-    used: AtomicUsize,
+    /// In all, and by peer.
+    used: Mutex<(usize, Holdings<Peer>)>,
     waiting: AtomicUsize,
     freed: Notify,
 }
@@ -31,6 +37,7 @@ pub(crate) struct Buffers {
 /// A part of `limits.bufferBytes`, until it is dropped.
 pub(crate) struct Charge {
     buffers: Arc<Buffers>,
+    peer: Peer,
     bytes: usize,
 }
 
@@ -54,35 +61,51 @@ pub(crate) struct Full;
 
 impl Buffers {
     /// `expected` is the announced length, or 0.
-    pub(crate) fn collector(self: &Arc<Self>, limits: Limits, expected: u64) -> Collector {
+    pub(crate) fn collector(
+        self: &Arc<Self>,
+        peer: Peer,
+        limits: Limits,
+        expected: u64,
+    ) -> Collector {
         let expected =
             usize::try_from(expected).ok().filter(|n| *n <= limits.buffer_bytes.0).unwrap_or(0);
-        let charge = Charge { buffers: self.clone(), bytes: 0 };
+        let charge = Charge { buffers: self.clone(), peer, bytes: 0 };
         Collector { charge, limits, expected, store: Store::Growing(Vec::new()) }
     }
 
     /// Counts memory that is held elsewhere.
-    pub(crate) fn charge(self: &Arc<Self>, limits: Limits, bytes: usize) -> Result<Charge, Full> {
-        let mut charge = Charge { buffers: self.clone(), bytes: 0 };
+    pub(crate) fn charge(
+        self: &Arc<Self>,
+        peer: Peer,
+        limits: Limits,
+        bytes: usize,
+    ) -> Result<Charge, Full> {
+        let mut charge = Charge { buffers: self.clone(), peer, bytes: 0 };
         charge.grow(bytes, bytes, limits).map(|()| charge)
     }
 
     pub(crate) fn used(&self) -> usize {
-        self.used.load(SeqCst)
+        self.used.lock().0
     }
 }
 
 impl Charge {
     /// Grows the charge to `to` bytes. A body must leave free headroom in proportion to its `whole`
     /// size, so that large bodies cannot crowd out small ones. All the rest of it must fit too, so
-    /// that half-read bodies cannot fill the room and then wait for one another.
+    /// that half-read bodies cannot fill the room and then wait for one another. And a peer must leave
+    /// room for the others, and for the webhook's answers.
     fn grow(&mut self, to: usize, whole: usize, limits: Limits) -> Result<(), Full> {
         let (more, rest) = (to.saturating_sub(self.bytes), whole.saturating_sub(self.bytes));
         let (limit, largest) = (limits.buffer_bytes.0, limits.body_bytes.0);
         let headroom = whole.saturating_mul(64).min(limit.saturating_sub(largest) / 8);
-        let grow =
-            |used: usize| (more == 0 || used + rest + headroom <= limit).then_some(used + more);
-        self.buffers.used.fetch_update(SeqCst, SeqCst, grow).map_err(|_| Full)?;
+        let (used, by_peer) = &mut *self.buffers.used.lock();
+        let others = if self.peer == Peer::PROXY { 0 } else { by_peer.of(self.peer) - self.bytes };
+        let share = others / MAX_HELD_PER_FREE;
+        if more > 0 && *used + rest + headroom.max(share) > limit {
+            return Err(Full);
+        }
+        *used += more;
+        by_peer.add(self.peer, more);
         self.bytes += more;
         Ok(())
     }
@@ -90,7 +113,10 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.buffers.used.fetch_sub(self.bytes, SeqCst);
+        let mut used = self.buffers.used.lock();
+        used.0 -= self.bytes;
+        used.1.remove(self.peer, self.bytes);
+        drop(used);
         if self.buffers.waiting.load(SeqCst) > 0 {
             self.buffers.freed.notify_waiters();
         }
@@ -161,7 +187,7 @@ mod tests {
     fn hold(buffers: &Arc<Buffers>, size: usize, fill: u8) -> Result<Bytes, Full> {
         let limits =
             Limits { buffer_bytes: Size(8 << 20), body_bytes: Size(1 << 20), ..Limits::default() };
-        let mut collector = buffers.collector(limits, size as u64);
+        let mut collector = buffers.collector(Peer::for_test(fill), limits, size as u64);
         vec![fill; size]
             .chunks(5000)
             .try_for_each(|chunk| collector.push(Bytes::copy_from_slice(chunk)))?;
@@ -172,16 +198,23 @@ mod tests {
     fn large_bodies_leave_room_for_small_ones_and_give_all_back() {
         let buffers = &Arc::default();
         let large: Vec<Bytes> = (0..100).map_while(|_| hold(buffers, 200_000, 1).ok()).collect();
-        assert!((30..=41).contains(&large.len()), "{}", large.len());
+        assert!((30..=33).contains(&large.len()), "{}", large.len());
         assert_eq!(hold(buffers, 7000, 2).unwrap(), vec![2; 7000]);
         drop(large);
         assert_eq!(buffers.used(), 0);
     }
 
     #[test]
+    fn one_peer_leaves_room_for_the_largest_body_of_another() {
+        let buffers = &Arc::default();
+        let small: Vec<Bytes> = (0..9999).map_while(|_| hold(buffers, 1000, 1).ok()).collect();
+        assert!(small.len() < 9999 && hold(buffers, 1 << 20, 2).is_ok());
+    }
+
+    #[test]
     fn a_sender_that_stalls_is_not_given_what_it_announced() {
         let buffers = Arc::<Buffers>::default();
-        let mut collector = buffers.collector(Limits::default(), 30_000_000);
+        let mut collector = buffers.collector(Peer::PROXY, Limits::default(), 30_000_000);
         collector.push(vec![0; 100].into()).unwrap();
         assert_eq!(buffers.used(), 800);
     }

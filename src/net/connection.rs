@@ -35,6 +35,13 @@ const MAX_LARGE_BUFFERS: usize = 256;
 /// The buffer size of all other connections. It is the smallest that hyper accepts.
 const SMALL_BUFFER: usize = 8 << 10;
 
+/// An HTTP/2 connection buffers what its windows allow, outside `limits.bufferBytes`. The apiserver
+/// speaks it only to a URL on loopback, over one connection.
+const MAX_HTTP2_CONNECTIONS: usize = 8;
+const MAX_STREAMS: u32 = 64;
+/// The connection's window holds those of all its streams, so one that waits for room blocks no other.
+const STREAM_WINDOW: u32 = 64 << 10;
+
 pub(super) type Stream = Box<TlsStream<TcpStream>>;
 
 /// What all of a listener's connections use.
@@ -42,11 +49,13 @@ pub(super) struct Shared<H> {
     handler: H,
     drain: Arc<Drain>,
     large_buffers: Semaphore,
+    pub(super) http2: Semaphore,
 }
 
 impl<H> Shared<H> {
     pub(super) fn new(handler: H, drain: Arc<Drain>) -> Self {
-        Self { handler, drain, large_buffers: Semaphore::new(MAX_LARGE_BUFFERS) }
+        let [large_buffers, http2] = [MAX_LARGE_BUFFERS, MAX_HTTP2_CONNECTIONS].map(Semaphore::new);
+        Self { handler, drain, large_buffers, http2 }
     }
 }
 
@@ -102,6 +111,9 @@ async fn serve_h2(shared: &Shared<impl Handler>, io: Watched<Stream>, activity: 
     let service = session(shared.handler.clone(), activity.clone(), true);
     let mut connection = http2::Builder::new(TokioExecutor::new())
         .auto_date_header(false)
+        .max_concurrent_streams(MAX_STREAMS)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW)
         .serve_connection(TokioIo::new(io), service);
     let closing = || activity.closing.load(Relaxed);
     if until(|cx| connection.poll_unpin(cx), closing).await.is_none() {
@@ -184,12 +196,9 @@ fn session(
     is_h2: bool,
 ) -> impl Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send> + Send + Unpin
 {
-    service_fn(move |mut request: Request<Incoming>| {
-        if !activity.is_proven() {
-            request.extensions_mut().insert(activity.clone());
-        }
+    service_fn(move |request: Request<Incoming>| {
         let busy = activity.begin();
-        handler.clone().call(request).map(move |Ok(mut response)| {
+        handler.clone().call((request, activity.clone())).map(move |Ok(mut response)| {
             if is_h2 && response.headers_mut().remove(CONNECTION).is_some() {
                 busy.0.leave.notify_one();
             }

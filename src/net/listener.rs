@@ -1,6 +1,7 @@
 //! Accepts connections up to a limit. At the limit, a stalled or idle connection is evicted, so
-//! that such connections cannot lock out real callers.
+//! that such connections cannot lock out real callers. Nor can one peer lock out another.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,6 +14,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+use super::activity::Need;
+use super::peer::{Holdings, Peer};
 use super::{Activity, is_out_of_descriptors};
 use crate::config::address::Listen;
 use crate::telemetry::metrics::METRICS;
@@ -76,21 +79,21 @@ impl Listener {
     {
         let connections = &self.connections;
         for number in 0.. {
-            let tcp = match self.socket.accept().await {
-                Ok((tcp, _)) => tcp,
+            let (tcp, peer) = match self.socket.accept().await {
+                Ok((tcp, address)) => (tcp, Peer::from(address)),
                 Err(error) => {
-                    if !(is_out_of_descriptors(&error) && connections.evict().await) {
+                    if !(is_out_of_descriptors(&error) && connections.evict(None).await) {
                         tokio::time::sleep(Duration::from_millis(10)).await;
                     }
                     continue;
                 }
             };
-            if connections.open() >= limit() && !connections.evict().await {
+            if connections.open() >= limit() && !connections.evict(Some(peer)).await {
                 METRICS.connections_shed.inc();
                 continue;
             }
             let _ = tcp.set_nodelay(true);
-            let activity = Arc::<Activity>::default();
+            let activity = Arc::new(Activity::of(peer));
             connections.0.lock().insert(
                 number,
                 Entry { task: None, activity: activity.clone(), born: Instant::now() },
@@ -116,14 +119,24 @@ impl Connections {
         self.0.lock().values().for_each(|entry| entry.activity.leave_if_idle());
     }
 
-    /// Closes the connection with the lowest `Need`, the oldest on a tie. False if all are busy.
-    async fn evict(&self) -> bool {
+    /// Closes one of a peer that must give way to `newcomer`, busy or not; or else one that is not busy.
+    /// It is that with the lowest `Need`, the oldest on a tie. False if there is none.
+    async fn evict(&self, newcomer: Option<Peer>) -> bool {
         let task = {
             let (mut entries, now) = (self.0.lock(), Instant::now());
-            let spare = entries
-                .values_mut()
-                .filter_map(|entry| Some((entry.activity.need(now - entry.born)?, entry)));
-            spare.min_by_key(|(need, _)| *need).and_then(|(_, entry)| entry.task.take())
+            let held = Holdings::from_iter(entries.values().map(|it| (it.activity.peer, 1)));
+            let spare = entries.values_mut().filter_map(|entry| {
+                let (peer, need) = (entry.activity.peer, entry.activity.need(now - entry.born));
+                let newcomer = newcomer.unwrap_or(peer);
+                let excess = match need {
+                    _ if held.yields(peer, newcomer) => held.of(peer),
+                    Need::Busy => return None,
+                    Need::Idle(_) | Need::New if held.yields(newcomer, peer) => return None,
+                    _ => 0,
+                };
+                Some(((Reverse(excess), need), entry))
+            });
+            spare.min_by_key(|(order, _)| *order).and_then(|(_, entry)| entry.task.take())
         };
         let Some(task) = task else { return false };
         METRICS.connections_shed.inc();

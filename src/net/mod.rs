@@ -6,6 +6,7 @@ pub(crate) mod channel;
 mod connection;
 pub(crate) mod drain;
 mod listener;
+pub(crate) mod peer;
 pub(crate) mod server;
 pub(crate) mod tls;
 pub(crate) mod wake;

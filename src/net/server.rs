@@ -11,23 +11,26 @@ use hyper::body::Incoming;
 use rustls::{AlertDescription, ServerConfig};
 use serde_json::json;
 use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::LazyConfigAcceptor;
 
 use super::connection::{self, Shared, Stream};
 use super::drain::Drain;
-use super::{ConnectionGuard, Listener};
+use super::{Activity, ConnectionGuard, Listener};
 use crate::telemetry::log::{self, Level};
 use crate::telemetry::metrics::METRICS;
 use crate::words::words;
 
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(10);
 
+/// A request, and the connection that it came on.
+pub(crate) type Arrival<B = Incoming> = (Request<B>, Arc<Activity>);
 pub(crate) type Response = http::Response<Full<Bytes>>;
 
 /// What answers the requests.
 pub(crate) trait Handler:
-    tower::Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send>
+    tower::Service<Arrival, Response = Response, Error = Infallible, Future: Send>
     + Clone
     + Send
     + Sync
@@ -37,7 +40,7 @@ pub(crate) trait Handler:
 }
 
 impl<S> Handler for S where
-    S: tower::Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send>
+    S: tower::Service<Arrival, Response = Response, Error = Infallible, Future: Send>
         + Clone
         + Send
         + Sync
@@ -70,7 +73,7 @@ pub(crate) async fn run(
         let (tls, shared) = (tls(), shared.clone());
         async move {
             // Boxed, so that a connection does not keep a handshake's state.
-            if let Some(stream) = Box::pin(handshake(tls, tcp)).await {
+            if let Some((stream, _http2)) = Box::pin(handshake(tls, tcp, &shared.http2)).await {
                 connection::serve(&shared, stream, &guard.activity).await;
             }
             drop(guard);
@@ -79,17 +82,34 @@ pub(crate) async fn run(
     drain.stop_accepting.run_until_cancelled(listener.run(limit, serve)).await;
 }
 
-async fn handshake(config: Option<Arc<ServerConfig>>, tcp: TcpStream) -> Option<Stream> {
+/// HTTP/2 is offered while `http2` has a permit. The apiserver speaks HTTP/1.1 just as well.
+async fn accept(
+    mut config: Arc<ServerConfig>,
+    tcp: TcpStream,
+    http2: &Semaphore,
+) -> std::io::Result<(Stream, Option<SemaphorePermit<'_>>)> {
+    let start = LazyConfigAcceptor::new(Default::default(), tcp).await?;
+    let asks = start.client_hello().alpn().is_some_and(|mut all| all.any(|it| it == b"h2"));
+    let permit = asks.then(|| http2.try_acquire().ok()).flatten();
+    if permit.is_some() {
+        Arc::make_mut(&mut config).alpn_protocols.insert(0, b"h2".into());
+    }
+    Ok((Box::new(start.into_stream(config).await?), permit))
+}
+
+async fn handshake(
+    config: Option<Arc<ServerConfig>>,
+    tcp: TcpStream,
+    http2: &Semaphore,
+) -> Option<(Stream, Option<SemaphorePermit<'_>>)> {
     let peer = tcp.peer_addr().ok();
     let (reason, error) = match config {
         None => (HandshakeFailure::NoCertificate, None),
-        Some(config) => {
-            match timeout(LONGEST_HANDSHAKE, TlsAcceptor::from(config).accept(tcp)).await {
-                Ok(Ok(tls)) => return Some(Box::new(tls)),
-                Ok(Err(error)) => (classify(&error), Some(error.to_string())),
-                Err(_) => (HandshakeFailure::Timeout, None),
-            }
-        }
+        Some(config) => match timeout(LONGEST_HANDSHAKE, accept(config, tcp, http2)).await {
+            Ok(Ok(accepted)) => return Some(accepted),
+            Ok(Err(error)) => (classify(&error), Some(error.to_string())),
+            Err(_) => (HandshakeFailure::Timeout, None),
+        },
     };
     let failures = METRICS.handshake_failures.with_label_values(&[reason.as_str()]);
     failures.inc();

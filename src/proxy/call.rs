@@ -10,11 +10,13 @@ use tokio_util::sync::CancellationToken;
 use super::Snapshot;
 use crate::admission::Review;
 use crate::net::buffer::Buffers;
+use crate::net::peer::Peer;
 use crate::policy::{Labels, Reason, Rule, Selection, Subject, deadline};
-use crate::upstream::{Asked, Outgoing, Terms};
+use crate::upstream::{Asked, Claim, Outgoing, Terms};
 
 pub(super) struct Call {
     pub(super) snapshot: Arc<Snapshot>,
+    pub(super) peer: Peer,
     pub(super) arrived: Instant,
     /// The caller's `?timeout=`.
     pub(super) caller_timeout: Duration,
@@ -30,6 +32,7 @@ impl Call {
     /// Reads the envelope, if this is a review.
     pub(super) fn new(
         snapshot: Arc<Snapshot>,
+        peer: Peer,
         (arrived, caller_timeout): (Instant, Duration),
         head: http::request::Parts,
         body: Bytes,
@@ -39,7 +42,17 @@ impl Call {
         let namespace_labels =
             namespaces.and_then(|(known, review)| known.get(&review.request.namespace));
         let selection = Selection::default();
-        Self { snapshot, arrived, caller_timeout, head, body, review, selection, namespace_labels }
+        Self {
+            snapshot,
+            peer,
+            arrived,
+            caller_timeout,
+            head,
+            body,
+            review,
+            selection,
+            namespace_labels,
+        }
     }
 
     /// Finds the call's rule. `not_parsed`, if set, is why the objects must not be parsed.
@@ -67,11 +80,13 @@ impl Call {
             limits: config.limits,
             stop: shutdown,
         };
-        let mut claim = snapshot.claim(selection.first.map(|selected| selected.rule), descriptors);
-        claim.is_limited = review.is_some() && self.rule().is_none_or(Rule::confirms);
-        if review.is_none() {
-            claim.share = Snapshot::FORWARDED;
-        }
+        let rule = selection.first.map(|selected| selected.rule);
+        let claim = Claim {
+            share: if review.is_some() { snapshot.state(rule).share } else { Snapshot::FORWARDED },
+            peer: self.peer,
+            is_limited: review.is_some() && self.rule().is_none_or(Rule::confirms),
+            ..snapshot.claim(descriptors)
+        };
         let terms = Terms {
             rule: self.rule(),
             rules: &config.rules,
@@ -119,7 +134,8 @@ impl Call {
         let head = http::Request::post("/").body(()).unwrap().into_parts().0;
         let times = (Instant::now(), deadline::DEFAULT);
         Arc::new(
-            Self::new(snapshot, times, head, crate::fixtures::body("pod-create")).with_rule(None),
+            Self::new(snapshot, Peer::PROXY, times, head, crate::fixtures::body("pod-create"))
+                .with_rule(None),
         )
     }
 }

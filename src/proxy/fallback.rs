@@ -99,7 +99,9 @@ fn conclude(
     }
 
     let context = case.context(selected);
-    profile.add(&context, own(&called));
+    if !matches!(outcome(&called), Outcome::Unreadable(_, Doubt::NoSuchPath)) {
+        profile.add(&context, own(&called));
+    }
     let Some(decision) = &plan.decision else {
         audit::record(Event::Review(context, Ending::Own(own(&called))));
         return respond::undecided(called);
@@ -198,7 +200,7 @@ impl Case<'_> {
             budgets.note(rule, subject.path, clock);
         }
         if let Some((key, verdict)) = plan.remember.take() {
-            memory.store(key, verdict, call.snapshot.remembered_bytes);
+            memory.store((call.peer, subject.path), key, verdict, call.snapshot.remembered_bytes);
         } else if subject.not_parsed == Some(Reason::NoTimeToParse) && may_deny(outcome) {
             // This may be a denial, but its key was not computed, so drop all remembered allows.
             memory.forget_allows();
@@ -249,6 +251,7 @@ impl Case<'_> {
         Context {
             review: self.subject.review,
             head: &call.head,
+            peer: call.peer,
             rule: index.map(|index| &call.snapshot.config.rules[index]),
             series: &call.snapshot.state(index).series,
             elapsed: call.arrived.elapsed(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::header::CONNECTION;
-use http::{HeaderValue, Request, Version};
+use http::{HeaderValue, Version};
 use http_body_util::BodyExt;
 use hyper::body::Body;
 use tokio::time::{Instant, timeout_at};
@@ -16,9 +16,9 @@ use super::parser_thread::{LARGE_REVIEW_BYTES, ParserThread};
 use super::{Call, Next, Snapshot};
 use crate::admission::Review;
 use crate::config::Limits;
-use crate::net::Activity;
 use crate::net::buffer::Buffers;
-use crate::net::server::Response;
+use crate::net::peer::Peer;
+use crate::net::server::{Arrival, Response};
 use crate::policy::deadline;
 use crate::upstream::{Failure, headers};
 
@@ -30,7 +30,7 @@ pub(super) type Taken = (Arc<Call>, Option<Failure>);
 
 pub(super) async fn intake(
     (snapshot, buffers, parser): &(Arc<ArcSwap<Snapshot>>, Arc<Buffers>, ParserThread),
-    request: Request<impl Body<Data = Bytes> + Unpin>,
+    (request, connection): Arrival<impl Body<Data = Bytes> + Unpin>,
     mut next: impl Next<Taken, Response, Infallible>,
 ) -> Result<Response, Infallible> {
     let (arrived, snapshot) = (Instant::now(), snapshot.load_full());
@@ -38,12 +38,11 @@ pub(super) async fn intake(
     let caller_timeout = deadline::of_caller(head.uri.query());
     // The apiserver disconnects at its own timeout. This deadline is for any other client.
     let last_byte_by = arrived + caller_timeout.clamp(deadline::DEFAULT, Duration::from_secs(30));
-    // A body that finds no room must still be drained, and answered in time. A stream that waited
-    // would use up its connection's window, and block the streams that hold the room.
-    let share = if head.version == Version::HTTP_2 { 0.0 } else { 0.9 };
-    let room_by = arrived + deadline::usable(caller_timeout).mul_f32(share);
+    // A body that finds no room must still be drained, and answered in time.
+    let room_by = arrived + deadline::usable(caller_timeout).mul_f32(0.9);
+    let (peer, limits) = (connection.peer, snapshot.config.limits);
     let (body, refusal, unread) =
-        match read(&mut incoming, buffers, snapshot.config.limits, (room_by, last_byte_by)).await {
+        match read(&mut incoming, buffers, (peer, limits), (room_by, last_byte_by)).await {
             Ok(body) => (body, None, false),
             Err((mut start, refusal)) => {
                 let answer_by = (arrived + deadline::usable(caller_timeout))
@@ -52,16 +51,16 @@ pub(super) async fn intake(
                 (start.into(), Some(refusal), unread)
             }
         };
-    if let Some(connection) = head.extensions.remove::<Arc<Activity>>().filter(|_| !unread) {
+    if !unread {
         connection.prove();
     }
     headers::keep_end_to_end(&mut head.headers);
     let must_close = unread && head.version != Version::HTTP_2;
-    let call = Call::new(snapshot, (arrived, caller_timeout), head, body);
+    let call = Call::new(snapshot, peer, (arrived, caller_timeout), head, body);
     // The parsed envelope counts against the buffer limit if it is large: names are not validated
     // before admission, so the copy of a name can be as large as the body.
     let copied = call.review.as_ref().map(Review::envelope_size).filter(|size| *size > ENVELOPE);
-    let charge = copied.map(|size| buffers.charge(call.snapshot.config.limits, size));
+    let charge = copied.map(|size| buffers.charge(peer, limits, size));
     let refusal = refusal.or(matches!(charge, Some(Err(_))).then_some(Failure::NoRoomForRequest));
     let call = if call.body.len() >= LARGE_REVIEW_BYTES && call.snapshot.matches_on_objects {
         // Wait at most half of the caller's time for the parsing thread. The rest is kept for the
@@ -82,7 +81,7 @@ pub(super) async fn intake(
 async fn read(
     incoming: &mut (impl Body<Data = Bytes> + Unpin),
     buffers: &Arc<Buffers>,
-    limits: Limits,
+    (peer, limits): (Peer, Limits),
     (room_by, by): (Instant, Instant),
 ) -> Result<Bytes, (Vec<u8>, Failure)> {
     let limit = limits.body_bytes.0;
@@ -90,7 +89,7 @@ async fn read(
     if announced > limit as u64 {
         return Err((Vec::new(), Failure::RequestTooLarge(limit)));
     }
-    let mut body = buffers.collector(limits, announced);
+    let mut body = buffers.collector(peer, limits, announced);
     let (refusal, last) = loop {
         if incoming.is_end_stream() {
             return Ok(body.finish());
@@ -154,7 +153,8 @@ mod tests {
         });
         let state =
             (Arc::new(ArcSwap::from_pointee(snapshot)), Arc::default(), ParserThread::default());
-        let request = Request::post("/").body(StreamBody::new(body)).unwrap();
+        let request =
+            (http::Request::post("/").body(StreamBody::new(body)).unwrap(), Arc::default());
         let said = intake(&state, request, next).await.unwrap().collect().await.unwrap();
         assert_eq!(state.1.used(), 0);
         String::from_utf8(said.to_bytes().into()).unwrap()

@@ -7,17 +7,17 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
+use http::HeaderValue;
 use http::header::CONNECTION;
-use http::{HeaderValue, Request};
 
 use super::{Next, Snapshot, respond};
 use crate::net::drain::Drain;
 use crate::net::server::Response;
 
-pub(super) async fn observe<B>(
+pub(super) async fn observe<R>(
     (drain, snapshot): &(Arc<Drain>, Arc<ArcSwap<Snapshot>>),
-    request: Request<B>,
-    mut next: impl Next<Request<B>, Response, Infallible>,
+    request: R,
+    mut next: impl Next<R, Response, Infallible>,
 ) -> Result<Response, Infallible> {
     let _in_flight = drain.enter();
     let answered = AssertUnwindSafe(next.call(request)).catch_unwind().await;
@@ -38,12 +38,12 @@ mod tests {
     async fn a_panic_is_answered_and_a_drain_asks_the_caller_to_leave() {
         let state = (Arc::default(), Arc::new(ArcSwap::from_pointee(Snapshot::for_test("[]"))));
         let panics = service_fn(async |_| panic!("a fault"));
-        let response = observe(&state, Request::new(()), panics).await.unwrap();
+        let response = observe(&state, (), panics).await.unwrap();
         assert_eq!((response.status().as_u16(), response.headers().get(CONNECTION)), (502, None));
 
         state.0.started.cancel();
         let answers = service_fn(async |_| Ok(Response::default()));
-        let response = observe(&state, Request::new(()), answers).await.unwrap();
+        let response = observe(&state, (), answers).await.unwrap();
         assert_eq!(response.headers()[CONNECTION], "close");
     }
 }

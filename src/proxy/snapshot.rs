@@ -9,6 +9,7 @@ use crate::audit::Series;
 use crate::audit::wire::Certificate;
 use crate::cluster::Mirror;
 use crate::config::Config;
+use crate::net::peer::Peer;
 use crate::policy::{Labels, Matcher, Rule};
 use crate::upstream::{Claim, Upstream};
 
@@ -46,7 +47,7 @@ pub(crate) struct ConfigFile {
 #[derive(Clone)]
 pub(super) struct RuleState {
     /// The ID of the rule's share of a replica's queue. Stable across reloads unless the rule is renamed.
-    share: u64,
+    pub(super) share: u64,
     /// Emptied when the rule is edited.
     pub(super) memory: Arc<Memory>,
     pub(super) series: Series,
@@ -96,10 +97,11 @@ impl Snapshot {
         self.indexes.get(name).map(|index| &self.config.rules[*index])
     }
 
-    /// For a review of the rule at `index`. `descriptors` is the process's limit on open files.
-    pub(super) fn claim(&self, index: Option<usize>, descriptors: usize) -> Claim {
+    /// For a call of the proxy's own. `descriptors` is the process's limit on open files.
+    pub(super) fn claim(&self, descriptors: usize) -> Claim {
         Claim {
-            share: self.state(index).share,
+            share: self.unmatched.share,
+            peer: Peer::PROXY,
             ceiling: self.config.upstream.max_in_flight.0,
             has_rules: self.has_rules,
             is_limited: true,

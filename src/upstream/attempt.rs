@@ -8,11 +8,13 @@ use super::clock::Time;
 use super::health::State;
 use super::limit::Ending;
 use super::path::Path;
+use super::probe::Probe;
 use super::queue::Place;
 use super::rank::Sign;
 use super::replicas::{Replica, Replicas, Transport};
 use super::{Called, Failure, Outgoing, Stage, Terms};
 use crate::net::buffer::Charge;
+use crate::net::peer::Peer;
 use crate::telemetry::metrics::METRICS;
 
 /// About what a waiting call's connection and state take.
@@ -30,13 +32,15 @@ pub(super) struct Visit<'a, T: Transport> {
     replicas: &'a Replicas<T>,
     path: &'a Path,
     replica: u64,
+    /// For how long it is to wait for the probe's first trial.
+    held_for: Option<Duration>,
     sign: Sign,
 }
 
 /// Counts a call as queued, until it is dropped.
 struct Queued<'a, T> {
     replicas: &'a Replicas<T>,
-    share: u64,
+    share: (u64, Peer),
     _charge: Option<Charge>,
 }
 
@@ -59,7 +63,8 @@ impl<'a, T: Transport> Visit<'a, T> {
             }
             replicas.wants_probe.notify_one();
         }
-        Self { replicas, path, replica: replica.id, sign: Sign::Silence }
+        let held_for = state.held_until.and_then(|until| until.checked_sub(now));
+        Self { replicas, path, replica: replica.id, held_for, sign: Sign::Silence }
     }
 
     pub(super) async fn send(
@@ -68,10 +73,7 @@ impl<'a, T: Transport> Visit<'a, T> {
         outgoing: Outgoing<'_>,
         terms: &Terms<'_>,
     ) -> Called {
-        let held_until = self.path.state.lock().held_until;
-        if let Some(left) =
-            held_until.and_then(|until| until.checked_sub(self.replicas.clock.now()))
-        {
+        if let Some(left) = self.held_for {
             let tried = async {
                 let is_held = || self.path.state.lock().held_until.is_some();
                 while let (changed, true) = (self.path.changed.notified(), is_held()) {
@@ -80,7 +82,10 @@ impl<'a, T: Transport> Visit<'a, T> {
             };
             Box::pin(outgoing.stop.run_until_cancelled(timeout(left, tried))).await;
         }
-        let mut place = match self.replicas.slot(replica, Some(self.path), outgoing, terms).await {
+        // Paths that have had no verdict share one queue, since a stray client can make up any number.
+        let is_served = self.path.state.lock().is_served;
+        let path = if is_served { std::ptr::from_ref(self.path).addr() } else { 0 };
+        let mut place = match self.replicas.slot(replica, path, outgoing, terms).await {
             Ok(place) => place,
             Err(failure) => {
                 self.sign = Sign::Nothing;
@@ -88,12 +93,13 @@ impl<'a, T: Transport> Visit<'a, T> {
             }
         };
         let called = send(replica, &mut place, outgoing).await;
+        let called = called.map_err(|failed| self.replicas.paths.judge(self.path, failed));
         self.sign = Sign::of(&called, terms.internal_error_is_failure());
         if let Ending::Verdict { unloaded, .. } = &mut place.ending {
-            let state = self.path.state.lock();
+            let state = &mut *self.path.state.lock();
             *unloaded = state.health.unloaded().unwrap_or_default();
             if self.sign == Sign::Verdict {
-                state.probe.iter().for_each(|probe| probe.follow(outgoing.head));
+                Probe::follow(state, self.replica, &outgoing);
             }
         }
         called
@@ -147,16 +153,13 @@ impl<T: Transport> Replicas<T> {
     pub(super) async fn slot<'a>(
         &'a self,
         replica: &'a Replica<T>,
-        path: Option<&Path>,
+        path: usize,
         outgoing: Outgoing<'_>,
         terms: &Terms<'_>,
     ) -> Result<Place<'a>, Failure> {
         let leaves = terms.arrived + terms.caller_timeout;
-        let left =
-            terms.cutoff().map_or(leaves, |(at, _)| at).saturating_duration_since(Instant::now());
-        let path = path.map_or(0, |path| std::ptr::from_ref(path).addr());
-        let mut place =
-            replica.queue.enter(terms.claim, path, self.clock.now() + left, &self.clock);
+        let by = terms.cutoff().map_or(leaves, |(at, _)| at);
+        let mut place = replica.queue.enter(terms.claim, path, by, &self.clock);
         if place.has_slot() {
             return Ok(place);
         }
@@ -178,15 +181,17 @@ impl<T: Transport> Replicas<T> {
     fn join_queue(&self, outgoing: Outgoing, Terms { claim, .. }: &Terms) -> Option<Queued<'_, T>> {
         let queued = &mut *self.queued.lock();
         let free = claim.connections.saturating_sub(claim.ceiling + queued.values().sum::<usize>());
-        let (held, mut charge) = (queued.get(&claim.share).copied().unwrap_or(0), None);
+        let share = (claim.share, claim.peer);
+        let (held, mut charge) = (queued.get(&share).copied().unwrap_or(0), None);
         if held >= ALWAYS_QUEUED {
             if claim.has_rules && held + claim.ceiling > free * MAX_HELD_PER_FREE {
                 return None;
             }
-            charge = Some(outgoing.buffers.charge(outgoing.limits, WAITING_BYTES).ok()?);
+            charge =
+                Some(outgoing.buffers.charge(claim.peer, outgoing.limits, WAITING_BYTES).ok()?);
         }
-        queued.insert(claim.share, held + 1);
-        Some(Queued { replicas: self, share: claim.share, _charge: charge })
+        queued.insert(share, held + 1);
+        Some(Queued { replicas: self, share, _charge: charge })
     }
 }
 

@@ -28,6 +28,7 @@ use super::{Answered, Called, Failed, Failure, Outgoing, Reply, Stage};
 use crate::admission::{Answer, Doubt, Ending, Evidence, Received};
 use crate::net::READ_BUFFER;
 use crate::net::buffer::Collector;
+use crate::net::peer::Peer;
 use crate::net::wake::WakeFilter;
 
 /// How long to wait for more bytes when an answer may be a verdict whose declared length is too
@@ -196,7 +197,8 @@ impl Partial {
         outgoing: &Outgoing<'_>,
     ) -> Result<(), Failure> {
         let (head, mut body) = response.await.map_err(Failure::Http)?.into_parts();
-        let collector = outgoing.buffers.collector(outgoing.limits, body.size_hint().lower());
+        let collector =
+            outgoing.buffers.collector(Peer::PROXY, outgoing.limits, body.size_hint().lower());
         let (_, collector) = self.message.insert((head, collector));
         while !body.is_end_stream()
             && let Some(frame) = body.frame().await

@@ -15,6 +15,12 @@ use crate::net::is_out_of_descriptors;
 use crate::policy::Cause;
 use crate::text;
 
+macro_rules! no_shared_cipher {
+    () => {
+        "no cipher suite may be shared: let the webhook offer TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM or ChaCha20"
+    };
+}
+
 /// A failure, and what is known of the bytes that came with it.
 #[derive(Debug)]
 pub(crate) struct Failed {
@@ -184,9 +190,25 @@ impl Failure {
     /// What to do about a failed handshake.
     pub(super) fn remedy(&self) -> &'static str {
         match self.tls_error() {
+            Some(rustls::Error::AlertReceived(AlertDescription::UnrecognisedName)) => {
+                "check that the webhook has its certificate; if it goes by SNI, set upstream.serverName"
+            }
             _ if !self.is_mismatch() => "check that the webhook serves TLS on that port",
             None | Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
                 "let the webhook serve HTTP/1.1"
+            }
+            Some(
+                rustls::Error::PeerIncompatible(_)
+                | rustls::Error::AlertReceived(
+                    AlertDescription::ProtocolVersion | AlertDescription::InsufficientSecurity,
+                ),
+            ) => no_shared_cipher!(),
+            // In TLS 1.2 a missing client certificate can give this alert too, and looks the same.
+            Some(rustls::Error::AlertReceived(AlertDescription::HandshakeFailure)) => {
+                concat!(
+                    no_shared_cipher!(),
+                    "; or, if it requires a client certificate, set upstream.clientCertFile (inject --client-secret)"
+                )
             }
             Some(rustls::Error::AlertReceived(_)) => {
                 "if the webhook requires a client certificate, set upstream.clientCertFile (inject --client-secret)"

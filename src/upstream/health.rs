@@ -170,6 +170,11 @@ impl PathHealth {
         self.replicas.iter_mut().for_each(|health| health.unvouched = None);
     }
 
+    /// The probe is another one now, which may do better. Until it has, the old one's trial stands.
+    pub(super) fn repeat_trial(&mut self, replica: u64) {
+        self.of(replica).wants_trial = true;
+    }
+
     /// A review has ended at `replica`, or has left it.
     pub(super) fn end(&mut self, replica: u64, sign: Sign, now: Time) {
         self.used_at = now;

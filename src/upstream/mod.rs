@@ -162,7 +162,7 @@ impl Upstream {
         });
         let mut called = Err(Failure::NoReadyPod.unsent());
         for replica in order.iter().take(3) {
-            called = match self.replicas.slot(replica, None, outgoing, terms).await {
+            called = match self.replicas.slot(replica, 0, outgoing, terms).await {
                 Ok(mut place) => attempt::send(replica, &mut place, outgoing).await,
                 Err(failure) => Err(failure.unsent()),
             };

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -11,6 +12,8 @@ use tokio::sync::Notify;
 use super::clock::Time;
 use super::health::PathHealth;
 use super::probe::Probe;
+use super::{Failed, Failure};
+use crate::admission::Doubt;
 use crate::policy::Cause;
 use crate::telemetry::log;
 
@@ -35,6 +38,8 @@ pub(super) struct Path {
 #[derive(Default)]
 pub(super) struct PathState {
     pub(super) health: PathHealth,
+    /// The webhook has given a verdict here.
+    pub(super) is_served: bool,
     pub(super) probe: Option<Arc<Probe>>,
     /// Until then, or until the probe's first trial has ended, reviews are not sent.
     pub(super) held_until: Option<Time>,
@@ -77,8 +82,8 @@ impl Paths {
         if paths.len() >= MAX_PATHS {
             // A path that the webhook serves outlasts any number that it does not.
             let worth = |path: &&Arc<Path>| {
-                let health = &path.state.lock().health;
-                (Arc::strong_count(path) > 1, health.heard > 0, health.used_at)
+                let state = path.state.lock();
+                (Arc::strong_count(path) > 1, state.is_served, state.health.used_at)
             };
             let least = paths.values().min_by_key(worth).map(|path| path.name.clone());
             paths.remove(&least.unwrap_or_default());
@@ -86,6 +91,20 @@ impl Paths {
         let path = Arc::new(Path { name: name.into(), ..Path::default() });
         paths.insert(name.into(), path.clone());
         path
+    }
+
+    /// Anyone can post to a path that the webhook does not have, and a healthy webhook then answers with
+    /// a 404, or with whatever else it serves there. That is no failure of the webhook's.
+    pub(super) fn judge(&self, path: &Path, failed: Failed) -> Failed {
+        let is_served = |path: &Path| path.state.lock().is_served;
+        let is_unknown = match failed.failure {
+            Failure::BadAnswer { status, .. } if !is_served(path) => {
+                status == StatusCode::NOT_FOUND
+                    || (status.as_u16() < 400 && self.all().iter().any(|it| is_served(it)))
+            }
+            _ => false,
+        };
+        if is_unknown { failed.with(Doubt::NoSuchPath.into()) } else { failed }
     }
 
     pub(super) fn all(&self) -> Vec<Arc<Path>> {
@@ -125,6 +144,7 @@ impl PathState {
     }
 
     pub(super) fn note_verdict(&mut self) {
+        self.is_served = true;
         // With no probes, nothing tells a failure in part from an outage that has ended.
         self.trouble.take_if(|trouble| trouble.was_outage || self.probe.is_none());
         self.trouble.iter_mut().for_each(|trouble| trouble.is_partial = true);

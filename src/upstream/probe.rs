@@ -27,8 +27,13 @@ use crate::telemetry::metrics::METRICS;
 /// A blank review is far smaller, unless a stray client has made up a huge kind.
 const LARGEST_BLANK: usize = 16 << 10;
 
+/// How often a blank is replaced because the webhook gives it no verdict.
+const MAX_REPLACEMENTS: u8 = 8;
+
 pub(super) struct Probe {
     review: Review,
+    /// How many blanks it has come after.
+    replacements: u8,
     /// That of the latest call that got a verdict, since the webhook may require the apiserver's token.
     head: ArcSwap<Parts>,
     /// The operator's object. Without one, it is a blank.
@@ -39,7 +44,7 @@ pub(super) struct Probe {
 
 impl Probe {
     /// Gives the path a probe, if it has none or the rules now ask for another. The first review
-    /// chooses the kind of a blank. No later one can, or a tenant could pick a kind that fails.
+    /// chooses the kind of a blank.
     pub(super) fn choose(path: &mut PathState, outgoing: &Outgoing, terms: &Terms) {
         let wanted = terms.rule.and_then(|rule| rule.fallback.probe.as_ref());
         let is_current = |probe: &Arc<Self>| match &probe.object {
@@ -49,35 +54,48 @@ impl Probe {
         if path.probe.as_ref().is_some_and(is_current) {
             return;
         }
-        let Some(model) =
-            outgoing.review.filter(|it| outgoing.limits.oversized(it.body()).is_none())
-        else {
-            return;
-        };
-        let review = match wanted {
-            Some(object) => model.dry_run_of(object),
-            None => model.blank_like().filter(|blank| blank.body().len() <= LARGEST_BLANK),
-        };
-        if let Some(review) = review {
-            let (head, object) =
-                (ArcSwap::from_pointee(headers::for_replay(outgoing.head)), wanted.cloned());
-            let (buffers, limits) = (outgoing.buffers.clone(), outgoing.limits);
-            path.probe = Some(Arc::new(Self { review, head, object, buffers, limits }));
+        if let Some(probe) = Self::new(outgoing, wanted, 0) {
+            path.probe = Some(probe.into());
             path.health.forget_trial();
         }
     }
 
-    /// A call with `head` has got a verdict. A token may have changed since the first call, or that
-    /// may have been a stray client's.
-    pub(super) fn follow(&self, head: &Parts) {
-        let own = self.head.load();
+    /// `outgoing` has got a verdict from `replica`. The first call may have been a stray client's, so a blank that has
+    /// had none takes this one's kind. One that has had one stays, or a tenant could pick a kind that fails.
+    pub(super) fn follow(path: &mut PathState, replica: u64, outgoing: &Outgoing) {
+        let Some(probe) = &path.probe else { return };
+        let (own, head) = (probe.head.load(), outgoing.head);
+        let is_unproven = path.health.trial().is_none_or(|it| it.sign != Sign::Verdict);
+        let is_other = |review: &Review| review.request.resource != probe.review.request.resource;
+        if is_unproven
+            && probe.object.is_none()
+            && probe.replacements < MAX_REPLACEMENTS
+            && (own.uri != head.uri || outgoing.review.is_some_and(is_other))
+            && let Some(next) = Self::new(outgoing, None, probe.replacements + 1)
+            && (own.uri != next.head.load().uri || is_other(&next.review))
+        {
+            path.probe = Some(next.into());
+            return path.health.repeat_trial(replica);
+        }
+        // A token may have changed.
         let theirs = || head.headers.iter().filter(|(name, _)| *name != CONTENT_LENGTH);
-        let is_same = own.method == head.method
-            && own.headers.len() == theirs().count()
+        let is_same = own.headers.len() == theirs().count()
             && theirs().all(|(name, value)| own.headers.get(name) == Some(value));
         if !is_same {
-            self.head.store(headers::for_replay(head).into());
+            probe.head.store(headers::for_replay(head).into());
         }
+    }
+
+    fn new(outgoing: &Outgoing, object: Option<&Arc<Value>>, replacements: u8) -> Option<Self> {
+        let model = outgoing.review.filter(|it| outgoing.limits.oversized(it.body()).is_none())?;
+        let review = match object {
+            Some(object) => model.dry_run_of(object)?,
+            None => model.blank_like().filter(|blank| blank.body().len() <= LARGEST_BLANK)?,
+        };
+        let head = ArcSwap::from_pointee(headers::for_replay(outgoing.head));
+        let (object, buffers, limits) =
+            (object.cloned(), outgoing.buffers.clone(), outgoing.limits);
+        Some(Self { review, replacements, head, object, buffers, limits })
     }
 }
 
@@ -134,7 +152,8 @@ impl<T: Transport> Replicas<T> {
         while called.is_none() && self.clock.now() < sent + order.timeout {
             called = timeout(order.timeout / 4, &mut sending).await.ok();
         }
-        let now = self.clock.now();
+        let (now, called) =
+            (self.clock.now(), called.map(|it| it.map_err(|it| self.paths.judge(&path, it))));
         // Whether a code 500 counts against the replica is for each rule to say.
         let sign = called.as_ref().map_or(Sign::Silence, |called| Sign::of(called, true));
         let took = called.and_then(Result::ok).map_or(now.saturating_sub(sent), |it| it.took);

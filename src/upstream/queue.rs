@@ -2,15 +2,18 @@
 //!
 //! A freed slot goes to the waiting rule with the fewest calls in flight. That alone is too late
 //! when one rule's calls all hang, so no rule may take the last slots, and each may always have one.
+//! Peers share it in the same way, however many rules and paths each of them uses.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use super::clock::{Clock, Time};
 use super::limit::{Ending, Limit, Ticket};
+use crate::net::peer::{Holdings, Peer};
 
 #[derive(Default)]
 pub(super) struct Queue(Mutex<State>);
@@ -20,6 +23,7 @@ pub(super) struct Queue(Mutex<State>);
 pub(crate) struct Claim {
     /// The calls of one rule have the same.
     pub(crate) share: u64,
+    pub(crate) peer: Peer,
     /// `upstream.maxInFlight`.
     pub(crate) ceiling: usize,
     /// Without rules there is nothing to keep slots for, and no harm in a webhook that looks hung.
@@ -35,7 +39,7 @@ pub(crate) struct Claim {
 pub(super) struct Place<'a> {
     queue: &'a Queue,
     clock: &'a Clock,
-    share: (u64, usize),
+    share: ShareId,
     /// A slot's ticket, or else the call's number in the queue and what will bring its ticket.
     turn: Result<Ticket, (u64, oneshot::Receiver<Ticket>)>,
     pub(super) ending: Ending,
@@ -50,6 +54,8 @@ pub(crate) struct Load {
 #[derive(Default)]
 struct State {
     load: Load,
+    /// The calls in flight.
+    by_peer: Holdings<Peer>,
     ceiling: usize,
     reserved: usize,
     limit: Limit,
@@ -58,10 +64,13 @@ struct State {
     shares: Vec<Share>,
 }
 
-/// One rule's calls on one path.
+/// The rule's, the path's and the peer.
+type ShareId = (u64, usize, Peer);
+
+/// One peer's calls under one rule on one path.
 #[derive(Default)]
 struct Share {
-    id: (u64, usize),
+    id: ShareId,
     is_limited: bool,
     in_flight: usize,
     /// The most that it has had in flight at the start of a call that got a verdict.
@@ -75,10 +84,10 @@ impl Queue {
         &'a self,
         claim: Claim,
         path: usize,
-        leaves: Time,
+        leaves: Instant,
         clock: &'a Clock,
     ) -> Place<'a> {
-        let id = (claim.share, path);
+        let id = (claim.share, path, claim.peer);
         let (now, state) = (clock.now(), &mut *self.0.lock());
         state.ceiling = claim.ceiling;
         state.reserved = if claim.has_rules { claim.ceiling.div_ceil(8) } else { 0 };
@@ -94,6 +103,7 @@ impl Queue {
                 Ok(state.begin(index, now))
             } else {
                 let (sender, receiver) = oneshot::channel();
+                let leaves = now + leaves.saturating_duration_since(Instant::now());
                 (state.next_number, state.load.waiting) =
                     (state.next_number + 1, state.load.waiting + 1);
                 state.shares[index].waiting.insert(state.next_number, (leaves, sender));
@@ -131,9 +141,12 @@ impl Queue {
 }
 
 impl State {
-    /// A rule may take one of the last eighth of the slots only if it holds fewer than are free.
+    /// A rule may take one of the last eighth of the slots only if it holds fewer than are free, and a
+    /// peer likewise one of the last few.
     fn has_slot(&self, share: &Share) -> bool {
-        self.ceiling.saturating_sub(self.load.in_flight) > self.reserved.min(share.in_flight)
+        let for_peers = (self.ceiling / 64).min(self.by_peer.of(share.id.2));
+        self.ceiling.saturating_sub(self.load.in_flight)
+            > self.reserved.min(share.in_flight).max(for_peers)
     }
 
     fn admits(&self, share: &Share, now: Time) -> bool {
@@ -145,6 +158,7 @@ impl State {
     fn begin(&mut self, share: usize, now: Time) -> Ticket {
         self.shares[share].in_flight += 1;
         self.load.in_flight += 1;
+        self.by_peer.add(self.shares[share].id.2, 1);
         let mut ticket = self.limit.begin(now);
         ticket.of_its_share = self.shares[share].in_flight;
         ticket
@@ -154,7 +168,7 @@ impl State {
         while self.load.waiting > 0
             && let Some((index, _)) = (self.shares.iter().enumerate())
                 .filter(|(_, share)| !share.waiting.is_empty() && self.admits(share, now))
-                .min_by_key(|(_, share)| share.in_flight)
+                .min_by_key(|(_, share)| (self.by_peer.of(share.id.2), share.in_flight))
         {
             // The oldest that can still be answered in time. In a long overload, strict order would
             // spend every slot on a caller who is about to leave.
@@ -202,6 +216,7 @@ impl Drop for Place<'_> {
             Ok(ticket) => {
                 (share.in_flight, state.load.in_flight) =
                     (share.in_flight - 1, state.load.in_flight - 1);
+                state.by_peer.remove(self.share.2, 1);
                 if matches!(self.ending, Ending::Verdict { .. }) {
                     share.proved = share.proved.max(ticket.of_its_share);
                 }
@@ -226,13 +241,16 @@ mod tests {
         let (queue, clock) = (Queue::default(), Clock::new());
         let claim = |share| Claim {
             share,
+            peer: Peer::PROXY,
             ceiling: 32,
             has_rules: true,
             is_limited: true,
             connections: 400,
         };
         let flood = |share| {
-            Vec::from_iter((0..40).map(|_| queue.enter(claim(share), 0, Time::MAX, &clock)))
+            Vec::from_iter((0..40).map(|_| {
+                queue.enter(claim(share), 0, Instant::now() + Duration::from_secs(60), &clock)
+            }))
         };
         let slots = |places: &mut Vec<Place>| {
             places.iter_mut().filter_map(|place| place.turn().now_or_never()).count()

@@ -17,6 +17,7 @@ use super::path::Paths;
 use super::presence::Standing;
 use super::queue::Queue;
 use super::{Called, Outgoing};
+use crate::net::peer::Peer;
 use crate::policy::Cause;
 
 /// The way to one replica: an endpoint, or in the simulation a model of a webhook.
@@ -40,8 +41,8 @@ pub(crate) struct Replicas<T> {
     /// Caps hedges at a tenth of the calls plus ten a second, so that an overloaded webhook is not
     /// asked everything three times.
     pub(super) hedges: TpsBudget,
-    /// How many calls each share has in any replica's queue.
-    pub(super) queued: Mutex<HashMap<u64, usize>>,
+    /// How many calls each peer has under each rule, in any replica's queue.
+    pub(super) queued: Mutex<HashMap<(u64, Peer), usize>>,
 }
 
 pub(super) struct List<T> {

@@ -32,6 +32,8 @@ pub(super) struct Roster {
 pub(crate) struct Tls {
     pub(crate) for_url: Option<Arc<ClientConfig>>,
     pub(crate) for_others: Option<Arc<ClientConfig>>,
+    /// The name that the proxy serves. A webhook on loopback may need it as SNI.
+    pub(crate) own_name: Option<ServerName<'static>>,
 }
 
 impl Roster {
@@ -56,6 +58,9 @@ impl Roster {
         // A file that verifies its webhook under the URL's name does so wherever it is injected.
         let keeps_name = config.ca_file.is_some() && replicas.is_some_and(|it| it.is_implied);
         self.for_url = match url.tls {
+            true if config.ca_file.is_none() && url.is_loopback() => {
+                secured(tls.for_url, service_name.clone().or(tls.own_name))
+            }
             true => secured(tls.for_url, service_name.clone().filter(|_| !keeps_name)),
             false => Security::Plain,
         };

@@ -36,7 +36,9 @@ async fn a_status_that_blames_the_request_never_allows() {
         let reply = proxy.ask(&review("secret-create")).await;
         assert_eq!((reply.status, reply.body), (status, "the webhook's own words".into()));
     }
-    // A webhook that is starting has no routes yet.
+    // A webhook that is restarting has no routes yet.
+    webhook.script(Seen::by_name);
+    proxy.until_verdicts().await;
     webhook.script(|_| Act::Send(http(404, "", "")));
     assert_eq!(
         proxy.ask(&review("secret-create")).await.summary(),

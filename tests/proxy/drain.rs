@@ -95,3 +95,12 @@ async fn waiting_for_a_drain_starts_none() {
     assert_eq!(proxy.admin("GET /drained").await, (200, "not draining\n".into()));
     assert_eq!(proxy.admin("GET /readyz").await.0, 200);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_drain_that_no_sigterm_follows_ends_in_a_restart() {
+    let (_webhook, mut proxy) =
+        start("shutdown: {minDelay: 0s, quietPeriod: 0s, timeout: 1s}").await;
+    proxy.admin("POST /drain").await;
+    assert_eq!(proxy.exit_code().await, Some(1));
+    proxy.until_events("drain_abandoned", 1).await;
+}

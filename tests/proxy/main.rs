@@ -25,6 +25,7 @@ mod replicas;
 mod report;
 mod soak;
 mod standby;
+mod stray;
 mod structure;
 #[path = "../support/mod.rs"]
 mod support;

@@ -141,3 +141,31 @@ async fn a_reload_that_takes_away_every_rule_is_loud() {
     proxy.configure("rules: []").await;
     assert_eq!(proxy.events("rules_removed")[0]["rules"], 1);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_webhook_on_loopback_gets_the_name_that_the_apiserver_would_ask_for() {
+    let (leaf, mut by_name) =
+        (Ca::new().issue(NAME), rustls::server::ResolvesServerCertUsingSni::new());
+    let pair = rustls::sign::CertifiedKey::from_der(leaf.chain(), leaf.private_key(), &provider());
+    by_name.add(NAME, pair.unwrap()).unwrap();
+    let tls =
+        server_builder().with_no_client_auth().with_cert_resolver(std::sync::Arc::new(by_name));
+    let webhook = Webhook::start(Some(tls));
+    let proxy = Plan::new(NAME).start(&webhook, RULES).await;
+    assert_eq!(proxy.ask(&review_in("a", "deny")).await.summary(), "denied");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_webhook_that_shares_no_cipher_suite_is_named_as_such() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("https://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        let mut open = Vec::new();
+        while let Ok((mut tcp, _)) = listener.accept().await {
+            // The alert `handshake_failure`, as Go and OpenSSL send it.
+            let _ = tcp.write_all(&[21, 3, 3, 0, 2, 2, 40]).await;
+            open.push(tcp);
+        }
+    });
+    assert_unusable(&Plan::new(NAME).spawn(&url, RULES), "cipher suite").await;
+}

@@ -209,7 +209,7 @@ async fn large_reviews_on_one_connection_do_not_block_each_other() {
         reply.is_ok_and(|reply| reply.status() == 200)
     };
     let passed = join_all((0..60).map(ask)).await.into_iter().filter(|it| *it).count();
-    assert!(passed >= 40, "{passed}");
+    assert_eq!(passed, 60);
 }
 
 #[tokio::test(flavor = "multi_thread")]

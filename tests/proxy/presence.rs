@@ -214,3 +214,18 @@ async fn a_webhook_that_wants_a_client_certificate_has_not_been_reached() {
     .await;
     assert_eq!(proxy.ask(&review_in("a", "deny")).await.summary(), "HTTP 502");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_probe_is_sent_as_the_kubelet_sends_it() {
+    let (_webhook, probe, proxy) = probed(500, 1);
+    probe.script(|seen| match seen.path() {
+        _ if !seen.head.contains("user-agent: kube-probe/") => Act::Close(http(415, "", "")),
+        "/moved" => Act::Close(http(503, "", "")),
+        _ => Act::Close(http(302, "Location: /moved\r\n", "")),
+    });
+    let expected = (503, "upstream.readiness fails: HTTP 503\n".to_owned());
+    eventually("the redirect to be followed", async || {
+        proxy.admin("GET /readyz").await == expected
+    })
+    .await;
+}

@@ -1,6 +1,6 @@
 //! Callers that keep a connection alive and, like the apiserver, never retry.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::CertificateDer;
 use serde_json::Value;
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -31,6 +31,8 @@ pub(crate) struct Server {
 
 pub(crate) struct Caller {
     server: Server,
+    /// Its own address, on loopback.
+    from: Option<IpAddr>,
     sender: Option<http1::SendRequest<Full<Bytes>>>,
 }
 
@@ -59,18 +61,29 @@ impl Server {
     }
 
     pub(crate) fn caller(&self) -> Caller {
-        Caller { server: self.clone(), sender: None }
+        Caller { server: self.clone(), from: None, sender: None }
     }
 }
 
 impl Caller {
+    pub(crate) fn at(self, from: IpAddr) -> Self {
+        Self { from: Some(from), ..self }
+    }
+
+    async fn connect(&self) -> Result<TlsStream<TcpStream>, Error> {
+        let Some(from) = self.from else { return self.server.connect().await };
+        let socket = TcpSocket::new_v4()?;
+        socket.bind((from, 0).into())?;
+        self.server.handshake(socket.connect(self.server.address).await?).await
+    }
+
     pub(crate) async fn send(&mut self, request: Request<Bytes>) -> Result<Reply, Error> {
         let start = Instant::now();
         let mut sender = match self.sender.take() {
             Some(sender) => sender,
             None => {
                 let (sender, connection) =
-                    http1::handshake(TokioIo::new(self.server.connect().await?)).await?;
+                    http1::handshake(TokioIo::new(self.connect().await?)).await?;
                 tokio::spawn(connection);
                 sender
             }

@@ -227,7 +227,10 @@ impl Reloader {
         self.keyring
             .current()
             .filter(|pair| Some(&pair.chain) != before.as_ref())
-            .inspect(|pair| outcome::serving(pair))
+            .inspect(|pair| {
+                outcome::serving(pair);
+                self.configure_upstream();
+            })
             .is_some()
     }
 
@@ -255,15 +258,17 @@ impl Reloader {
     }
 
     fn reload_upstream_files(&mut self) {
-        self.upstream_tls =
-            upstream::Tls { for_url: self.client_tls(false), for_others: self.client_tls(true) };
+        self.upstream_tls.for_url = self.client_tls(false);
+        self.upstream_tls.for_others = self.client_tls(true);
         self.configure_upstream();
     }
 
     fn configure_upstream(&self) {
+        let given = self.placement.server_name.clone().map(|name| name.0);
+        let own_name = given.or_else(|| self.keyring.current()?.chain.name.clone());
         self.upstream.configure(
             &self.config.upstream,
-            self.upstream_tls.clone(),
+            upstream::Tls { own_name, ..self.upstream_tls.clone() },
             &self.watches.own_namespace,
         );
     }

@@ -61,7 +61,7 @@ pub(crate) fn server_config(pair: &Pair, client_ca: Option<Arc<Trust>>) -> Arc<S
         None => builder.with_no_client_auth(),
     };
     let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(pair.key.clone())));
-    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    config.alpn_protocols = vec![b"http/1.1".into()];
     // The apiserver never resumes, and a resumed session would outlive a rotation.
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::CertifiedKey;
+use x509_parser::extensions::GeneralName;
 
 use super::{Error, PROVIDER};
 use crate::text;
@@ -34,6 +35,8 @@ pub(crate) struct Chain {
     pub(super) starts: Timestamp,
     pub(crate) expires: Timestamp,
     has_names: bool,
+    /// The name that the apiserver most likely asks for: a Service's, or else its first.
+    pub(crate) name: Option<ServerName<'static>>,
     pub(crate) serial: String,
 }
 
@@ -72,9 +75,16 @@ impl Chain {
         let leaf = &parsed.first().ok_or(Error::NoCertificate)?.1;
         let [starts, expires] = [leaf.validity().not_before, leaf.validity().not_after]
             .map(|time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX));
-        let has_names = matches!(leaf.subject_alternative_name(), Ok(Some(_)));
+        let names = leaf.subject_alternative_name().ok().flatten();
+        let has_names = names.is_some();
+        let hosts =
+            names.iter().flat_map(|it| &it.value.general_names).filter_map(|name| match name {
+                GeneralName::DNSName(host) => ServerName::try_from(host.to_string()).ok(),
+                _ => None,
+            });
+        let name = hosts.min_by_key(|host| !host.to_str().ends_with(".svc"));
         let serial = leaf.raw_serial_as_string();
-        Ok(Self { certificates, starts, expires, has_names, serial })
+        Ok(Self { certificates, starts, expires, has_names, name, serial })
     }
 
     /// Whether the leaf can serve `name` or, if that is not known, any name at all.

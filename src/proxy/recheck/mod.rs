@@ -24,6 +24,7 @@ use crate::audit::{self, Context, Event, Rechecked, Record};
 use crate::config::Limits;
 use crate::net::buffer::Buffers;
 use crate::net::drain::until;
+use crate::net::peer::{Holdings, Peer};
 use crate::upstream::{Load, Outgoing, Terms};
 
 const MAX_REVIEWS: usize = 4096;
@@ -47,6 +48,26 @@ struct Queue {
     hurry: bool,
 }
 
+impl Queue {
+    /// Whether `new` fits, if need be in place of the newest of an origin that has far more.
+    fn make_room(&mut self, new: &Pending, most_bytes: usize) -> bool {
+        while self.reviews >= MAX_REVIEWS || self.bytes + new.admitted.size() > most_bytes {
+            let weight = |it: &Pending| it.admitted.size().max(most_bytes / MAX_REVIEWS);
+            let all = self.paths.values().flat_map(|queue| &queue.entries).chain([new]);
+            let held = Holdings::from_iter(all.map(|it| (it.admitted.origin, weight(it))));
+            let Some(dropped) = (held.displaced_by(new.admitted.origin))
+                .and_then(|origin| self.paths.values_mut().find_map(|it| it.take_newest(origin)))
+            else {
+                return false;
+            };
+            (self.reviews, self.bytes) = (self.reviews - 1, self.bytes - dropped.admitted.size());
+            self.paths.retain(|_, queue| !queue.entries.is_empty());
+            dropped.give_up("the queue is full");
+        }
+        true
+    }
+}
+
 impl Rechecks {
     pub(super) fn new(buffers: Arc<Buffers>) -> Self {
         Self {
@@ -61,7 +82,7 @@ impl Rechecks {
     pub(super) fn add(&self, context: Context, given: &Verdict, limits: Limits) {
         let Context { review, head, rule: Some(rule), .. } = context else { return };
         let give_up = |why| {
-            let (record, result) = (&Record::of(review, head), Rechecked::Dropped);
+            let (record, result) = (&Record::of(&context), Rechecked::Dropped);
             audit::record(Event::Recheck {
                 rule: &rule.name,
                 record,
@@ -73,15 +94,14 @@ impl Rechecks {
         let Some(dry_run) = review.to_dry_run() else {
             return give_up("the review cannot be made a dry run");
         };
-        let mut body = self.buffers.collector(limits, dry_run.len() as u64);
+        let mut body = self.buffers.collector(Peer::PROXY, limits, dry_run.len() as u64);
         let dry_run = body.push(dry_run.into()).ok().and_then(|()| Review::read(&body.finish()));
         let pending = dry_run.map(|dry_run| Pending::new(context, rule, given, dry_run));
         let mut queue = self.queue.lock();
-        let fits = |it: &Pending| {
-            queue.reviews < MAX_REVIEWS
-                && queue.bytes + it.admitted.size() <= limits.buffer_bytes.0 / 4
+        let most_bytes = limits.buffer_bytes.0 / 4;
+        let Some(pending) = pending.filter(|it| queue.make_room(it, most_bytes)) else {
+            return give_up("the queue is full");
         };
-        let Some(pending) = pending.filter(fits) else { return give_up("the queue is full") };
         queue.bytes += pending.admitted.size();
         queue.reviews += 1;
         queue
@@ -207,7 +227,7 @@ impl Worker<'_> {
             shadow_timeout: None,
             arrived: Instant::now(),
             caller_timeout: *allowed,
-            claim: snapshot.claim(None, usize::MAX >> 8),
+            claim: snapshot.claim(usize::MAX >> 8),
             is_recheck: true,
         };
         match timeout(*allowed, snapshot.upstream.send(outgoing, &terms))

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::pending::Pending;
 use crate::admission::Verdict;
 use crate::audit::Rechecked;
+use crate::net::peer::Origin;
 
 /// At least this gap between two, and at least as long a gap as the last one took.
 const GAP: Duration = Duration::from_millis(20);
@@ -46,6 +47,12 @@ impl PathQueue {
     /// Whether a drain that began at `start` can do any more here `by` its end.
     pub(super) fn is_worth_waiting_for(&self, start: Instant, by: Instant) -> bool {
         self.failed_at < Some(start) && self.entries.iter().any(|it| it.not_before < by)
+    }
+
+    /// Never the one that is being asked about.
+    pub(super) fn take_newest(&mut self, origin: Origin) -> Option<Pending> {
+        let index = self.entries.iter().rposition(|it| it.admitted.origin == origin)?;
+        if index == 0 && self.next_at.is_none() { None } else { self.entries.remove(index) }
     }
 
     pub(super) fn begin(&mut self) -> Option<Pending> {

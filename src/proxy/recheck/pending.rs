@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use crate::admission::{Review, Verdict, patch};
 use crate::audit::{self, Context, Event, Rechecked, Record};
+use crate::net::peer::Origin;
 use crate::policy::{Cause, Rule};
 use crate::upstream::headers;
 
@@ -27,6 +28,7 @@ pub(super) struct Admitted {
     /// As a dry run.
     pub(super) review: Review,
     record: Record,
+    pub(super) origin: Origin,
     pub(super) rule: String,
     pub(super) head: http::request::Parts,
     pub(super) caller_timeout: Duration,
@@ -38,11 +40,12 @@ pub(super) struct Admitted {
 
 impl Pending {
     pub(super) fn new(context: Context, rule: &Rule, given: &Verdict, dry_run: Review) -> Self {
-        let Context { review, head, caller_timeout, .. } = context;
+        let Context { head, peer, caller_timeout, .. } = context;
         let (timeout, now) = (rule.timeout().unwrap_or(caller_timeout), Instant::now());
         let admitted = Admitted {
             review: dry_run,
-            record: Record::of(review, head),
+            record: Record::of(&context),
+            origin: peer.on(head.uri.path()),
             rule: rule.name.clone(),
             head: headers::for_replay(head),
             caller_timeout: caller_timeout.max(timeout),

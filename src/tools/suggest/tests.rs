@@ -19,6 +19,7 @@ fn suggested(
     let (profile, present) = (Profile::default(), Config::parse("", PRESENT.as_bytes()).unwrap().0);
     for &(count, millis, user, resource, namespace) in writes {
         let context = Context {
+            peer: Default::default(),
             review: &Review::of_write(user, "UPDATE", resource, namespace),
             head: &http::Request::post("/slow").body(()).unwrap().into_parts().0,
             rule: present.rules.first(),

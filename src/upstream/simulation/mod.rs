@@ -347,6 +347,7 @@ async fn ask(
     };
     let claim = Claim {
         share: shares + write.rule as u64,
+        peer: Default::default(),
         ceiling: 256,
         has_rules: true,
         is_limited: true,
