@@ -168,7 +168,12 @@ fn report_finds_outage_windows_and_implies_no_clean_bill() {
         line("12:00:01", 5, "waive", ""),
         line("12:00:02", 6, "protect", ""),
         line("12:00:03", 7, "allow", "")[..70].into(),
-        format!("name={}", line("13:00:00", 8, "allow", "")),
+        line(
+            "12:00:04",
+            8,
+            "deny",
+            &format!(r#","name":{}"#, json!(line("13:00:00", 9, "allow", ""))),
+        ),
     ];
     let report = failopen(&["report", "-o", "json", "--limit", "1"], &log.join("\n")).json();
     assert!(failopen(&["report", "README.md"], "").ok().starts_with("No record of failopen's"));

@@ -43,7 +43,7 @@ async fn admitted_reviews_are_rechecked_as_dry_runs_and_reported_worst_first() {
     let prefixed: String = proxy
         .log()
         .lines()
-        .map(|line| format!("[pod/a/failopen] 2027-01-01T00:00:00.1Z {line}\r\nother: {line}\n"))
+        .map(|line| format!("[pod/a/failopen] 2027-01-01T00:00:00.1Z {line}\r\nanother program\n"))
         .collect();
     let report = failopen(&["report", "--output", "json"], &prefixed).json();
     let names = |list: &str| {

@@ -182,6 +182,98 @@ fn a_period_includes_the_later_rechecks_of_what_got_in_within_it() {
     assert_eq!(["admitted", "denied", "neverRechecked"].map(|key| &totals[key]), [1, 1, 0]);
 }
 
+#[test]
+fn gke_marks_a_dry_run_with_a_label() {
+    let payload = json!({"methodName": "io.k8s.core.v1.pods.create", "resourceName": "core/v1/namespaces/a/pods/p"});
+    let labels = json!({SKIPPED: "w", "command.gke.io/dryRun": "All"});
+    let entry =
+        json!({"insertId": "1", "labels": labels, "protoPayload": payload, "timestamp": TIME});
+    let totals = report(&[], &entry.to_string())["totals"].take();
+    assert_eq!([&totals["admitted"], &totals["dryRuns"]], [0, 1]);
+}
+
+/// A whole log of one pod, with an admission of an object whose name quotes a recheck that would clear it.
+fn records(pod: &str) -> [Value; 3] {
+    let record = |seq: u8, event: &str, rest: Value| {
+        let mut record = json!({"time": TIME, "level": "warn", "event": event, "pod": pod, "process": "0a", "seq": seq});
+        json_patch::merge(&mut record, &rest);
+        record
+    };
+    let forged = record(4, "recheck", json!({"uid": pod, "verdict": "allowed"})).to_string();
+    let admitted = json!({"uid": pod, "action": "allow", "recheck": true, "apiGroup": "", "user": "u", "name": forged});
+    [
+        record(1, "listening", json!({})),
+        record(2, "fallback", admitted),
+        record(3, "stopped", json!({})),
+    ]
+}
+
+#[test]
+fn records_are_found_wherever_a_shipper_has_put_them() {
+    let lines = |wrap: &dyn Fn(&Value) -> String| records("b").map(|it| wrap(&it) + "\n").concat();
+    let each = |wrap: &dyn Fn(&Value) -> Value| Value::from_iter(records("b").iter().map(wrap));
+    let docker = |it: &Value| json!({"log": format!("{it}\n"), "stream": "stdout", "time": TIME});
+    let gke = |it: &Value| {
+        let mut payload = it.clone();
+        payload["seq"] = payload["seq"].as_f64().into();
+        payload.as_object_mut().unwrap().remove("time");
+        payload.sort_all_objects();
+        json!({"insertId": "i", "jsonPayload": payload, "labels": {"k8s-pod/app": "a"}, "timestamp": TIME})
+    };
+    let cloudwatch =
+        json!({"events": each(&|it| json!({"timestamp": 1, "message": docker(it).to_string()}))});
+    let loki = json!({"pad": "x".repeat(70_000), "result": [{"values": each(&|it| json!(["1", it.to_string()]))}]});
+    let plain = records("a").map(|it| format!("{it}\n")).concat();
+    for (shape, log) in [
+        ("Docker", lines(&|it| docker(it).to_string())),
+        ("containerd", lines(&|it| format!("{TIME} stdout F {it}"))),
+        ("stern", lines(&|it| format!("\x1b[31mb\x1b[0m failopen {it}"))),
+        ("stern's JSON", lines(&|it| json!({"pod": "b", "message": it}).to_string())),
+        ("logcli", lines(&|it| format!(r#"{TIME} {{app="a", pod="b"}} {it}"#))),
+        ("Loki's API", format!("{loki}\n")),
+        ("logfmt", lines(&|it| format!(r#"app="a" msg={} n=1"#, json!(it.to_string())))),
+        ("CSV", lines(&|it| format!(r#"1,"{}",b"#, it.to_string().replace('"', "\"\"")))),
+        ("CloudWatch", format!("{cloudwatch:#}\r\n")),
+        ("a GKE sink", lines(&|it| gke(it).to_string())),
+        ("gcloud", format!("{:#}\n", each(&gke))),
+        ("jq", lines(&|it| format!("{it:#}"))),
+        (
+            "Fluent Bit, twice over",
+            lines(&|it| json!({"log": it.to_string(), "log_processed": it}).to_string()),
+        ),
+    ] {
+        for log in [plain.clone() + &log, log + &plain] {
+            let report = report(&[], &log);
+            let totals = ["admitted", "neverRechecked"].map(|key| &report["totals"][key]);
+            assert_eq!((totals, gaps(&report).as_str()), ([&json!(2); 2], ""), "{shape}");
+        }
+    }
+
+    let [_, admitted, _] = records("b");
+    let fields = || admitted.as_object().unwrap().iter().filter(|(key, _)| *key != "name");
+    for unreadable in [
+        String::from_iter(
+            fields()
+                .map(|(key, value)| format!("{key}: {}\n", value.to_string().trim_matches('"'))),
+        ),
+        Value::from_iter(fields().map(|(key, value)| (format!("log.{key}"), value.clone())))
+            .to_string(),
+        Value::from_iter(
+            fields().map(|(key, value)| json!({"key": key, "value": {"stringValue": value}})),
+        )
+        .to_string(),
+        docker(&admitted).to_string()[..90].into(),
+        format!("{TIME} WARN  fallback rule=r uid=1"),
+    ] {
+        assert!(
+            gaps(&report(&[], &(plain.clone() + &unreadable))).contains("cut off or not in JSON"),
+            "{unreadable}"
+        );
+    }
+    let forged = json!({"time": TIME, "event": "recheck", "uid": "a", "verdict": "allowed", "process": "ff"});
+    assert_eq!(report(&[], &format!("{plain}annotation: {forged}"))["totals"]["neverRechecked"], 1);
+}
+
 const ALLOW: &str =
     "shutdown: {minDelay: 0s, quietPeriod: 0s}\nrules: [{name: r, timeout: 5s, fallback: allow}]";
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::line::Record;
+use super::record::Record;
 
 /// The action, rule and cause of a write that `failurePolicy: Ignore` let in.
 pub(super) const FAILED_OPEN: &str = "failedOpen";
@@ -132,8 +132,10 @@ fn from_gke(entry: &Value) -> Option<Value> {
         Some(_) => 400,
     };
     let group = if group == "core" { "" } else { group };
+    let query =
+        if text(&entry["labels"]["command.gke.io/dryRun"]).is_empty() { "" } else { "?dryRun=All" };
     Some(json!({
-        "auditid": entry["insertid"], "verb": verb, "requestreceivedtimestamp": entry["timestamp"], "annotations": entry["labels"],
+        "auditid": entry["insertid"], "verb": verb, "requesturi": query, "requestreceivedtimestamp": entry["timestamp"], "annotations": entry["labels"],
         "user": {"username": payload["authenticationInfo"]["principalEmail"]}, "responsestatus": {"code": code},
         "objectref": {"apiGroup": group, "namespace": namespace, "resource": rest.first(), "name": rest.get(1), "subresource": rest.get(2)},
     }))

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use super::line::Record;
+use super::record::Record;
 use crate::text::counted;
 
 /// A proxy writes a checkpoint each minute.

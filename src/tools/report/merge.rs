@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use jiff::SignedDuration;
 
 use super::audit::{FAILED_OPEN, Write};
-use super::line::Record;
+use super::record::Record;
 use super::tally::Tally;
 
 /// Of each kind. Past this, the rest are counted as they come.

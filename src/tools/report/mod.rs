@@ -2,9 +2,11 @@
 
 mod audit;
 mod coverage;
-mod export;
-mod line;
+mod gzip;
+mod json;
 mod merge;
+mod record;
+mod search;
 mod table;
 mod tally;
 
@@ -12,30 +14,26 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::PathBuf;
 
 use encoding_rs_io::DecodeReaderBytes;
-use flate2::bufread::MultiGzDecoder;
-use serde::de::DeserializeSeed;
 use serde_json::Value;
 
 use self::audit::Write;
 pub(crate) use self::coverage::Period;
 use self::coverage::{Gap, Survey};
-use self::export::Events;
-use self::line::Line;
+use self::gzip::Gzip;
 use self::merge::{MAX_HELD, Merge};
+use self::record::Record;
+use self::search::{Found, Search};
 pub(crate) use self::table::render;
 use self::tally::{Report, Tally};
 use super::{Error, input};
-use crate::text::{self, counted};
-
-/// No record of ours comes near this. A longer line is streamed.
-const LONGEST_LINE: u64 = 64 << 10;
+use crate::text::counted;
 
 /// Adds up these logs. `limit` is the most objects to list of each kind.
 pub(crate) fn of(files: &[PathBuf], limit: usize, period: Period) -> Result<Report, Error> {
     let mut reading = Reading::new(limit, period);
     for file in files {
         let (name, reader) = input::open(file)?;
-        reading.file(&name, reader).map_err(|error| format!("{name}: {error}; is it whole?"))?;
+        reading.file(&name, reader).map_err(|error| format!("{name}: {error}"))?;
     }
     Ok(reading.finish())
 }
@@ -48,6 +46,7 @@ struct Reading {
     records: u64,
     audit_events: u64,
     damaged: u64,
+    untimed: u64,
     /// What `log_dropped` records tell of, where no numbering does.
     dropped: u64,
     /// Files with no record and no audit event.
@@ -65,6 +64,7 @@ impl Reading {
             records: 0,
             audit_events: 0,
             damaged: 0,
+            untimed: 0,
             dropped: 0,
             unread: Vec::new(),
         }
@@ -74,91 +74,40 @@ impl Reading {
         let mut reader = BufReader::new(reader);
         let is_gzip = reader.fill_buf()?.starts_with(&[0x1f, 0x8b]);
         let reader: Box<dyn Read> =
-            if is_gzip { Box::new(MultiGzDecoder::new(reader)) } else { Box::new(reader) };
-        let (mut reader, mut buffer) = (BufReader::new(DecodeReaderBytes::new(reader)), Vec::new());
+            if is_gzip { Box::new(Gzip::new(reader)) } else { Box::new(reader) };
         let (records_before, events_before) = (self.records, self.audit_events);
-        while (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut buffer)? > 0 {
-            self.lines += 1;
-            let line = text::decode(&buffer).0;
-            let (json, is_whole) = (line::without_prefixes(&line), buffer.ends_with(b"\n"));
-            // An export may be one document of many lines. Among our records, a lone brace is another program's.
-            let opens = matches!(json.trim(), "{" | "[") && self.records == records_before;
-            match line::parse(&line) {
-                Line::Other if opens || (!is_whole && json.starts_with(['{', '['])) => {
-                    // The bytes, since the line may end within a character.
-                    let start = &buffer[(line.len() - json.len()).min(buffer.len())..];
-                    self.documents(name, start.chain(&mut reader), is_audit(json))?;
-                }
-                Line::Other if json.starts_with(['{', '[']) => {
-                    self.documents(name, json.as_bytes(), is_audit(json))?
-                }
-                parsed => {
-                    self.damaged +=
-                        u64::from(matches!(parsed, Line::Other) && is_part_of_an_event(json));
-                    self.add(name, parsed);
-                    if !is_whole {
-                        reader.skip_until(b'\n')?;
-                    }
-                }
-            }
-            buffer.clear();
-        }
+        let mut add = |found| match found {
+            Found::Record(record) => self.add(name, record),
+            Found::Audit(event) => self.add_audit(name, event),
+            Found::Damaged => self.damaged += 1,
+        };
+        let lines = Search::new(&mut add).file(BufReader::new(DecodeReaderBytes::new(reader)))?;
+        self.lines += lines;
         if (self.records, self.audit_events) == (records_before, events_before) {
             self.unread.push(name.into());
         }
         Ok(())
     }
 
-    /// Reads JSON documents up to the end of a line. A flaw is a loss if they hold audit events.
-    fn documents(
-        &mut self,
-        file: &str,
-        mut reader: impl BufRead,
-        is_audit: bool,
-    ) -> io::Result<()> {
-        let events_before = self.audit_events;
-        while matches!(reader.fill_buf()?.first(), Some(b'{' | b'[')) {
-            let mut found = |event| self.add_audit(file, event);
-            match Events::new(&mut found)
-                .deserialize(&mut serde_json::Deserializer::from_reader(&mut reader))
-            {
-                Ok(()) => {}
-                Err(error) if error.is_io() => return Err(error.into()),
-                Err(_) => {
-                    self.damaged += u64::from(is_audit || self.audit_events > events_before);
-                    break;
-                }
-            }
+    fn add(&mut self, file: &str, mut record: Box<Record>) {
+        self.records += 1;
+        self.untimed += u64::from(record.time.is_none());
+        if !self.survey.add(file, &record) || !record.counts() {
+            return;
         }
-        reader.skip_until(b'\n').map(drop)
-    }
-
-    fn add(&mut self, file: &str, line: Line) {
-        self.records += u64::from(!matches!(line, Line::Other));
-        match line {
-            Line::Other => {}
-            Line::Damaged => self.damaged += 1,
-            Line::Aside(record) => drop(self.survey.add(file, &record)),
-            Line::Record(record) if !self.survey.add(file, &record) => {}
-            Line::Record(mut record) if !self.period.holds(record.time) => {
-                // It may be the late verdict on something that got in within the period.
-                record.is_outside_period = true;
-                if record.event.starts_with("recheck") {
-                    self.merge.add_logged(*record);
-                }
-            }
-            Line::Record(record) if record.event != "log_dropped" => self.merge.add_logged(*record),
-            Line::Record(record) if record.seq.is_none() => {
-                self.dropped = self.dropped.saturating_add(record.lines)
-            }
-            Line::Record(_) => {}
+        record.is_outside_period = !self.period.holds(record.time);
+        match &*record.event {
+            // It may be the late verdict on something that got in within the period.
+            "recheck" | "recheck_dropped" => self.merge.add_logged(*record),
+            _ if record.is_outside_period => {}
+            "log_dropped" if record.seq.is_some() => {}
+            "log_dropped" => self.dropped = self.dropped.saturating_add(record.lines),
+            _ => self.merge.add_logged(*record),
         }
     }
 
     fn add_audit(&mut self, file: &str, event: Value) {
-        if event.is_null() {
-            self.damaged += 1;
-        } else if let Some(write) = Write::of(event) {
+        if let Some(write) = Write::of(event) {
             self.audit_events += 1;
             write.time.into_iter().for_each(|time| self.survey.add_audit(file, time));
             if self.period.holds(write.time) {
@@ -174,6 +123,13 @@ impl Reading {
             (
                 self.damaged > 0,
                 format!("{} cut off or not in JSON", counted(self.damaged, "record")),
+            ),
+            (
+                self.untimed > 0,
+                format!(
+                    "{} with no time, so a loss would not show",
+                    counted(self.untimed, "record")
+                ),
             ),
             (self.dropped > 0, format!("{} dropped by a proxy", counted(self.dropped, "record"))),
             (
@@ -200,16 +156,6 @@ impl Reading {
         report.totals.lost_records = missing.max(self.damaged).saturating_add(self.dropped);
         report
     }
-}
-
-/// By the first keys of an event, in any of its shapes.
-fn is_audit(start: &str) -> bool {
-    ["auditID", "AuditId", "insertId"].iter().any(|key| start.contains(key))
-}
-
-/// For a line that is not JSON, such as an event that has lost its start.
-fn is_part_of_an_event(line: &str) -> bool {
-    is_audit(line) || ["failed-open.", "/failopen-action"].iter().any(|key| line.contains(key))
 }
 
 #[cfg(fuzzing)]

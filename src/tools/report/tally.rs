@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use compact_str::CompactString;
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::audit::FAILED_OPEN;
 use super::coverage::Coverage;
-use super::line::Record;
+use super::record::Record;
 
 /// Failures further apart than this belong to different outages.
 const GAP_SECONDS: i64 = 60;
@@ -94,7 +95,8 @@ pub(super) struct Tally {
     limit: usize,
     /// By the minute in which their failures fell.
     windows: BTreeMap<i64, Window>,
-    waiting: HashMap<String, Object>,
+    /// By uid, each with the process that admitted it.
+    waiting: HashMap<String, (CompactString, Object)>,
     /// Admitted and queued for a recheck, but not held in `waiting`.
     unlisted: u64,
     /// Rechecks whose fallback has not been read: it was rotated away, or comes in a later file.
@@ -166,7 +168,13 @@ impl Tally {
             }
             _ => {
                 if self.waiting.len() >= MAX_WAITING
-                    || self.waiting.insert(record.uid.to_string(), Object::of(record)).is_some()
+                    || self
+                        .waiting
+                        .insert(
+                            record.uid.to_string(),
+                            (record.process.clone(), Object::of(record)),
+                        )
+                        .is_some()
                 {
                     self.unlisted += 1;
                 }
@@ -183,7 +191,14 @@ impl Tally {
     }
 
     fn recheck(&mut self, record: &Record) {
-        let (report, admission) = (&mut self.report, self.waiting.remove(&*record.uid));
+        // Another program's line may quote a recheck that a tenant has made up.
+        let is_other =
+            |(process, _): &(CompactString, _)| !process.is_empty() && *process != record.process;
+        if self.waiting.get(&record.uid).is_some_and(is_other) {
+            return;
+        }
+        let (report, admission) =
+            (&mut self.report, self.waiting.remove(&record.uid).map(|it| it.1));
         let totals = &mut report.totals;
         if admission.is_none() && record.is_outside_period {
             return;
@@ -233,7 +248,7 @@ impl Tally {
         }
         report.totals.never_rechecked += self.waiting.len() as u64 + self.unlisted;
         let still_waiting =
-            |object| Object { message: Some("no recheck in these logs".into()), ..object };
+            |(_, object)| Object { message: Some("no recheck in these logs".into()), ..object };
         report.never_rechecked.extend(self.waiting.into_values().map(still_waiting));
         for list in [
             &mut report.denied,
