@@ -2,7 +2,8 @@
 # with that label at it. It expects:
 #   - the webhook in the first container, whose first port is 9443 and which has no `lifecycle`;
 #   - the certificate in the Secret webhook-server-cert;
-#   - the webhook's port first in the Service.
+#   - the webhook's port first in the Service;
+#   - no firewall that keeps the apiserver from port 9543, as those of GKE and EKS may.
 # The build fails on a `test` below if the first does not hold. For any other webhook, have
 # `failopen inject --kustomize` write a component that fits it. ../standby adds the standby.
 apiVersion: kustomize.config.k8s.io/v1alpha1

@@ -107,3 +107,15 @@ tests:
             exp_annotations:
               summary: Rule r is overridden to allow.
       - {alertname: FailopenOverridden, eval_time: 9m, exp_alerts: []}
+  - interval: 1m
+    input_series:
+      - series: 'failopen_webhook_registered{namespace="n1"}'
+        values: 1x10 0x10
+    alert_rule_test:
+      - {alertname: FailopenWebhookUnregistered, eval_time: 10m, exp_alerts: []}
+      - alertname: FailopenWebhookUnregistered
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {namespace: n1, severity: critical}
+            exp_annotations:
+              summary: No webhook configuration calls the proxy any more, so writes get in unchecked.

@@ -51,3 +51,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A proxy cannot reach a webhook that may be healthy, so it is out of its Service.
+      - alert: FailopenWebhookUnregistered
+        expr: max by (namespace) (failopen_webhook_registered == 0) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No webhook configuration calls the proxy any more, so writes get in unchecked.

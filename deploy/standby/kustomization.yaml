@@ -1,7 +1,8 @@
 # Adds two proxy-only pods to the webhook's Service. List it after ../component. It expects:
 #   - a `namespace` in your kustomization, and a `namePrefix` if the cluster has another of these;
 #   - one Service, whose other ports target names;
-#   - the label failopen/sidecar: "true" on the webhook's PodDisruptionBudget.
+#   - the label failopen/sidecar: "true" on the webhook's PodDisruptionBudget, which selects by
+#     matchLabels alone. The build fails on a `test` if it has matchExpressions.
 # The pods have that Service's labels. Keep them out of the webhook's anti-affinity and spread
 # rules, let them through its NetworkPolicies, and patch in its tolerations and pull secrets.
 # `failopen inject --standby` does all of this.
@@ -14,6 +15,7 @@ configurations:
 patches:
   - target: {kind: PodDisruptionBudget, labelSelector: failopen/sidecar=true}
     patch: |
+      - {op: test, path: /spec/selector/matchExpressions, value: null}
       - op: add
         path: /spec/selector/matchExpressions
         value: [{key: failopen/standby, operator: DoesNotExist}]

@@ -98,7 +98,7 @@ impl Profile {
             operation: &request.operation,
             namespace: &request.namespace,
             actor: actor.as_str(),
-            meets_preset: actor.is_control_plane() && Preset::ControlPlane.holds(request),
+            meets_preset: Preset::ControlPlane.holds(request),
             rule: Some(rule.map_or("", |rule| &rule.name)),
         };
         let mut key = self.hasher.hash_one(kind);

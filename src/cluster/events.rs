@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use http::header::WARNING;
-use kube::Client;
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -39,7 +38,7 @@ impl EventWriter {
         let for_now = |error: kube::Error| Unwritten::ForNow(text::chain(&error));
         let cluster = match &mut self.0 {
             Some(cluster) => cluster,
-            none => none.insert(Inventory(Client::try_default().await.map_err(for_now)?)),
+            none => none.insert(Inventory(super::inventory::own_client().await.map_err(for_now)?)),
         };
         let path = format!("/api/v1/namespaces/{namespace}/events");
         let sent = timeout(TIMEOUT, cluster.send(&path, Some(event.to_string().into()), 1 << 20));

@@ -53,7 +53,7 @@ struct List<T> {
 
 impl Inventory {
     pub(crate) async fn connect(access: &Access) -> Result<Self, String> {
-        let client = async {
+        let connected = async {
             let options =
                 KubeConfigOptions { context: access.context.clone(), ..Default::default() };
             let mut config = match &access.kubeconfig {
@@ -66,12 +66,12 @@ impl Inventory {
             if is_loopback(&config.cluster_url) {
                 config.proxy_url.take_if(|proxy| is_from_environment(proxy));
             }
-            Ok::<_, Box<dyn std::error::Error>>(Client::try_from(config)?)
+            Ok::<_, Box<dyn std::error::Error>>(client(config)?)
         };
         let unusable = |error: Box<dyn std::error::Error>| {
             format!("no cluster to look at: {}; name one with --kubeconfig", text::chain(&*error))
         };
-        client.await.map(Self).map_err(unusable)
+        connected.await.map(Self).map_err(unusable)
     }
 
     /// `path` is under a Service's `proxy`.
@@ -136,7 +136,7 @@ impl Inventory {
             let options = AttachParams::default().container(container);
             let mut process = pods.exec(pod, command.to_vec(), &options).await.map_err(|error| match error {
                 kube::Error::UpgradeConnection(error) => {
-                    format!("{error}; this needs the right to create pods/exec, and a webhook that sees pods/exec must admit it, as `preset: control-plane` does")
+                    format!("{error}; this needs the rights to get and create pods/exec, and a webhook that sees pods/exec must admit it, as `preset: control-plane` does")
                 }
                 other => text::chain(&other),
             })?;
@@ -204,6 +204,17 @@ impl Access {
         let name = self.context.clone().or(config.current_context)?;
         config.contexts.into_iter().find(|it| it.name == name)?.context?.user
     }
+}
+
+/// By default, kube retries a 429, 503 or 504 for longer than any of our timeouts, which hides the error.
+fn client(mut config: Config) -> kube::Result<Client> {
+    config.default_retry = false;
+    Client::try_from(config)
+}
+
+/// For the proxy's own account.
+pub(super) async fn own_client() -> kube::Result<Client> {
+    client(Config::infer().await.map_err(kube::Error::InferConfig)?)
 }
 
 /// The message of a body that is a `Status`.

@@ -138,7 +138,7 @@ async fn follow<K, T>(
     'attempts: loop {
         // A resumed watch sends no event to show that it has recovered, so after an error this
         // starts a new one, which lists first.
-        let error = match Client::try_default().await {
+        let error = match super::inventory::own_client().await {
             Err(error) => text::chain(&error),
             Ok(client) => {
                 // The short timeout bounds how long a dead connection can go unnoticed.

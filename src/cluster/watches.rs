@@ -157,6 +157,16 @@ impl Watches {
             .collect()
     }
 
+    /// Whether a webhook configuration calls `upstream.replicas.service`. `None` if that is not known.
+    pub(crate) fn is_registered(&self) -> Option<bool> {
+        let ((namespace, service), _) = self.endpoints.as_ref()?;
+        let name = format!("{service}.{namespace}.svc").try_into().ok();
+        let all: Vec<_> =
+            self.all_bundles.iter().map(|(_, mirror)| mirror.all()).collect::<Option<_>>()?;
+        let mut callers = all.iter().flatten().flat_map(|callers| callers.iter());
+        (!all.is_empty()).then(|| callers.any(|caller| caller.name == name))
+    }
+
     /// The pods of `upstream.replicas.service`.
     pub(crate) fn pods(&self, config: &Config) -> Option<Pods> {
         let (upstream, replicas) = (&config.upstream, config.upstream.replicas.as_ref()?);

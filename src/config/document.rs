@@ -1,7 +1,6 @@
 //! Reads YAML or JSON into typed values, with errors that show their line.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
 use std::fmt;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
@@ -9,6 +8,7 @@ use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, Visitor};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
+use super::quota::{self, Quota};
 use crate::text;
 use crate::words::unknown;
 
@@ -16,8 +16,12 @@ use crate::words::unknown;
 pub(crate) struct Document<'a> {
     pub(crate) value: Value,
     source: &'a Source,
-    places: HashMap<String, Place>,
+    places: Places,
 }
+
+/// The children of a map or a list: each one's key, if it has one, where it was written, and its own.
+#[derive(Default)]
+struct Places(Vec<(String, Place, Places)>);
 
 /// A file's name and text.
 pub(crate) struct Source {
@@ -25,6 +29,9 @@ pub(crate) struct Source {
     pub(crate) text: String,
     /// Where each line starts, since a file may have a warning for each of its rules.
     line_starts: OnceCell<Vec<usize>>,
+    /// How many lines of the file come before `text`.
+    first_line: usize,
+    pub(super) quota: Quota,
 }
 
 /// Something to fix in a file, ready to print.
@@ -37,6 +44,11 @@ pub(crate) struct Problem {
 /// A line and a column, both from 1.
 type Place = (usize, usize);
 
+/// About 25,000 rules.
+const MAX_NODES: usize = 250_000;
+/// How much of a line is shown to either side of a problem.
+const SHOWN_CHARS: usize = 200;
+
 impl Source {
     /// Takes UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
     pub(crate) fn new(name: &str, bytes: &[u8]) -> Result<Self, Problem> {
@@ -47,11 +59,17 @@ impl Source {
     }
 
     pub(crate) fn of_text(name: &str, text: String) -> Self {
-        Self { name: name.into(), text, line_starts: OnceCell::new() }
+        let quota = Quota::new(text.len(), MAX_NODES);
+        Self { name: name.into(), text, line_starts: OnceCell::new(), first_line: 0, quota }
+    }
+
+    /// A part of this input, which comes after `first_line` lines of the file called `name`.
+    pub(crate) fn part(&self, name: &str, text: String, first_line: usize) -> Self {
+        Self { first_line, quota: self.quota.clone(), ..Self::of_text(name, text) }
     }
 
     /// Counted from 0.
-    fn line(&self, index: usize) -> Option<&str> {
+    pub(super) fn line(&self, index: usize) -> Option<&str> {
         let starts = self.line_starts.get_or_init(|| {
             [0].into_iter().chain(self.text.match_indices('\n').map(|(at, _)| at + 1)).collect()
         });
@@ -64,20 +82,20 @@ impl Source {
             strict_booleans: true,
             legacy_octal_numbers: true,
             with_snippet: false,
-            // Many rules may share one anchor. The limits on expansion still hold.
-            budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
         };
-        let nodes: Vec<Node> = serde_saphyr::from_str_multiple_with_options(&self.text, options)
-            .map_err(|error| self.syntax_problem(&error))?;
+        let nodes: Vec<Node> =
+            serde_saphyr::from_str_multiple_with_options(&self.text, self.quota.limit(options))
+                .map_err(|error| self.syntax_problem(&error))?;
         let documents = nodes.into_iter().map(|node| {
-            let mut places = HashMap::new();
-            Document { value: node.flatten("", &mut places), source: self, places }
+            let (value, places) = node.split();
+            Document { value, source: self, places }
         });
         Ok(documents.filter(|document| !document.value.is_null()).collect())
     }
 
     pub(crate) fn syntax_problem(&self, error: &serde_saphyr::Error) -> Problem {
         let message = match error.without_snippet() {
+            _ if self.quota.is_spent() => quota::SPENT.into(),
             serde_saphyr::Error::DuplicateMappingKey { key, .. } => {
                 format!("duplicate key `{}`; keep one of the two", key.as_deref().unwrap_or("?"))
             }
@@ -89,19 +107,22 @@ impl Source {
                 )
             }
         };
-        self.problem(error.location().map(place), &message)
+        self.problem(error.location().map(place), &message, true)
     }
 
-    fn problem(&self, place: Option<Place>, message: &str) -> Problem {
+    fn problem(&self, place: Option<Place>, message: &str, shows_line: bool) -> Problem {
         let Some((line, column)) = place.filter(|(line, _)| *line > 0) else {
             return Problem::new(&self.name, message);
         };
-        let mut problem = Problem::new(&format!("{}:{line}:{column}", self.name), message);
-        if let Some(code) = self.line(line - 1) {
-            let at = code.char_indices().nth(column.saturating_sub(1));
+        let number = self.first_line + line;
+        let mut problem = Problem::new(&format!("{}:{number}:{column}", self.name), message);
+        if shows_line && let Some(whole) = self.line(line - 1) {
+            let skipped = column.saturating_sub(SHOWN_CHARS);
+            let code = &String::from_iter(whole.chars().skip(skipped).take(2 * SHOWN_CHARS));
+            let at = code.char_indices().nth((column - skipped).saturating_sub(1));
             let span = at.map_or(code.len()..code.len(), |(at, c)| at..at + c.len_utf8());
             let snippet = Snippet::source(code)
-                .line_start(line)
+                .line_start(number)
                 .annotation(AnnotationKind::Primary.span(span));
             let shown =
                 Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]);
@@ -123,17 +144,38 @@ impl Document<'_> {
     /// A problem with `field`, a path such as `rules[0].timeout`. One that is not in the file
     /// is shown at its nearest parent.
     pub(crate) fn problem(&self, field: &str, message: &str) -> Problem {
+        self.problem_at(field, message, true)
+    }
+
+    pub(super) fn problem_at(&self, field: &str, message: &str, shows_line: bool) -> Problem {
         let field = field.trim_start_matches('.');
-        let mut parents =
-            std::iter::successors(Some(field), |f| f.rfind(['.', '[']).map(|end| &f[..end]));
-        let place =
-            parents.find_map(|path| self.places.get(path)).or_else(|| self.places.values().min());
+        let place = self.places.nearest(field).or(self.places.0.first().map(|it| it.1));
+        let field = text::clip(field, 200);
         let message = if field.is_empty() { message.into() } else { format!("{field}: {message}") };
-        self.source.problem(place.copied(), &message)
+        self.source.problem(place, &message, shows_line)
     }
 
     pub(crate) fn line_of(&self, field: &str) -> Option<usize> {
-        self.places.get(field).map(|(line, _)| *line)
+        self.places.nearest(field).map(|(line, _)| line)
+    }
+}
+
+impl Places {
+    /// Where `field` was written, or else its nearest parent.
+    fn nearest(&self, field: &str) -> Option<Place> {
+        let indexed = || {
+            let (index, rest) = field.strip_prefix('[')?.split_once(']')?;
+            Some((self.0.get(index.parse::<usize>().ok()?)?, rest))
+        };
+        // A key may have dots of its own.
+        let named = || {
+            let rests = self.0.iter().filter_map(|it| Some((it, field.strip_prefix(&it.0)?)));
+            let whole = rests.filter(|(_, rest)| rest.is_empty() || rest.starts_with(['.', '[']));
+            whole.min_by_key(|(_, rest)| rest.len())
+        };
+        let ((_, place, children), rest) = indexed().or_else(named)?;
+        let rest = rest.strip_prefix('.').unwrap_or(rest);
+        Some(if rest.is_empty() { *place } else { children.nearest(rest).unwrap_or(*place) })
     }
 }
 
@@ -194,25 +236,23 @@ enum Node {
 }
 
 impl Node {
-    fn flatten(self, path: &str, places: &mut HashMap<String, Place>) -> Value {
-        let mut child = |path: String, at, node: Node| {
-            let value = node.flatten(&path, places);
-            places.insert(path, place(at));
+    fn split(self) -> (Value, Places) {
+        let mut places = Vec::new();
+        let mut child = |key: String, at, node: Node| {
+            let (value, own) = node.split();
+            places.push((key, place(at), own));
             value
         };
-        match self {
+        let value = match self {
             Self::Scalar(value) => value,
-            Self::List(items) => (items.into_iter().enumerate())
-                .map(|(index, item)| child(format!("{path}[{index}]"), item.defined, item.value))
-                .collect(),
+            Self::List(items) => {
+                items.into_iter().map(|it| child(String::new(), it.defined, it.value)).collect()
+            }
             Self::Map(entries) => (entries.into_iter())
-                .map(|(key, node)| {
-                    let dot = if path.is_empty() { "" } else { "." };
-                    let value = child(format!("{path}{dot}{}", key.value), key.defined, node);
-                    (key.value, value)
-                })
+                .map(|(key, node)| (key.value.clone(), child(key.value, key.defined, node)))
                 .collect(),
-        }
+        };
+        (value, Places(places))
     }
 }
 

@@ -13,13 +13,17 @@ const SECTIONS: [&str; 5] = ["tls", "upstream", "limits", "shutdown", "record"];
 const MAY_BE_EMPTY: [&str; 8] =
     ["rules", "except", "waive", "protect", "trustedBy", "matchExpressions", "values", "patch"];
 
+/// Past this many, a warning does not show its line, and a running proxy does not log it.
+pub(crate) const WARNINGS_SHOWN: usize = 100;
+
 /// A configuration and the warnings about it.
 type Loaded = (Config, Vec<Problem>);
 
 impl Config {
     /// Reads a bare configuration.
     pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Loaded, Problem> {
-        bare(&Source::new(name, bytes)?)
+        let source = Source::new(name, bytes)?;
+        bare(&source, source.documents()?, |_| ())
     }
 }
 
@@ -29,7 +33,7 @@ pub(crate) fn load_all(name: &str, bytes: &[u8]) -> Result<Vec<(Loaded, String)>
     let source = Source::new(name, bytes)?;
     let documents = source.documents()?;
     if documents.iter().all(|document| document.value.get("kind").is_none()) {
-        return Ok(vec![(bare_with(&source, complete_rules)?, source.text.clone())]);
+        return Ok(vec![(bare(&source, documents, complete_rules)?, source.text.clone())]);
     }
     let mut found = Vec::new();
     for document in documents.iter().filter(|document| document.value["kind"] == "ConfigMap") {
@@ -44,7 +48,8 @@ pub(crate) fn load_all(name: &str, bytes: &[u8]) -> Result<Vec<(Loaded, String)>
             };
             let shaped = text.contains("upstream") && text.contains("version");
             if alone || shaped || (ours && key == KEY) {
-                found.push((bare(&embedded(&source, document, key, text))?, text.to_owned()));
+                let inner = embedded(&source, document, key, text);
+                found.push((bare(&inner, inner.documents()?, |_| ())?, text.to_owned()));
             }
         }
     }
@@ -61,15 +66,16 @@ pub(crate) fn load_all(name: &str, bytes: &[u8]) -> Result<Vec<(Loaded, String)>
 /// errors name the line that an editor shows.
 fn embedded(outer: &Source, document: &Document, key: &str, text: &str) -> Source {
     let start = document.line_of(&format!("data.{key}")).unwrap_or(0);
-    let written: Vec<&str> = outer.text.lines().skip(start).take(text.lines().count()).collect();
+    let written: Vec<&str> =
+        (start..start + text.lines().count()).map_while(|it| outer.line(it)).collect();
     let in_place = written.iter().map(|line| line.trim()).eq(text.lines().map(str::trim));
     // Only a marker in the first column separates documents, so indenting one would break it.
     if in_place && !text.lines().any(|line| line.starts_with("---") || line.starts_with("...")) {
-        Source::of_text(&outer.name, "\n".repeat(start) + &written.join("\n"))
+        outer.part(&outer.name, written.join("\n"), start)
     } else if in_place {
-        Source::of_text(&outer.name, "\n".repeat(start) + text)
+        outer.part(&outer.name, text.into(), start)
     } else {
-        Source::of_text(&format!("{} (data.{key})", outer.name), text.into())
+        outer.part(&format!("{} (data.{key})", outer.name), text.into(), 0)
     }
 }
 
@@ -86,12 +92,12 @@ fn complete_rules(value: &mut Value) {
     }
 }
 
-fn bare(source: &Source) -> Result<Loaded, Problem> {
-    bare_with(source, |_| ())
-}
-
-fn bare_with(source: &Source, complete: fn(&mut Value)) -> Result<Loaded, Problem> {
-    let mut documents = source.documents()?.into_iter();
+fn bare(
+    source: &Source,
+    documents: Vec<Document>,
+    complete: fn(&mut Value),
+) -> Result<Loaded, Problem> {
+    let mut documents = documents.into_iter();
     let Some(mut document) = documents.next() else {
         return Err(Problem::new(
             &source.name,
@@ -109,30 +115,33 @@ fn bare_with(source: &Source, complete: fn(&mut Value)) -> Result<Loaded, Proble
     }
     let mut value = document.value.take();
     complete(&mut value);
-    drop_blanks(&mut value, "").map_err(|field| {
+    drop_blanks(&mut value, true).map_err(|field| {
         document.problem(&field, "this is empty; give it a value or remove the key")
     })?;
     document.value = value;
-    let config = validate::compile(document.read()?)
+    let mut room = source.quota.patterns().get();
+    let config = validate::compile(document.read()?, &mut room)
         .map_err(|invalid| document.problem(&invalid.field, &invalid.remedy))?;
-    let warnings = lint::warnings(&config);
-    let warnings =
-        warnings.iter().map(|(field, message)| document.problem(field, message)).collect();
+    source.quota.patterns().set(room);
+    let warnings = (lint::warnings(&config).iter().enumerate())
+        .map(|(index, (field, message))| {
+            document.problem_at(field, message, index < WARNINGS_SHOWN)
+        })
+        .collect();
     Ok((config, warnings))
 }
 
 /// Drops sections left empty and `x-` keys, which hold anchors. Any other blank is an error:
-/// read as absent, `namespaces:` or `causes: []` would widen a rule.
-fn drop_blanks(value: &mut Value, path: &str) -> Result<(), String> {
+/// read as absent, `namespaces:` or `causes: []` would widen a rule. The error is its path from `value`.
+fn drop_blanks(value: &mut Value, top: bool) -> Result<(), String> {
     match value {
-        Value::Null => return Err(path.into()),
+        Value::Null => return Err(String::new()),
         Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {
-                drop_blanks(item, &format!("{path}[{index}]"))?;
+                drop_blanks(item, false).map_err(|path| format!("[{index}]{path}"))?;
             }
         }
         Value::Object(map) => {
-            let top = path.is_empty();
             let is_blank =
                 |value: &Value| value.is_null() || value.as_array().is_some_and(Vec::is_empty);
             let may_be_empty =
@@ -148,11 +157,10 @@ fn drop_blanks(value: &mut Value, path: &str) -> Result<(), String> {
                     && !(*key == "probe" && value.is_object())
                     && !(top && is_blank(value))
             }) {
-                let path = format!("{path}.{key}");
                 if value.as_array().is_some_and(Vec::is_empty) {
-                    return Err(path);
+                    return Err(format!(".{key}"));
                 }
-                drop_blanks(value, &path)?;
+                drop_blanks(value, false).map_err(|path| format!(".{key}{path}"))?;
             }
         }
         _ => {}

@@ -8,6 +8,7 @@ pub(crate) mod lint;
 mod load;
 mod matcher;
 pub(crate) mod probe;
+pub(crate) mod quota;
 mod rule;
 #[cfg(test)]
 mod tests;
@@ -21,7 +22,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use self::address::{HostName, Listen, Port, Url, WebhookRef};
-pub(crate) use self::load::{KEY, load_all};
+pub(crate) use self::load::{KEY, WARNINGS_SHOWN, load_all};
 pub(crate) use self::matcher::selector;
 use self::probe::Probe;
 use self::value::{Count, Flag, List, Size, Span, scalar};

@@ -5,14 +5,13 @@ use std::collections::HashSet;
 use super::address::is_object_name;
 use super::invalid::{Checked, each, positive, require, within};
 use super::{Config, File, Replicas, Upstream};
-use crate::policy::WholeMessage;
 
-pub(super) fn compile(file: File) -> Checked<Config> {
+pub(super) fn compile(file: File, pattern_room: &mut usize) -> Checked<Config> {
     check_settings(&file)?;
     let File { version, listen, admin, tls, upstream, limits, shutdown, record, rules } = file;
-    let (mut names, mut pattern_room) = (HashSet::new(), WholeMessage::MAX_BYTES);
+    let mut names = HashSet::new();
     let rules = each("rules", rules, |rule| {
-        let rule = rule.compile(&mut pattern_room)?;
+        let rule = rule.compile(pattern_room)?;
         let duplicate = format!("an earlier rule is also named `{}`; rename one", rule.name);
         require(names.insert(rule.name.clone()), "name", &duplicate).map(|()| rule)
     })?;

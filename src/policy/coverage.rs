@@ -5,6 +5,9 @@ use std::collections::HashMap;
 use super::pattern::{Glob, Operation, ResourcePattern, Scope};
 use super::{Matcher, Selector};
 
+/// Of matchers that the index cannot tell apart. Trying them all would take quadratic time.
+const MAX_TRIED: usize = 128;
+
 /// An index of matchers, to find one that covers another (matches all that it does) without trying
 /// them all.
 #[derive(Default)]
@@ -42,7 +45,7 @@ impl<T> Coverage<T> {
         let candidates = places.filter_map(|place| self.by_stem.get(&place));
         let covers = |index: &&usize| self.matchers[**index].0.covers_as_written(other);
         candidates
-            .filter_map(|indexes| indexes.iter().find(covers))
+            .filter_map(|indexes| indexes.iter().take(MAX_TRIED).find(covers))
             .min()
             .map(|index| &self.matchers[*index].1)
     }

@@ -17,6 +17,8 @@ words!(
         Component = "component",
         /// A service account of `kube-system`.
         Controller = "controller",
+        /// A node that is joining.
+        Bootstrapper = "bootstrapper",
         ServiceAccount = "serviceAccount",
         Admin = "admin",
         User = "user",
@@ -41,6 +43,8 @@ enum By {
     All,
     /// Nodes, components, and these controllers. Others may be add-ons that apply tenants' manifests.
     Named(&'static [&'static str]),
+    /// Nodes, components, and a node that is joining with a bootstrap token.
+    Joining,
 }
 
 const fn anywhere(
@@ -56,7 +60,7 @@ const fn confined(groups: &'static [&'static str], resources: &'static [&'static
     Row { operations: &[], groups, resources, is_confined: true, by: By::All }
 }
 
-const ROWS: [Row; 11] = [
+const ROWS: [Row; 14] = [
     confined(&["coordination.k8s.io"], &["leases", "leasecandidates"]),
     confined(
         &["", "apps", "batch"],
@@ -80,6 +84,8 @@ const ROWS: [Row; 11] = [
             "apiregistration.k8s.io",
             "certificates.k8s.io",
             "flowcontrol.apiserver.k8s.io",
+            "storage.k8s.io",
+            "resource.k8s.io",
         ],
         &["*/status"],
         By::All,
@@ -103,17 +109,26 @@ const ROWS: [Row; 11] = [
         &["pods"],
         By::Named(&["node-controller", "pod-garbage-collector"]),
     ),
-    anywhere(
-        &["CREATE"],
-        &["certificates.k8s.io"],
-        &["certificatesigningrequests"],
-        By::Named(&[]),
-    ),
+    anywhere(&["CREATE"], &["certificates.k8s.io"], &["certificatesigningrequests"], By::Joining),
     anywhere(
         &["UPDATE"],
         &["certificates.k8s.io"],
         &["certificatesigningrequests/approval"],
         By::Named(&["certificate-controller"]),
+    ),
+    anywhere(&[], &["networking.k8s.io"], &["ipaddresses"], By::Named(&[])),
+    anywhere(
+        &["CREATE", "DELETE"],
+        &["storage.k8s.io"],
+        &["volumeattachments"],
+        By::Named(&["attachdetach-controller"]),
+    ),
+    // A claim that is created copies a tenant's template.
+    anywhere(
+        &["UPDATE"],
+        &["resource.k8s.io"],
+        &["resourceclaims"],
+        By::Named(&["resource-claim-controller"]),
     ),
     anywhere(
         &["CREATE"],
@@ -130,6 +145,12 @@ impl Actor {
             name if name.starts_with("node:") && is_in("system:nodes") => Self::Node,
             name if name.starts_with("kube-") => Self::Component,
             "apiserver" | "cloud-controller-manager" => Self::Component,
+            "k3s-supervisor" if is_in("system:masters") => Self::Component,
+            _ if username == "aksService" && is_in("system:masters") => Self::Component,
+            _ if username == "k3s-cloud-controller-manager" => Self::Component,
+            name if name.starts_with("bootstrap:") && is_in("system:bootstrappers") => {
+                Self::Bootstrapper
+            }
             _ if username.starts_with(CONTROLLER) => Self::Controller,
             name if name.starts_with("serviceaccount:") => Self::ServiceAccount,
             _ if is_in("system:masters") || is_in("kubeadm:cluster-admins") => Self::Admin,
@@ -145,8 +166,12 @@ impl Actor {
 impl Preset {
     pub(crate) fn holds(self, request: &Request) -> bool {
         let Self::ControlPlane = self;
-        Actor::of(&request.user_info).is_control_plane()
-            && ROWS.iter().any(|row| row.holds(request))
+        match Actor::of(&request.user_info) {
+            Actor::Bootstrapper => {
+                ROWS.iter().any(|row| matches!(row.by, By::Joining) && row.holds(request))
+            }
+            actor => actor.is_control_plane() && ROWS.iter().any(|row| row.holds(request)),
+        }
     }
 }
 
@@ -187,6 +212,7 @@ impl Row {
             && (!self.is_confined || SYSTEM_NAMESPACES.contains(&request.namespace.as_str()))
             && match self.by {
                 By::All => true,
+                By::Joining => controller.is_none(),
                 By::Named(names) => controller.is_none_or(|name| names.contains(&name)),
             }
     }
@@ -230,6 +256,36 @@ mod tests {
             (&controller("helm-controller"), "CONNECT", "/pods/exec", "kube-system", false),
             ("system:serviceaccount:team:kube-system", "CREATE", "/events", "team", false),
             ("system:serviceaccount:kube-system-2:a", "CREATE", "/events", "team", false),
+            ("system:apiserver", "CREATE", "networking.k8s.io/ipaddresses", "", true),
+            (
+                "k3s-cloud-controller-manager",
+                "UPDATE",
+                "coordination.k8s.io/leases",
+                "kube-system",
+                true,
+            ),
+            ("aksService", "UPDATE", "coordination.k8s.io/leases", "kube-system", false),
+            (
+                &controller("attachdetach-controller"),
+                "CREATE",
+                "storage.k8s.io/volumeattachments",
+                "",
+                true,
+            ),
+            (
+                "system:kube-scheduler",
+                "UPDATE",
+                "resource.k8s.io/resourceclaims/status",
+                "team",
+                true,
+            ),
+            (
+                &controller("resource-claim-controller"),
+                "CREATE",
+                "resource.k8s.io/resourceclaims",
+                "team",
+                false,
+            ),
             ("oidc:system:node:a", "CREATE", "/events", "team", false),
             ("kube-scheduler", "UPDATE", "coordination.k8s.io/leases", "kube-system", false),
         ] {
@@ -243,12 +299,35 @@ mod tests {
     }
 
     #[test]
+    fn some_names_count_only_in_their_group() {
+        let (csr, leases) =
+            ("certificates.k8s.io/certificatesigningrequests", "coordination.k8s.io/leases");
+        for (user, group, resource, holds) in [
+            ("system:bootstrap:abcdef", "system:bootstrappers", csr, true),
+            ("system:bootstrap:abcdef", "system:bootstrappers", leases, false),
+            ("system:bootstrap:abcdef", "other", csr, false),
+            ("system:k3s-supervisor", "system:masters", leases, true),
+            ("aksService", "system:masters", leases, true),
+        ] {
+            let (api_group, resource) = resource.split_once('/').unwrap();
+            let review = crate::fixtures::edited("secret-create", |request| {
+                request["userInfo"] = serde_json::json!({"username": user, "groups": [group]});
+                request["resource"] =
+                    serde_json::json!({"group": api_group, "version": "v1", "resource": resource});
+                request["namespace"] = "kube-system".into();
+            });
+            assert_eq!(Preset::ControlPlane.holds(&review.request), holds, "{user} {resource}");
+        }
+    }
+
+    #[test]
     fn the_manual_lists_every_row() {
         let page = include_str!("../../docs/configuration.md");
         let quoted = |words: &[&str]| format!("`{}`", words.join("`, `")).replace("``", "core");
         for Row { operations, groups, resources, is_confined, by } in &ROWS {
             let by = match by {
                 By::All => "all three".into(),
+                By::Joining => "nodes, components, bootstrap tokens".into(),
                 By::Named([]) => "nodes, components".into(),
                 By::Named(names) => format!("nodes, components, {}", quoted(names)),
             };

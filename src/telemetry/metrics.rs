@@ -32,6 +32,7 @@ pub(crate) struct Metrics {
     pub(crate) extra_attempts: IntCounterVec,
     pub(crate) replicas: IntGaugeVec,
     pub(crate) webhook_state: IntGaugeVec,
+    pub(crate) webhook_registered: IntGaugeVec,
     pub(crate) reloads: IntCounterVec,
     pub(crate) last_reload_successful: IntGaugeVec,
     pub(crate) config_info: IntGaugeVec,
@@ -146,6 +147,11 @@ impl Metrics {
                 "webhook_state",
                 &["state"],
                 "1 for how this proxy finds its webhook.",
+            ),
+            webhook_registered: gauges(
+                "webhook_registered",
+                &[],
+                "0 once no webhook configuration calls the Service.",
             ),
             reloads: counters(
                 "reloads_total",

@@ -1,5 +1,7 @@
 //! Runs the test cases of `failopen test`, with which users check their rules in CI.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -90,11 +92,18 @@ pub(crate) fn run(
     if documents.is_empty() {
         return Err(Problem::new(&name, "the file is empty; it needs `config` and `cases`").into());
     }
+    let mut configs = HashMap::new();
     for document in documents {
         let suite: Suite = document.read()?;
         let config = config.map(Path::to_owned).or(suite.config.map(|path| folder.join(path)));
         let unnamed = || document.problem("config", "name the configuration here or with --config");
-        let (config, _) = input::read_config(&config.ok_or_else(unnamed)?)?;
+        let config = match configs.entry(config.ok_or_else(unnamed)?) {
+            Entry::Occupied(read) => read.into_mut(),
+            Entry::Vacant(unread) => {
+                let (config, _) = input::read_config(unread.key())?;
+                unread.insert(config)
+            }
+        };
         if suite.cases.is_empty() {
             return Err(document.problem("cases", "there are none; add one").into());
         }
@@ -102,7 +111,7 @@ pub(crate) fn run(
             let scenario = case
                 .scenario(folder)
                 .map_err(|why| document.problem(&format!("cases[{index}]"), &why.to_string()))?;
-            report(&case.name, case.expect.mismatch(&scenario, &config))?;
+            report(&case.name, case.expect.mismatch(&scenario, config))?;
         }
     }
     Ok(())

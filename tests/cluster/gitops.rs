@@ -67,6 +67,26 @@ fn the_static_component_fails_on_another_port() {
     build(folder.path(), &manifests.replace("9443", "8443")).fails_with("containerPort");
 }
 
+#[test]
+fn the_static_standby_replaces_no_expression_of_a_budget() {
+    let folder = tempfile::tempdir().unwrap();
+    run("cp", &["-r", "deploy", folder.path().to_str().unwrap()], "").ok();
+    let (example, manifests) =
+        (folder.path().join("deploy/example"), read("deploy/example/webhook.yaml"));
+    let mut objects = documents(&manifests);
+    let budget = objects.iter_mut().find(|it| it["kind"] == "PodDisruptionBudget").unwrap();
+    budget["spec"]["selector"]["matchExpressions"] =
+        serde_json::json!([{"key": "a", "operator": "Exists"}]);
+    let kustomize = || run("kubectl", &["kustomize", example.to_str().unwrap()], "");
+    kustomize().ok();
+    fs::write(
+        example.join("webhook.yaml"),
+        String::from_iter(objects.iter().map(|it| format!("---\n{it}\n"))),
+    )
+    .unwrap();
+    kustomize().fails_with("matchExpressions");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn rules_in_a_file_survive_upgrades_and_an_edit_in_the_cluster_is_warned_of() {
     let site = Installation::new("helm", 1).await;

@@ -82,7 +82,7 @@ async fn edits_and_certificates_take_effect_live_and_pods_leave_promptly() {
     let leaf = site.issue(&site.ca).await;
     for pod in &pods {
         let server = Server {
-            address: address(pod, 9543),
+            address: address(pod, 10250),
             name: "webhook.live.svc".into(),
             tls: trusting(&site.ca.pem()).into(),
         };
@@ -120,7 +120,7 @@ async fn edits_and_certificates_take_effect_live_and_pods_leave_promptly() {
     // A call that meets no rule, from a caller that never leaves, holds the drain to its timeout.
     set_fault(&pods[1], "hang").await;
     let server = Server {
-        address: address(&pods[1], 9543),
+        address: address(&pods[1], 10250),
         name: "webhook.live.svc".into(),
         tls: trusting(&site.ca.pem()).into(),
     };

@@ -90,6 +90,15 @@ async fn a_standby_that_is_cut_off_leaves_the_service() {
     assert_cut_off("forbidden").await;
     load.finish().await.report("new standbys that are cut off").assert_all_ok();
     connections.finish().await;
+
+    // As Kyverno does when it is scaled to zero.
+    let sidecar = address(&site.pods("webhook").await[0], 9544);
+    assert_eq!(metric(sidecar, "webhook_registered", &[]).await, 1.0);
+    site.kubectl(&format!("delete validatingwebhookconfiguration {}", site.name));
+    eventually("the loss to show", async || {
+        metric(sidecar, "webhook_registered", &[]).await == 0.0
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -133,7 +142,8 @@ async fn a_chart_pod_needs_no_dns_and_is_not_ready_while_it_is_cut_off() {
         )
         .ok();
     };
-    let assert_cut_off = async |cause| assert_cut_off(&site, "proxy", ("proxy", 9543), cause).await;
+    let assert_cut_off =
+        async |cause| assert_cut_off(&site, "proxy", ("proxy", 10250), cause).await;
     site.set_webhook("clientConfig/service/name", "proxy".into()).await;
     install("misspelt");
     assert_cut_off("may not exist").await;

@@ -30,7 +30,7 @@ spec:
       containers:
         - name: manager
           image: example.com/operator:1
-          args: ["--metrics=:9543", "yes", "on", "y", "0755", "1e3", "1_000", "0x1f", "1:20", "~", "", "2027-01-01", "a: b", " x\n\ty\n\n", "<<", "=", ".5", "0o7", "+1"]
+          args: ["--metrics=:9544", "yes", "on", "y", "0755", "1e3", "1_000", "0x1f", "1:20", "~", "", "2027-01-01", "a: b", " x\n\ty\n\n", "<<", "=", ".5", "0o7", "+1"]
           ports:
             - {name: webhook-server, containerPort: 9443}
           volumeMounts:

@@ -211,6 +211,7 @@ fn the_pod_fits_openshift_quotas_registries_and_meshes() {
     let plain = sidecar("", &shape("keys-named-in-args"));
     assert!(
         plain["securityContext"]["runAsUser"].is_null()
+            && plain["securityContext"]["seccompProfile"].is_null()
             && plain["resources"]["limits"]["cpu"].is_null()
     );
     let as_root = webhook(json!({}), json!({"securityContext": {"runAsUser": 0}}), &[]);
@@ -238,7 +239,7 @@ fn the_pod_fits_openshift_quotas_registries_and_meshes() {
 
     let meshed =
         shape("mesh-exempts-the-port").replace("ports: '8443'}", "ports: '25, 8000-8500'}");
-    let annotations = json!({"traffic.sidecar.istio.io/excludeInboundPorts": "8443,9543", "config.linkerd.io/skip-inbound-ports": "25, 8000-8500,9543"});
+    let annotations = json!({"traffic.sidecar.istio.io/excludeInboundPorts": "8443,10250", "config.linkerd.io/skip-inbound-ports": "25, 8000-8500,10250"});
     assert_eq!(
         find(&inject("", &meshed).ok(), "Deployment")["spec"]["template"]["metadata"]["annotations"],
         annotations
@@ -256,7 +257,6 @@ fn risks_are_warned_of_only_where_they_apply() {
     for (flags, manifests, expected) in [
         ("", plain.clone(), "removes any rules that the proxy has now"),
         (&config, plain.clone(), "timeoutSeconds: 3 leaves 2.4s"),
-        (&config, plain.replace("8443", "10250"), "admits only 443 and 10250"),
         (
             &config,
             plain.replacen("spec:\n", "spec:\n  strategy: {type: Recreate}\n", 1),

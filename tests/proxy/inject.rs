@@ -69,11 +69,12 @@ fn a_numbered_target_moves_to_the_name_that_old_pods_have() {
     assert!(injected.contains("---\n# Source: a comment above a changed document\n"));
     assert_eq!(find(&injected, "Service")["spec"]["ports"][0]["targetPort"], "webhook-server");
     let pod = pod(&injected);
-    let ports = json!([{"name": "failopen-direct", "containerPort": 9443}, {"name": "webhook-server", "containerPort": 9544}]);
-    assert_eq!(pod["containers"][0]["ports"], ports, "9543 is taken by an argument");
+    let ports = json!([{"name": "failopen-direct", "containerPort": 9443}, {"name": "webhook-server", "containerPort": 10250}]);
+    assert_eq!(pod["containers"][0]["ports"], ports);
     assert_eq!(
         pod["containers"][0]["lifecycle"]["preStop"]["httpGet"],
-        json!({"path": "/drained", "port": 9545})
+        json!({"path": "/drained", "port": 9545}),
+        "9544 is taken by an argument"
     );
     assert_eq!(pod["terminationGracePeriodSeconds"], 30);
     let items =
@@ -82,7 +83,7 @@ fn a_numbered_target_moves_to_the_name_that_old_pods_have() {
         pod["volumes"][3]["secret"],
         json!({"secretName": "serving-cert", "optional": true, "items": items})
     );
-    let ingress = json!([{"ports": [{"port": 9443}, {"protocol": "TCP", "port": 9544}]}, {"ports": [{"port": 8080}]}]);
+    let ingress = json!([{"ports": [{"port": 9443}, {"protocol": "TCP", "port": 10250}]}, {"ports": [{"port": 8080}]}]);
     assert_eq!(find(&injected, "NetworkPolicy")["spec"]["ingress"], ingress);
 }
 
@@ -155,8 +156,8 @@ fn ambiguity_stops_it_and_names_the_flag() {
         ("", format!("{numbered}---\n{twin}"), "operator, twin; choose with --workload"),
         (
             "",
-            numbered.replace("hooks.ops.svc", "other"),
-            "metrics-cert, serving-cert; choose with --secret",
+            numbered.replace("hooks.ops.svc", "other").replace("metrics-cert}", "second-cert}"),
+            "second-cert, serving-cert; choose with --secret",
         ),
         (
             "--replace-prestop --config deploy/component/config.yaml",
@@ -192,8 +193,8 @@ fn rules_alone_are_completed_and_edits_to_the_config_map_survive() {
 fn a_whole_configuration_is_kept_as_written_and_moved_off_a_taken_port() {
     let recipe = read("deploy/recipes/waiver.yaml");
     for (file, added) in [
-        ("deploy/example/webhook.yaml", ""),
-        ("tests/manifests/numbered.yaml", "listen: \":9544\"\nadmin: \":9545\"\n"),
+        ("deploy/example/webhook.yaml", "listen: \":10250\"\n"),
+        ("tests/manifests/numbered.yaml", "listen: \":10250\"\nadmin: \":9545\"\n"),
     ] {
         let injected = inject("--config deploy/recipes/waiver.yaml", &read(file)).ok();
         assert_eq!(find(&injected, "ConfigMap")["data"]["config.yaml"], recipe.clone() + added);

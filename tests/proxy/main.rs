@@ -1,6 +1,7 @@
 //! The real binary, tested from outside. These need no cluster.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test's helpers fail by panicking")]
 
+mod bombs;
 mod busy;
 mod commands;
 mod conditions;
@@ -30,3 +31,4 @@ mod structure;
 #[path = "../support/mod.rs"]
 mod support;
 mod transparency;
+mod unfit;

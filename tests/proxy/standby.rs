@@ -69,7 +69,7 @@ fn nothing_else_that_selects_the_webhook_is_led_to_the_standby() {
         [443, null],
         [6060, "tcp-6060"],
         [8081, "health"],
-        [9543, "failopen"],
+        [10250, "failopen"],
         [8080, "tcp-8080"]
     ]);
     assert_eq!(port_names(&injected), names);

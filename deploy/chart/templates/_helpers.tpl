@@ -21,10 +21,11 @@ seccompProfile: {type: RuntimeDefault}
 {{/*
 The proxy's configuration. Where the URL or serverName is a Service's, the proxy also watches that
 Service's pods, to tell a webhook that is down from one that it cannot reach, and to do without DNS.
+The firewalls of GKE and EKS admit the control plane to port 10250.
 */}}
 {{- define "failopen.config" -}}
 {{- $upstream := dict "url" .Values.webhook.url "caFile" "/etc/failopen/upstream/ca.crt" -}}
-{{- $config := mergeOverwrite (dict "version" 1 "upstream" $upstream) (deepCopy .Values.config) -}}
+{{- $config := mergeOverwrite (dict "version" 1 "listen" ":10250" "upstream" $upstream) (deepCopy .Values.config) -}}
 {{- $address := splitList ":" (urlParse $config.upstream.url).host -}}
 {{- $replicas := $config.upstream.replicas | default dict -}}
 {{- range list (first $address) ($config.upstream.serverName | default "") -}}

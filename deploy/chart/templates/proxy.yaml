@@ -60,7 +60,7 @@ spec:
             - name: FAILOPEN_SERVER_NAME
               value: {{ .Values.serverName | default (print .Release.Name "." .Release.Namespace ".svc") | quote }}
           ports:
-            - {name: failopen, containerPort: 9543}
+            - {name: failopen, containerPort: {{ (include "failopen.config" . | fromYaml).listen | toString | splitList ":" | last }} }
             - {name: failopen-admin, containerPort: 9544}
           readinessProbe:
             httpGet: {path: /readyz, port: 9544}

@@ -19,8 +19,8 @@ pub(crate) use self::placement::Placement;
 use self::sources::{Sources, usable};
 use crate::audit::wire::Certificate;
 use crate::cluster::{SecretPair, Watches};
-use crate::config::Config;
 use crate::config::document::Problem;
+use crate::config::{Config, WARNINGS_SHOWN};
 use crate::net::tls::{self, Keyring, Pair, Standing, Trust};
 use crate::proxy::{ConfigFile, Proxy, Snapshot};
 use crate::telemetry::log;
@@ -37,6 +37,8 @@ pub(crate) struct Reloader {
     upstream_tls: upstream::Tls,
     /// This is a standby, and no caBundle of its Service trusts its certificate.
     is_untrusted: bool,
+    /// Whether a webhook configuration calls its Service. `None` until one has.
+    is_registered: Option<bool>,
     /// A valid configuration that waits for a file it names, and whether that has been reported.
     candidate: Option<(Config, bool)>,
     sources: Sources,
@@ -66,6 +68,7 @@ impl Reloader {
             replica_trust: None,
             upstream_tls: upstream::Tls::default(),
             is_untrusted: false,
+            is_registered: None,
             candidate: None,
             sources,
             keyring: Keyring::new(placement.server_name.clone().map(|name| name.0)),
@@ -99,6 +102,12 @@ impl Reloader {
                 | self.refresh_replica_trust();
             if let Some(pods) = self.watches.pods(&self.config) {
                 self.upstream.set_pods(pods);
+            }
+            if let Some(is_registered) = self.watches.is_registered()
+                && is_registered != self.is_registered.unwrap_or(false)
+            {
+                self.is_registered = Some(is_registered);
+                outcome::registered(is_registered);
             }
             if changed {
                 proxy.replace(self.snapshot(Some(&proxy.loaded())));
@@ -312,7 +321,7 @@ fn parse(file: &Files, placement: &Placement) -> Result<Config, Problem> {
     let name = file.paths[0].display().to_string();
     let contents = file.contents().map_err(|unreadable| Problem::new(&name, &unreadable.why))?;
     let (mut config, warnings) = Config::parse(&name, &contents.concat())?;
-    for warning in warnings {
+    for warning in warnings.iter().take(WARNINGS_SHOWN) {
         log::warn("config_warning", json!({"warning": warning.summary()}));
     }
     if let Some(namespace) = placement.namespace() {

@@ -96,3 +96,11 @@ pub(super) fn standing(standing: Option<Standing>) {
     };
     log::emit(level, "certificate_trust", json!({"state": standing.as_str(), "message": message}));
 }
+
+pub(super) fn registered(is_registered: bool) {
+    METRICS.webhook_registered.with_label_values::<&str>(&[]).set(is_registered.into());
+    if !is_registered {
+        let message = "no webhook configuration calls this Service any more, so writes get in unchecked and unrecorded";
+        log::warn("webhook_unregistered", json!({"message": message}));
+    }
+}

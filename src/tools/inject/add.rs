@@ -10,7 +10,7 @@ use super::stream::Stream;
 use super::tree::{self, WORKLOADS, each_mut, is_same, list, pod, set_mark, title};
 use super::{
     Args, NAME, advice, certificate, discover, fingerprint, is_edited, neighbours, policies, ports,
-    rbac, remove, settings, sidecar, verify,
+    rbac, remove, settings, sidecar, unfit, verify,
 };
 use crate::config::{KEY, lint};
 use crate::text::counted;
@@ -40,6 +40,8 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
         args.image = set_image(&mut stream.objects[index], args.image.clone()).or(args.image);
     }
     let workload = &stream.objects[workload];
+    let port = ports::number_of(pod(workload), &earlier["portName"]);
+    args.earlier_port = port.and_then(|port| port.try_into().ok());
     if is_done
         && let Some((old, new)) =
             old_image.zip(args.image.as_ref()).filter(|(old, new)| old != *new)
@@ -89,6 +91,7 @@ fn inject(
     let service = stream.objects[service_index].clone();
     let target = discover::target(stream, &service, args)?;
     let workload = stream.objects[target.workload].clone();
+    unfit::check_api_services(stream, &service, &target)?;
     let certificate = certificate::find(stream, &target, &service, args)?;
     verify::pair(stream, &service, &certificate, args)?;
     let trusted_by: BTreeSet<String> = discover::callers(stream, &service)
@@ -184,6 +187,9 @@ fn inject(
     });
     let mut summary = injection.summary;
     summary.extend(mismatches);
+    if (args.rbac || asks_replicas) && discover::account_name(pod(&workload)) == "default" {
+        summary.push("note: the pod names no ServiceAccount, so the new roles are bound to ServiceAccount/default, and hold for every such pod in the namespace".into());
+    }
     if !asks_replicas && !args.no_replicas {
         summary.push("warning: the namespace is not known, so a sidecar cannot ask other replicas, and a rule may answer though one is well; give it with --namespace".into());
     }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::discover::{self, Target};
 use super::stream::Stream;
 use super::tree::{self, pod, text};
-use super::{Args, mesh, probe, rbac};
+use super::{Args, listen, mesh, policies, probe, rbac};
 use crate::config::Config;
 
 /// `workload` is the webhook's workload as it was before the injection.
@@ -29,20 +29,32 @@ pub(super) fn lines(
             && object["spec"]["scaleTargetRef"]["name"] == tree::name(workload)
     });
     let unprotected = discover::other_services(stream, service, workload).join(", ");
+    let (port, closed) = (target.port, listen::closed_on(listen));
+    let foreign = policies::of_other_kinds(stream, workload, port).join(", ");
+    let needs_scc = stream.objects.iter().any(|it| {
+        it["kind"] == "SecurityContextConstraints"
+            || text(&it["roleRef"]["name"]).starts_with("system:openshift:scc:")
+            || tree::list(&it["rules"]).iter().any(|it| {
+                tree::list(&it["resources"]).iter().any(|it| it == "securitycontextconstraints")
+            })
+    });
     let advice = [
         (!unprotected.is_empty(), format!("warning: the pod also serves the webhook behind {unprotected}, which stays without a proxy; put the failopen Helm chart in front of that Service (docs/survival.md)")),
         (can_empty(workload), format!("warning: a rollout of {} can take down its last ready pod before a new one is ready, so a wrong injection would be an outage; try it elsewhere first", tree::title(workload))),
         (mesh::is_built_in(pod), format!("warning: a mesh's proxy is written into the pod; the mesh's policy must let the apiserver reach port {listen}")),
-        (target.port == 10250, format!("warning: the apiserver will call port {listen} in place of 10250. A private GKE cluster admits only 443 and 10250 from the control plane, so every call will fail until a firewall rule admits {listen}")),
+        (closed.is_some(), format!("warning: the apiserver will call port {listen} in place of {port}. On {}, every call fails until a firewall rule admits the control plane to it", closed.unwrap_or_default())),
+        (!foreign.is_empty(), format!("warning: inject does not change {foreign}. Where it admits port {port}, admit the proxy's {listen} too, or the pods turn ready and calls are dropped. Also let the proxies reach the API, and port {port} of the webhook's pods")),
+        (service["spec"]["publishNotReadyAddresses"] == true, format!("warning: {} has publishNotReadyAddresses, so pods get calls before they are ready and while they end. A rollout can lose calls despite the drain, and a wrong injection is an outage; remove that field if the webhook can do without", tree::title(service))),
+        (has_standby && discover::webhooks(stream, service).next().is_none(), "warning: no webhook configuration in the input calls this Service, so the webhook may register its own. If it deletes them when it is scaled to zero, as Kyverno does, writes then get in unchecked, and the standby is never called".into()),
+        (has_standby && needs_scc, format!("warning: the input grants an OpenShift SCC, and the standby has a ServiceAccount of its own; grant it too, with `oc adm policy add-scc-to-user SCC -z {}-standby`", tree::name(workload))),
         (!ignoring.is_empty(), format!("warning: failurePolicy is Ignore for {ignoring}, which admits whatever the proxy defers; set Fail and write rules")),
         (!others.is_empty(), format!("warning: the Service also selects {others}, whose pods get no proxy")),
         (needs_api && !args.rbac, "warning: the configuration needs the API; add --rbac unless the pod's ServiceAccount already has the permissions".into()),
         (pod["hostNetwork"] == true, format!("warning: with hostNetwork, ports {listen} and {admin} must be free on each node, and any process there can start a drain")),
         (!has_standby && config.can_allow() && !webhook["readinessProbe"].is_null(), "warning: the webhook has a readiness probe, so in an outage its pods leave the Service and no proxy is left to apply the rules; add --standby".into()),
         (uncopied.is_some(), format!("warning: the webhook's readiness probe {}, so the proxy cannot tell when a restarted webhook is ready; set upstream.readiness", uncopied.unwrap_or_default())),
-        (has_standby && is_scaled, "warning: the HorizontalPodAutoscaler counts the standby's pods among the webhook's, which lowers its averages; lower its targets".into()),
+        (has_standby && is_scaled, "warning: the HorizontalPodAutoscaler counts the standby's pods among the webhook's, so a Utilization target can add too many replicas, and a ContainerResource metric can fail; use a Resource metric with an AverageValue target".into()),
         (has_standby && pod["imagePullSecrets"].is_null() && discover::account(stream, workload).is_none(), format!("note: the standby has its own ServiceAccount; if ServiceAccount/{} has pull secrets, add it to the input", discover::account_name(pod))),
-        (target.port != 10250, format!("note: a firewall between the control plane and the nodes must admit port {listen}")),
     ];
     advice.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line)
 }

@@ -7,7 +7,7 @@ use super::Args;
 use super::clues::{self, Mount, Setting};
 use super::discover::{self, Target};
 use super::stream::Stream;
-use super::tree::{self, list, pod, text};
+use super::tree::{self, WORKLOADS, list, pod, text};
 use crate::config::address::is_object_name;
 use crate::net::tls::usual_keys;
 
@@ -18,6 +18,11 @@ const CA: &[&str] = &["ca", "cacert", "cacerts", "root", "issuer"];
 /// A setting or a Secret with one of these words is for some other connection.
 const OTHER: &[&str] =
     &["client", "metrics", "metric", "peer", "etcd", "kubeconfig", "kubelet", "proxy", "default"];
+/// A Secret with one of these words holds some other key, unless the webhook is named so itself.
+const NOT_SERVING: &[&str] = &[
+    "sign", "signing", "signer", "token", "jwt", "oidc", "login", "client", "metrics", "etcd",
+    "redis",
+];
 const CERT: &[&str] = &["cert", "certs", "certificate", "certificates", "crt"];
 const WEBHOOK: &[&str] = &["webhook", "webhooks", "admission"];
 
@@ -71,6 +76,14 @@ pub(super) fn find(
         );
         return Err(format!(
             "Secret/{secret} holds a CA, whose key must not be mounted and whose certificate the apiserver would refuse ({sign}); {leaf}"
+        ));
+    }
+    if let Some(sign) = evidence
+        .other_use(&secret)
+        .filter(|_| args.secret.is_some() && (args.cert_key.is_none() || args.key_key.is_none()))
+    {
+        return Err(format!(
+            "--secret: Secret/{secret} does not seem to hold the webhook's certificate, since {sign}, and the proxies would get to read it. If it does, give --cert-key and --key-key too"
         ));
     }
     let is_mounted = evidence.mounts.iter().any(|mount| mount.secret == secret);
@@ -212,16 +225,50 @@ impl Evidence<'_> {
                 return format!("the certificate's Secret could be any of {}; choose with --secret", names.join(", "));
             }
             let is_empty = |it: &&Value| it["kind"] == "Secret" && self.is_in_namespace(it) && entries(it).is_empty();
-            let empty: Vec<&str> = self.stream.objects.iter().filter(is_empty).map(tree::name).collect();
+            let empty: Vec<&str> = self.stream.objects.iter().filter(is_empty).map(tree::name).filter(|it| self.may_serve(it)).collect();
             let hint = if empty.is_empty() { String::new() } else { format!(" (Secrets that are empty in the input, perhaps for it to fill: {})", empty.join(", ")) };
             format!("the webhook mounts no Secret with a certificate. If it reads one through the API, name that with --secret{hint}. If it keeps its certificate in memory, give it one from a Secret first (docs/install.md)")
         })
     }
 
+    /// Whether `secret` is fit to be guessed at, or suggested.
+    fn may_serve(&self, secret: &str) -> bool {
+        let own = [self.service, self.workload].map(tree::name);
+        let is_foreign =
+            |word: &&str| has_word(secret, &[word]) && !own.iter().any(|it| has_word(it, &[word]));
+        self.ca_evidence(secret, true).is_none()
+            && self.other_use(secret).is_none()
+            && !NOT_SERVING.iter().any(is_foreign)
+    }
+
+    /// What shows that `secret` is for something else: its type, or that only another workload uses it.
+    fn other_use(&self, secret: &str) -> Option<String> {
+        let kind = self.object("Secret", secret).map_or("", |it| text(&it["type"]));
+        if kind.starts_with("kubernetes.io/") && kind != "kubernetes.io/tls" {
+            return Some(format!("its type is {kind}"));
+        }
+        let names_it =
+            |workload: &Value| pod(workload).to_string().contains(&format!("\"{secret}\""));
+        let is_its_own = names_it(self.workload)
+            || self.settings.iter().any(|it| it.value == secret)
+            || self.is_issued_for_service(secret);
+        let mounts_it = |it: &&Value| {
+            let containers = list(&pod(it)["containers"]);
+            WORKLOADS.contains(&text(&it["kind"]))
+                && self.is_in_namespace(it)
+                && containers
+                    .iter()
+                    .flat_map(|each| clues::mounts(it, each))
+                    .any(|it| it.secret == secret)
+        };
+        let other = if is_its_own { None } else { self.stream.objects.iter().find(mounts_it) };
+        other.map(|it| format!("{} mounts it and the webhook does not", tree::title(it)))
+    }
+
     /// The mounted Secrets whose names suggest a serving certificate.
     fn likely(&self) -> Vec<&Mount<'_>> {
         let suggests = |name: &&str| has_word(name, CERT) || has_word(name, &["tls", "ssl"]);
-        let mounts = self.mounts.iter().filter(|it| self.ca_evidence(it.secret, true).is_none());
+        let mounts = self.mounts.iter().filter(|it| self.may_serve(it.secret));
         mounts.filter(|it| [it.secret, it.volume, it.path].iter().any(suggests)).collect()
     }
 

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::Args;
 use super::stream::Stream;
 use super::tree::{
     CONFIGURATIONS, WORKLOADS, list, name, namespace, pod, pod_labels, same_namespace, selects,
     target_port, text, title,
 };
+use super::{Args, unfit};
 use crate::config;
 
 /// The route from the Service to the webhook's container. `service_port`, `workload` and
@@ -36,9 +36,7 @@ fn only_candidate<T>(
     match candidates.pop() {
         Some((_, only)) if candidates.is_empty() => Ok(only),
         Some(_) => Err(format!("{what} could be any of {}; choose with {flag}", names.join(", "))),
-        None => Err(format!(
-            "cannot find {what}; check that it is in the input, and name it with {flag}"
-        )),
+        None => Err(format!("cannot find {what}; check the input, and the value of {flag}")),
     }
 }
 
@@ -55,10 +53,11 @@ pub(super) fn callers<'a>(
     stream: &'a Stream,
     service: &'a Value,
 ) -> impl Iterator<Item = (&'a Value, &'a Value)> {
-    all_webhooks(stream).filter(|(_, webhook)| calls(webhook, service))
+    all_webhooks(stream)
+        .filter(|(_, webhook)| is_called(&webhook["clientConfig"]["service"], service))
 }
 
-fn all_webhooks(stream: &Stream) -> impl Iterator<Item = (&Value, &Value)> {
+pub(super) fn all_webhooks(stream: &Stream) -> impl Iterator<Item = (&Value, &Value)> {
     let configurations = stream.of_kind(&CONFIGURATIONS).into_iter().map(|it| &stream.objects[it]);
     configurations.flat_map(|of| list(&of["webhooks"]).iter().map(move |webhook| (of, webhook)))
 }
@@ -73,10 +72,10 @@ pub(super) fn other_services(stream: &Stream, service: &Value, workload: &Value)
         .collect()
 }
 
-fn calls(webhook: &Value, service: &Value) -> bool {
-    let called = &webhook["clientConfig"]["service"];
-    called["name"] == name(service)
-        && same_namespace(text(&called["namespace"]), namespace(service))
+/// Whether `reference`, which has a name and a namespace, is to `service`.
+pub(super) fn is_called(reference: &Value, service: &Value) -> bool {
+    reference["name"] == name(service)
+        && same_namespace(text(&reference["namespace"]), namespace(service))
 }
 
 /// `namespace/name`, or the name alone.
@@ -99,7 +98,7 @@ pub(super) fn service(stream: &Stream, args: &Args) -> Result<usize, String> {
     for service in all_webhooks(stream).map(|(_, webhook)| &webhook["clientConfig"]["service"]) {
         called.entry(text(&service["name"])).or_default().insert(text(&service["namespace"]));
     }
-    let is_called = |service: &Value| {
+    let has_caller = |service: &Value| {
         let here = namespace(service);
         called
             .get(name(service))
@@ -107,16 +106,25 @@ pub(super) fn service(stream: &Stream, args: &Args) -> Result<usize, String> {
     };
     let candidates = services.filter(|(found, index)| match &args.service {
         Some(wanted) => is_named(found, wanted),
-        None => is_called(&stream.objects[*index]),
+        None => has_caller(&stream.objects[*index]),
     });
     let candidates: Vec<_> = candidates.collect();
-    if candidates.is_empty() && args.service.is_none() {
+    if candidates.is_empty() {
+        if let Some(why) = unfit::bundle(stream).or_else(|| unfit::through_the_aggregator(stream)) {
+            return Err(why);
+        }
         let all: Vec<_> = stream
             .of_kind(&["Service"])
             .iter()
             .take(12)
             .map(|it| name(&stream.objects[*it]))
             .collect();
+        if let Some(wanted) = &args.service {
+            return Err(format!(
+                "--service: the input has no Service {wanted} (it has: {}); add it, or correct the name",
+                all.join(", ")
+            ));
+        }
         return Err(format!(
             "no webhook configuration in the input calls a Service that is also in the input. If the webhook registers itself, name its Service with --service (the input has: {})",
             all.join(", ")
@@ -150,8 +158,12 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
     let wanted = args.workload.as_deref().map(|given| given.rsplit('/').next().unwrap_or(given));
     let candidates =
         selected.iter().map(named).filter(|(name, _)| wanted.is_none_or(|wanted| wanted == name));
+    let candidates = Vec::from_iter(candidates);
+    if candidates.is_empty() {
+        return Err(unfit::no_workload(stream, service, wanted));
+    }
     let workload = only_candidate(
-        candidates.collect(),
+        candidates,
         &format!("the workload that {} selects", title(service)),
         "--workload",
     )?;
@@ -221,8 +233,15 @@ pub(super) fn network_policies(stream: &Stream, workload: &Value) -> Vec<usize> 
     policies.retain(|index| {
         let policy = &stream.objects[*index];
         let selector = config::selector(&policy["spec"]["podSelector"]);
-        same_namespace(namespace(policy), namespace(workload))
+        is_of_kubernetes(policy)
+            && same_namespace(namespace(policy), namespace(workload))
             && selector.is_none_or(|selector| selector.matches(Some(&pod_labels(workload))))
     });
     policies
+}
+
+/// Calico has a NetworkPolicy too, with other fields.
+pub(super) fn is_of_kubernetes(policy: &Value) -> bool {
+    policy["kind"] == "NetworkPolicy"
+        && policy["apiVersion"].as_str().is_none_or(|it| it.starts_with("networking.k8s.io/"))
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::discover::Target;
 use super::tree::{self, each_mut, list, pod, push, set_mark, slot, text, title};
-use super::{Args, DIRECT_PORT, NAME, mesh, rbac, sidecar};
+use super::{Args, DIRECT_PORT, NAME, listen, mesh, rbac, sidecar};
 use crate::config::Config;
 use crate::tools::Error;
 
@@ -90,6 +90,14 @@ impl Injection<'_> {
             pod["terminationGracePeriodSeconds"] = json!(needed);
             changes.push(format!("raised the grace period to {needed} s"));
             record["grace"] = grace;
+        }
+        let had_context = !pod["securityContext"].is_null();
+        if let Some(sysctl) = listen::permit(pod, config.listen.port) {
+            changes.push(format!(
+                "set the sysctl {}, which is a safe one, for that port",
+                text(&sysctl["name"])
+            ));
+            record["sysctl"] = json!({"added": sysctl, "hadContext": had_context});
         }
         for (key, entries) in [
             ("meshPorts", exempted),

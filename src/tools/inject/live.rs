@@ -13,7 +13,7 @@ const RBAC: &str = "apis/rbac.authorization.k8s.io/v1";
 
 /// The kinds that an injection reads or changes in the webhook's namespace. The certificate's
 /// Secret is fetched separately.
-const NEARBY: [(&str, &str, &str); 12] = [
+const NEARBY: [(&str, &str, &str); 14] = [
     ("api/v1", "Service", "services"),
     ("api/v1", "ServiceAccount", "serviceaccounts"),
     ("api/v1", "ConfigMap", "configmaps"),
@@ -26,16 +26,26 @@ const NEARBY: [(&str, &str, &str); 12] = [
     ("apis/monitoring.coreos.com/v1", "PodMonitor", "podmonitors"),
     ("apis/cert-manager.io/v1", "Certificate", "certificates"),
     ("api/v1", "ResourceQuota", "resourcequotas"),
+    ("apis/cilium.io/v2", "CiliumNetworkPolicy", "ciliumnetworkpolicies"),
+    ("apis/crd.projectcalico.org/v1", "NetworkPolicy", "networkpolicies"),
+];
+
+/// Those that it reads of the whole cluster.
+const CLUSTER_WIDE: [(&str, &str, &str); 6] = [
+    (CONFIGURATIONS, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations"),
+    (CONFIGURATIONS, "MutatingWebhookConfiguration", "mutatingwebhookconfigurations"),
+    ("apis/apiregistration.k8s.io/v1", "APIService", "apiservices"),
+    ("apis/cilium.io/v2", "CiliumClusterwideNetworkPolicy", "ciliumclusterwidenetworkpolicies"),
+    ("apis/crd.projectcalico.org/v1", "GlobalNetworkPolicy", "globalnetworkpolicies"),
+    ("apis/policy.networking.k8s.io/v1alpha1", "AdminNetworkPolicy", "adminnetworkpolicies"),
 ];
 
 /// Returns the objects, and the `namespace/name` of the Service that `webhook` resolves to.
 pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String), String> {
     let cluster = &Inventory::connect(&args.access).await?;
     let mut objects = Vec::new();
-    for kind in tree::CONFIGURATIONS {
-        objects.extend(
-            all(cluster, (CONFIGURATIONS, kind, &format!("{}s", kind.to_lowercase())), "").await?,
-        );
+    for kind in CLUSTER_WIDE {
+        objects.extend(all(cluster, kind, "").await?);
     }
     let is_wanted =
         |it: &str| args.service.as_ref().is_none_or(|wanted| discover::is_named(it, wanted));

@@ -7,6 +7,7 @@ mod clues;
 mod component;
 mod discover;
 mod edit;
+mod listen;
 mod live;
 mod mesh;
 mod neighbours;
@@ -20,6 +21,7 @@ mod sidecar;
 mod standby;
 mod stream;
 mod tree;
+mod unfit;
 mod verify;
 
 use std::path::PathBuf;
@@ -141,6 +143,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "WEBHOOK", conflicts_with = "file")]
     #[serde(skip)]
     pub(crate) from_cluster: Option<String>,
+    /// The port on which an earlier injection listens, and so this one does.
+    #[arg(skip)]
+    #[serde(skip)]
+    earlier_port: Option<u16>,
     #[command(flatten)]
     #[serde(skip)]
     access: Access,
@@ -192,7 +198,9 @@ pub(crate) fn transform(args: &Args, name: &str, bytes: &[u8]) -> Transformed {
     // Keep the configuration that is already in the folder, since the user edits it there.
     let config = args.config.clone().or(Some(folder.join(KEY)).filter(|file| file.exists()));
     let before = stream.objects.clone();
-    let mut summary = change(&mut stream, &Args { config, ..args.clone() }, name)?;
+    let earlier = super::input::read_config(&folder.join(KEY)).ok();
+    let earlier_port = earlier.map(|(config, _)| config.listen.port);
+    let mut summary = change(&mut stream, &Args { config, earlier_port, ..args.clone() }, name)?;
     summary.push(component::write(folder, &before, &stream.objects)?);
     Ok((String::new(), summary))
 }

@@ -40,7 +40,7 @@ pub(super) fn check(stream: &Stream, service: &Value, workload: &Value) -> Resul
         return Ok(());
     };
     Err(format!(
-        "--standby cannot work here: {why}; leave it out, or use the failopen Helm chart (docs/survival.md)"
+        "--standby cannot work here: {why}; use the failopen Helm chart (docs/survival.md), or leave it out and read the warnings"
     ))
 }
 

@@ -1,4 +1,4 @@
-//! NetworkPolicies that let proxies call the webhook's pods. A policy isolates every pod that it
+//! Network policies: those of other kinds, which `inject` can only name, and new NetworkPolicies that let proxies call the webhook's pods. A policy isolates every pod that it
 //! selects, so these select only pods that an existing policy already isolates.
 
 use serde_json::{Value, json};
@@ -49,4 +49,27 @@ pub(super) fn objects(
         policy("Egress", standby.clone().unwrap_or(pods), rules.into())
     });
     ingress.into_iter().chain(egress).collect()
+}
+
+/// The policies that may keep calls from the proxy's port, and that are not Kubernetes' own: any kind of
+/// network policy that may select the pods, and a mesh's policy that names the webhook's `port`.
+pub(super) fn of_other_kinds(stream: &Stream, workload: &Value, port: u16) -> Vec<String> {
+    let (labels, port) = (tree::pod_labels(workload), port.to_string());
+    let applies = |policy: &&Value| {
+        let (kind, spec) = (tree::text(&policy["kind"]), &policy["spec"]);
+        let selectors = ["endpointSelector", "podSelector", "selector"].map(|key| &spec[key]);
+        // Cilium's keys may name their source, as in `k8s:app`.
+        let is_plain = |it: &&Value| {
+            it.is_object() && !it.to_string().contains("k8s:") && !it.to_string().contains("any:")
+        };
+        let selector = selectors.into_iter().find(is_plain).and_then(crate::config::selector);
+        let names_the_port =
+            || spec.to_string().split(|c: char| !c.is_ascii_digit()).any(|it| it == port);
+        let is_of_a_mesh = matches!(kind, "AuthorizationPolicy" | "PeerAuthentication" | "Server");
+        (kind.ends_with("NetworkPolicy") || (is_of_a_mesh && names_the_port()))
+            && !discover::is_of_kubernetes(policy)
+            && tree::same_namespace(tree::namespace(policy), tree::namespace(workload))
+            && selector.is_none_or(|it| it.matches(Some(&labels)))
+    };
+    stream.objects.iter().filter(applies).map(tree::title).collect()
 }

@@ -21,6 +21,10 @@ pub(super) fn has_name(pod: &Value, name: &Value) -> bool {
     declared(pod).any(|port| port["name"] == *name)
 }
 
+pub(super) fn number_of(pod: &Value, name: &Value) -> Option<u64> {
+    declared(pod).find(|port| port["name"] == *name)?["containerPort"].as_u64()
+}
+
 /// The name that `pod` gives this port.
 pub(super) fn name_of<'a>(pod: &'a Value, number: u64, protocol: &str) -> Option<&'a str> {
     declared(pod)

@@ -157,6 +157,12 @@ fn restore_pod(pod: &mut Value, record: &Value) {
         [CONFIG_VOLUME, TLS_VOLUME, CLIENT_VOLUME, TOKEN_VOLUME].contains(&text(&volume["name"]))
     });
     remove_items(pod, "imagePullSecrets", |secret| list(&record["pullSecrets"]).contains(secret));
+    if let Some(sysctl) = record.get("sysctl") {
+        remove_items(slot(pod, &["securityContext"]), "sysctls", |it| *it == sysctl["added"]);
+        if sysctl["hadContext"] != true {
+            prune(pod, "securityContext");
+        }
+    }
     if let Some(grace) = record.get("grace") {
         set_or_remove(pod, "terminationGracePeriodSeconds", grace);
     }

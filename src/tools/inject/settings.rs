@@ -9,7 +9,7 @@ use super::certificate::Certificate;
 use super::discover::Target;
 use super::stream::to_yaml;
 use super::tree::{set_or_remove, slot};
-use super::{Args, probe, sidecar};
+use super::{Args, listen, probe, sidecar};
 use crate::config::Config;
 use crate::config::document::Source;
 use crate::tools::{Error, input};
@@ -27,15 +27,12 @@ pub(super) fn for_pod(
     args: &Args,
 ) -> Result<(Config, String), Error> {
     let webhook_port = target.port;
-    // A port may appear only in an argument or a probe, so any number in the pod spec counts as
-    // taken.
-    let pod_text = pod.to_string();
-    let is_free = |port: &u16| {
-        *port != webhook_port
-            && !pod_text.split(|c: char| !c.is_ascii_digit()).any(|n| n == port.to_string())
-    };
-    let mut free = (9543..u16::MAX).filter(is_free).map(|port| format!(":{port}"));
-    let mut generated = json!({"version": 1, "listen": free.next(), "admin": free.next(), "upstream": {"url": format!("https://127.0.0.1:{webhook_port}")}});
+    let taken = listen::taken(pod, webhook_port);
+    let is_free = |port: &u16| !taken.contains(port);
+    let listen = args.earlier_port.into_iter().chain(listen::candidates(pod)).find(is_free);
+    let admin = (listen::USUAL + 1..u16::MAX).find(|port| is_free(port) && Some(*port) != listen);
+    let [listen, admin] = [listen, admin].map(|port| port.map(|port| format!(":{port}")));
+    let mut generated = json!({"version": 1, "listen": listen, "admin": admin, "upstream": {"url": format!("https://127.0.0.1:{webhook_port}")}});
     let readiness = probe::readiness(&pod["containers"][target.container], webhook_port);
     set_or_remove(&mut generated["upstream"], "readiness", &readiness.unwrap_or_default());
     if args.watch_secret || certificate.is_read_through_api {

@@ -108,7 +108,6 @@ impl Proxy<'_> {
                 "capabilities": {"drop": ["ALL"]},
                 "readOnlyRootFilesystem": true,
                 "runAsNonRoot": true,
-                "seccompProfile": {"type": "RuntimeDefault"},
             },
             "volumeMounts": mounts,
         });
@@ -129,6 +128,12 @@ impl Proxy<'_> {
             if amount(&limit).is_some_and(|limit| amount(&request) > Some(limit)) {
                 container["resources"]["limits"][key] = request;
             }
+        }
+        // OpenShift's older constraints refuse any profile, and Pod Security asks for one only where the
+        // webhook has it too.
+        let has_profile = |it: &Value| !it["securityContext"]["seccompProfile"].is_null();
+        if has_profile(pod) || list(&pod["containers"]).iter().any(has_profile) {
+            container["securityContext"]["seccompProfile"] = json!({"type": "RuntimeDefault"});
         }
         // Set a user only if the pod would run as root, since OpenShift rejects a fixed UID.
         // Otherwise the pod's or the image's user applies.

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::discover;
 use super::rbac::{self, metadata};
 use super::stream::Stream;
-use super::tree::{self, list, pod, push, set_or_remove, slot};
-use super::{STANDBY_LABEL, policies, sidecar};
+use super::tree::{self, pod, push, set_or_remove, slot};
+use super::{STANDBY_LABEL, listen, policies, sidecar};
 use crate::cluster::pods::STANDBY_HOSTNAME;
 use crate::config::Config;
 use crate::tools::Error;
@@ -139,13 +139,7 @@ impl Standby<'_> {
         if let Some(nodes) = theirs["affinity"].get("nodeAffinity") {
             pod["affinity"] = json!({"nodeAffinity": nodes});
         }
-        let low_ports = json!({"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"});
-        let has_it = list(&pod["securityContext"]["sysctls"])
-            .iter()
-            .any(|it| it["name"] == low_ports["name"]);
-        if config.listen.port < 1024 && !has_it {
-            push(slot(&mut pod, &["securityContext"]), "sysctls", low_ports);
-        }
+        listen::permit(&mut pod, config.listen.port);
         pod
     }
 }

@@ -6,6 +6,7 @@ use serde_saphyr::DuplicateKeyPolicy;
 
 use super::tree;
 use crate::config::document::{Problem, Source};
+use crate::config::quota::{self, Quota};
 use crate::tools::Error;
 
 pub(super) struct Stream {
@@ -37,19 +38,16 @@ impl Stream {
                 _ => texts.push((number, line.into())),
             }
         }
-        let (mut documents, mut objects) = (Vec::new(), Vec::new());
+        let (mut documents, mut objects, quota) = (Vec::new(), Vec::new(), quota_for(&source.text));
         for (lines_before, text) in texts {
-            let value = read(&text).map_err(|error| {
-                // Parse again, padded with blank lines, so that the error has the line number in
-                // the whole file. Leave out the source snippet, which may be part of a Secret.
-                let placed = Source::of_text(
-                    name,
-                    "\n".repeat(lines_before) + text.trim_start_matches('\u{feff}'),
-                );
-                placed
-                    .syntax_problem(&read(&placed.text).err().unwrap_or(error))
+            let value = read(&text, &quota).map_err(|error| match quota.is_spent() {
+                true => format!("{name}: {}", quota::SPENT),
+                // Without the source snippet, which may be part of a Secret.
+                false => source
+                    .part(name, text.clone(), lines_before)
+                    .syntax_problem(&error)
                     .summary()
-                    .to_owned()
+                    .into(),
             })?;
             let first = objects.len();
             objects.extend(items(&value).map_or_else(|| vec![value.clone()], Clone::clone));
@@ -153,17 +151,22 @@ fn items(value: &Value) -> Option<&Vec<Value>> {
         .filter(|_| value["kind"].as_str().is_some_and(|kind| kind.ends_with("List")))
 }
 
+/// Real manifests have a value for every ten bytes or more.
+fn quota_for(text: &str) -> Quota {
+    Quota::new(text.len(), 100_000 + text.len() / 6)
+}
+
 /// Parses YAML as kubectl does: with YAML 1.1's booleans and octals, and the last duplicate key
 /// wins.
-fn read(text: &str) -> Result<Value, serde_saphyr::Error> {
+fn read(text: &str, quota: &Quota) -> Result<Value, serde_saphyr::Error> {
     let options = serde_saphyr::options! {
         duplicate_keys: DuplicateKeyPolicy::LastWins,
         legacy_octal_numbers: true,
         with_snippet: false,
-        // CustomResourceDefinitions are large and deep.
-        budget: serde_saphyr::budget! { max_nodes: 5_000_000, max_events: 10_000_000, max_depth: 200, enforce_alias_anchor_ratio: false },
+        // CustomResourceDefinitions are deep.
+        budget: serde_saphyr::budget! { max_depth: 200 },
     };
-    serde_saphyr::from_str_with_options::<Option<Value>>(text, options)
+    serde_saphyr::from_str_with_options::<Option<Value>>(text, quota.limit(options))
         .map(Option::unwrap_or_default)
 }
 
@@ -176,9 +179,9 @@ pub(super) fn to_yaml(value: &Value) -> Result<String, Error> {
             min_fold_chars: 1 << 30,
             folded_wrap_chars: 1 << 30,
         };
-        serde_saphyr::to_string_with_options(value, options)
-            .ok()
-            .filter(|text| read(text).is_ok_and(|back| back == *value))
+        serde_saphyr::to_string_with_options(value, options).ok().filter(|text| {
+            read(text, &Quota::new(text.len(), text.len() + 1)).is_ok_and(|back| back == *value)
+        })
     };
     Ok(write(false)
         .or_else(|| write(true))

@@ -6,6 +6,7 @@ use super::*;
 use crate::admission::Review;
 use crate::audit::{Context, Own, Profile, Series};
 use crate::policy::{Action, Rule};
+use crate::tools::fit;
 
 const PRESENT: &str = "version: 1\nupstream: {url: 'https://127.0.0.1:8443', maxInFlight: 9}\n\
     rules: [{name: old, timeout: 1s, fallback: {action: allow, budget: {allows: 5}}}]";
@@ -76,6 +77,16 @@ fn timeouts_follow_the_tail_and_each_paths_timeout_seconds_and_budgets_the_peak(
         "everything-else 3500 0",
     ];
     assert_eq!(rules_of(&text).iter().map(brief).collect::<Vec<_>>(), expected);
+    let config = Config::parse("", text.as_bytes()).unwrap().0;
+    let mismatches = |path, seconds| {
+        let entry =
+            fit::Entry { path: Some(path), timeout_seconds: Some(seconds), is_mutating: false };
+        fit::mismatches(&config, &entry).len()
+    };
+    assert_eq!(
+        [mismatches("/tight", 1), mismatches("/slow", 30), mismatches("/other", 1)],
+        [0, 0, 2]
+    );
     assert!(warnings.len() == 1 && warnings[0].contains("leaves out your rules old") && text.contains("840 reviews (800 by the control plane): rule old: admitted after 1s, but a proxy's budget is 5"), "{text}");
     assert!(
         suggested(&[("/slow", 1)], &WRITES).1[1].contains("some healthy reviews will fall back")
