@@ -1,7 +1,6 @@
 //! Holds bodies in memory, all of them together within `limits.bufferBytes`.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -20,8 +19,12 @@ const GROWTH: usize = 8;
 /// Growing it in steps would briefly keep the smaller buffers resident too.
 const FRESH_PAGES: usize = 2 << 20;
 
-/// How many bodies may wait for room. Each holds up to a read buffer that is not counted.
-const MAX_WAITING: usize = 256;
+/// What a connection's TLS and HTTP buffers hold while a body is on its way, once it is past `SMALL_START`.
+const UPLOAD_BYTES: usize = 48 << 10;
+const SMALL_START: usize = 4 << 10;
+
+/// How many bodies that have found no room may be kept, each with such buffers, which are not counted.
+const MAX_ROOMLESS: usize = 340;
 
 /// A peer may hold up to this multiple of the room that is still free.
 const MAX_HELD_PER_FREE: usize = 3;
@@ -30,7 +33,8 @@ const MAX_HELD_PER_FREE: usize = 3;
 pub(crate) struct Buffers {
     /// In all, and by peer.
     used: Mutex<(usize, Holdings<Peer>)>,
-    waiting: AtomicUsize,
+    /// How many there are, and by peer.
+    roomless: Mutex<(usize, Holdings<Peer>)>,
     freed: Notify,
 }
 
@@ -41,11 +45,16 @@ pub(crate) struct Charge {
     bytes: usize,
 }
 
+/// The right to wait for room, or to read a refused body to its end, until it is dropped.
+pub(crate) struct Roomless<'a>(&'a Buffers, Peer);
+
 /// A body as it arrives.
 pub(crate) struct Collector {
     charge: Charge,
     limits: Limits,
     expected: usize,
+    /// The part of the charge that is for the body itself.
+    capacity: usize,
     store: Store,
 }
 
@@ -70,7 +79,7 @@ impl Buffers {
         let expected =
             usize::try_from(expected).ok().filter(|n| *n <= limits.buffer_bytes.0).unwrap_or(0);
         let charge = Charge { buffers: self.clone(), peer, bytes: 0 };
-        Collector { charge, limits, expected, store: Store::Growing(Vec::new()) }
+        Collector { charge, limits, expected, capacity: 0, store: Store::Growing(Vec::new()) }
     }
 
     /// Counts memory that is held elsewhere.
@@ -82,6 +91,16 @@ impl Buffers {
     ) -> Result<Charge, Full> {
         let mut charge = Charge { buffers: self.clone(), peer, bytes: 0 };
         charge.grow(bytes, bytes, limits).map(|()| charge)
+    }
+
+    pub(crate) fn roomless(&self, peer: Peer) -> Option<Roomless<'_>> {
+        let (count, by_peer) = &mut *self.roomless.lock();
+        if by_peer.of(peer) >= (MAX_ROOMLESS - *count) * MAX_HELD_PER_FREE {
+            return None;
+        }
+        *count += 1;
+        by_peer.add(peer, 1);
+        Some(Roomless(self, peer))
     }
 
     pub(crate) fn used(&self) -> usize {
@@ -101,7 +120,7 @@ impl Charge {
         let (used, by_peer) = &mut *self.buffers.used.lock();
         let others = if self.peer == Peer::PROXY { 0 } else { by_peer.of(self.peer) - self.bytes };
         let share = others / MAX_HELD_PER_FREE;
-        if more > 0 && *used + rest + headroom.max(share) > limit {
+        if more > 0 && *used + rest + headroom + share > limit {
             return Err(Full);
         }
         *used += more;
@@ -109,35 +128,52 @@ impl Charge {
         self.bytes += more;
         Ok(())
     }
+
+    fn shrink(&mut self, to: usize) {
+        let less = self.bytes - to;
+        if less > 0 {
+            let (used, by_peer) = &mut *self.buffers.used.lock();
+            (self.bytes, *used) = (to, *used - less);
+            by_peer.remove(self.peer, less);
+            self.buffers.freed.notify_waiters();
+        }
+    }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let mut used = self.buffers.used.lock();
-        used.0 -= self.bytes;
-        used.1.remove(self.peer, self.bytes);
-        drop(used);
-        if self.buffers.waiting.load(SeqCst) > 0 {
-            self.buffers.freed.notify_waiters();
-        }
+        self.shrink(0);
+    }
+}
+
+impl Drop for Roomless<'_> {
+    fn drop(&mut self) {
+        let (count, by_peer) = &mut *self.0.roomless.lock();
+        *count -= 1;
+        by_peer.remove(self.1, 1);
     }
 }
 
 impl Collector {
     pub(crate) fn push(&mut self, chunk: Bytes) -> Result<(), Full> {
         let size = self.as_ref().len() + chunk.len();
-        if size > self.charge.bytes {
-            let room = match size <= self.expected {
-                true => size.saturating_mul(GROWTH).min(self.expected),
-                false => size + size / 4,
-            };
-            self.charge.grow(room, room.max(self.expected), self.limits)?;
+        let capacity = match size {
+            _ if size <= self.capacity => self.capacity,
+            _ if size <= self.expected => size.saturating_mul(GROWTH).min(self.expected),
+            _ => size + size / 4,
+        };
+        let is_upload = size != self.expected && self.charge.peer != Peer::PROXY;
+        let upload = if is_upload { UPLOAD_BYTES.min(self.limits.buffer_bytes.0 / 512) } else { 0 };
+        let charged = capacity + if size > SMALL_START { upload } else { 0 };
+        if charged > self.charge.bytes {
+            self.charge.grow(charged, capacity.max(self.expected) + upload, self.limits)?;
         }
+        self.capacity = capacity;
         match &mut self.store {
             _ if size == chunk.len() && size == self.expected => self.store = Store::Whole(chunk),
             Store::Growing(bytes) => {
                 let at_once = if self.expected >= FRESH_PAGES { self.expected } else { 0 };
-                bytes.reserve_exact(self.charge.bytes.max(at_once) - bytes.len());
+                bytes.reserve_exact(capacity.max(at_once) - bytes.len());
                 bytes.extend_from_slice(&chunk);
             }
             Store::Whole(start) => self.store = Store::Growing([&start[..], &chunk].concat()),
@@ -148,16 +184,10 @@ impl Collector {
     /// Pushes `chunk` once there is room for it, unless too many others are waiting. A body of
     /// unknown length does not wait, since it might hold the room that the others wait for.
     pub(crate) async fn push_by(&mut self, chunk: &Bytes, by: Instant) -> Result<(), Full> {
-        struct Waiting(Arc<Buffers>);
-        impl Drop for Waiting {
-            fn drop(&mut self) {
-                self.0.waiting.fetch_sub(1, SeqCst);
-            }
-        }
-        let Waiting(buffers) = &Waiting(self.charge.buffers.clone());
-        if buffers.waiting.fetch_add(1, SeqCst) >= MAX_WAITING || self.expected == 0 {
+        let buffers = self.charge.buffers.clone();
+        let (Some(_roomless), 1..) = (buffers.roomless(self.charge.peer), self.expected) else {
             return Err(Full);
-        }
+        };
         while let (freed, Err(Full)) = (buffers.freed.notified(), self.push(chunk.clone())) {
             timeout_at(by, freed).await.map_err(|_| Full)?;
         }
@@ -165,7 +195,8 @@ impl Collector {
     }
 
     /// The charge lasts as long as any clone of the result.
-    pub(crate) fn finish(self) -> Bytes {
+    pub(crate) fn finish(mut self) -> Bytes {
+        self.charge.shrink(self.capacity);
         Bytes::from_owner(self)
     }
 }
@@ -198,7 +229,7 @@ mod tests {
     fn large_bodies_leave_room_for_small_ones_and_give_all_back() {
         let buffers = &Arc::default();
         let large: Vec<Bytes> = (0..100).map_while(|_| hold(buffers, 200_000, 1).ok()).collect();
-        assert!((30..=33).contains(&large.len()), "{}", large.len());
+        assert!((25..=33).contains(&large.len()), "{}", large.len());
         assert_eq!(hold(buffers, 7000, 2).unwrap(), vec![2; 7000]);
         drop(large);
         assert_eq!(buffers.used(), 0);

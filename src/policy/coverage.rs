@@ -7,6 +7,8 @@ use super::{Matcher, Selector};
 
 /// Of matchers that the index cannot tell apart. Trying them all would take quadratic time.
 const MAX_TRIED: usize = 128;
+/// Of the entries of two lists, likewise.
+const MAX_PAIRS: usize = 1 << 16;
 
 /// An index of matchers, to find one that covers another (matches all that it does) without trying
 /// them all.
@@ -86,7 +88,8 @@ impl Matcher {
     fn covers_as_written(&self, other: &Self) -> bool {
         fn list<T>(mine: &[T], theirs: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
             mine.is_empty()
-                || (!theirs.is_empty() && theirs.iter().all(|t| mine.iter().any(|m| covers(m, t))))
+                || ((1..=MAX_PAIRS).contains(&(mine.len() * theirs.len()))
+                    && theirs.iter().all(|t| mine.iter().any(|m| covers(m, t))))
         }
         let glob = |mine: &Glob, theirs: &Glob| mine.matches(theirs.as_str());
         list(&self.paths, &other.paths, glob)

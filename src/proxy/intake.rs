@@ -47,7 +47,9 @@ pub(super) async fn intake(
             Err((mut start, refusal)) => {
                 let answer_by = (arrived + deadline::usable(caller_timeout))
                     .min(Instant::now() + Duration::from_secs(5));
-                let unread = !Box::pin(discard(&mut incoming, &mut start, answer_by)).await;
+                let roomless = buffers.roomless(peer);
+                let unread = roomless.is_none()
+                    || !Box::pin(discard(&mut incoming, &mut start, answer_by)).await;
                 (start.into(), Some(refusal), unread)
             }
         };

@@ -56,7 +56,9 @@ fn the_proxy_listens_where_clouds_admit_the_control_plane_or_says_that_they_do_n
 #[test]
 fn an_earlier_injection_keeps_its_port() {
     let released = read("tests/released/42905eb/standby.injected.yaml");
-    for flags in ["--standby=3", "--config deploy/recipes/fragile-fields.yaml"] {
+    let rules = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&rules, "rules: [{name: r}]").unwrap();
+    for flags in ["--standby=3", &format!("--config {}", rules.path().display())] {
         assert_eq!(listen(&inject(flags, &released).ok()), 9543, "{flags}");
     }
     let folder = tempfile::tempdir().unwrap();

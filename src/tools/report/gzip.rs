@@ -6,7 +6,7 @@ use flate2::bufread::MultiGzDecoder;
 
 /// Logs shrink to between a tenth and a fiftieth.
 const MAX_RATIO: u64 = 200;
-const ALWAYS_READ: u64 = 16 << 20;
+const ALWAYS_READ: u64 = 4 << 20;
 
 pub(super) struct Gzip<R> {
     /// `Take` counts what has been read.
