@@ -99,7 +99,7 @@ impl<'a, T: Transport> Visit<'a, T> {
             let state = &mut *self.path.state.lock();
             *unloaded = state.health.unloaded().unwrap_or_default();
             if self.sign == Sign::Verdict {
-                Probe::follow(state, self.replica, &outgoing);
+                Probe::follow(state, self.replica, terms.claim.peer, &outgoing);
             }
         }
         called

@@ -2,6 +2,7 @@
 //! once, where it is read.
 
 mod attempt;
+mod callers;
 mod clock;
 mod connection;
 #[cfg(any(test, fuzzing))]

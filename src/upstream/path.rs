@@ -1,5 +1,6 @@
 //! What is kept for each path that reviews come to: its health, its probe, and what `status` shows.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -9,11 +10,13 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Notify;
 
+use super::callers::Callers;
 use super::clock::Time;
 use super::health::PathHealth;
 use super::probe::Probe;
 use super::{Failed, Failure};
 use crate::admission::Doubt;
+use crate::net::peer::Holdings;
 use crate::policy::Cause;
 use crate::telemetry::log;
 
@@ -40,6 +43,7 @@ pub(super) struct PathState {
     pub(super) health: PathHealth,
     /// The webhook has given a verdict here.
     pub(super) is_served: bool,
+    pub(super) callers: Callers,
     pub(super) probe: Option<Arc<Probe>>,
     /// Until then, or until the probe's first trial has ended, reviews are not sent.
     pub(super) held_until: Option<Time>,
@@ -80,10 +84,21 @@ impl Paths {
             return path.clone();
         }
         if paths.len() >= MAX_PATHS {
-            // A path that the webhook serves outlasts any number that it does not.
+            // A path that the webhook serves outlasts any number that it does not. Among those, one goes
+            // that only the caller with the most paths uses.
+            let mut held = Holdings::default();
+            for path in paths.values() {
+                path.state.lock().callers.peers().for_each(|peer| held.add(peer, 1));
+            }
             let worth = |path: &&Arc<Path>| {
                 let state = path.state.lock();
-                (Arc::strong_count(path) > 1, state.is_served, state.health.used_at)
+                let fewest = state.callers.peers().map(|peer| held.of(peer)).min();
+                (
+                    Arc::strong_count(path) > 1,
+                    state.is_served,
+                    fewest.map(Reverse),
+                    state.health.used_at,
+                )
             };
             let least = paths.values().min_by_key(worth).map(|path| path.name.clone());
             paths.remove(&least.unwrap_or_default());

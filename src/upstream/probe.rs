@@ -3,24 +3,26 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use http::header::CONTENT_LENGTH;
 use http::request::Parts;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::callers::Proof;
 use super::clock::{TICK, Time, spans_stall};
 use super::health::{Conditions, Order, State, Trial};
 use super::path::{Path, PathState};
 use super::presence::Standing;
 use super::rank::Sign;
 use super::replicas::{Finding, List, Replica, Replicas, Transport};
-use super::{Outgoing, Terms, headers};
+use super::{Called, Outgoing, Terms, headers};
 use crate::admission::Review;
 use crate::config::Limits;
 use crate::net::buffer::Buffers;
+use crate::net::peer::Peer;
 use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
 
@@ -30,11 +32,17 @@ const LARGEST_BLANK: usize = 16 << 10;
 /// How often a blank is replaced because the webhook gives it no verdict.
 const MAX_REPLACEMENTS: u8 = 8;
 
+const LONGEST_PROOF: Time = Time::from_secs(10);
+/// By how much a caller's probe may be slower than twice the path's.
+const MARGIN: Time = Time::from_millis(100);
+
 pub(super) struct Probe {
     review: Review,
+    /// Whose review it was modelled on.
+    peer: Peer,
     /// How many blanks it has come after.
     replacements: u8,
-    /// That of the latest call that got a verdict, since the webhook may require the apiserver's token.
+    /// That of its peer's latest call that got a verdict, since the webhook may require the apiserver's token.
     head: ArcSwap<Parts>,
     /// The operator's object. Without one, it is a blank.
     object: Option<Arc<Value>>,
@@ -51,42 +59,77 @@ impl Probe {
             Some(object) => terms.rules.iter().any(|it| it.fallback.probe.as_ref() == Some(object)),
             None => wanted.is_none(),
         };
-        if path.probe.as_ref().is_some_and(is_current) {
-            return;
-        }
-        if let Some(probe) = Self::new(outgoing, wanted, 0) {
+        let peer = terms.claim.peer;
+        if let Some(probe) = path.probe.as_ref().filter(|it| is_current(it)) {
+            if probe.peer != peer
+                && let Some(own) = path.callers.proven().find(|it| it.peer == peer)
+            {
+                path.probe = Some(own.clone());
+            }
+        } else if let Some(probe) = Self::new(outgoing, peer, wanted, 0) {
             path.probe = Some(probe.into());
+            path.callers.forget_probes();
             path.health.forget_trial();
         }
     }
 
     /// `outgoing` has got a verdict from `replica`. The first call may have been a stray client's, so a blank that has
     /// had none takes this one's kind. One that has had one stays, or a tenant could pick a kind that fails.
-    pub(super) fn follow(path: &mut PathState, replica: u64, outgoing: &Outgoing) {
+    pub(super) fn follow(path: &mut PathState, replica: u64, peer: Peer, outgoing: &Outgoing) {
+        let caller = path.callers.note(peer);
         let Some(probe) = &path.probe else { return };
-        let (own, head) = (probe.head.load(), outgoing.head);
-        let is_unproven = path.health.trial().is_none_or(|it| it.sign != Sign::Verdict);
+        let (uri, head) = (&probe.head.load().uri, outgoing.head);
         let is_other = |review: &Review| review.request.resource != probe.review.request.resource;
-        if is_unproven
-            && probe.object.is_none()
+        if path.health.trial().is_some_and(|it| it.sign == Sign::Verdict) {
+            caller.probe = caller.probe.take().or_else(|| match probe.peer == peer {
+                true => Some((probe.clone(), Proof::Given)),
+                false => {
+                    Some((Self::new(outgoing, peer, probe.object.as_ref(), 0)?.into(), Proof::Due))
+                }
+            });
+            caller.probe.iter().for_each(|(own, _)| own.take_headers(head));
+        } else if probe.object.is_none()
             && probe.replacements < MAX_REPLACEMENTS
-            && (own.uri != head.uri || outgoing.review.is_some_and(is_other))
-            && let Some(next) = Self::new(outgoing, None, probe.replacements + 1)
-            && (own.uri != next.head.load().uri || is_other(&next.review))
+            && (*uri != head.uri || outgoing.review.is_some_and(is_other))
+            && let Some(next) = Self::new(outgoing, peer, None, probe.replacements + 1)
+            && (*uri != next.head.load().uri || is_other(&next.review))
         {
             path.probe = Some(next.into());
-            return path.health.repeat_trial(replica);
+            path.health.repeat_trial(replica);
+        } else {
+            probe.take_headers(head);
         }
-        // A token may have changed.
+    }
+
+    /// A token may have changed.
+    fn take_headers(&self, head: &Parts) {
+        let own = self.head.load();
         let theirs = || head.headers.iter().filter(|(name, _)| *name != CONTENT_LENGTH);
         let is_same = own.headers.len() == theirs().count()
             && theirs().all(|(name, value)| own.headers.get(name) == Some(value));
         if !is_same {
-            probe.head.store(headers::for_replay(head).into());
+            self.head.store(headers::for_replay(head).into());
         }
     }
 
-    fn new(outgoing: &Outgoing, object: Option<&Arc<Value>>, replacements: u8) -> Option<Self> {
+    async fn send<T: Transport>(&self, replica: &Replica<T>, needs_new_connection: bool) -> Called {
+        let outgoing = Outgoing {
+            head: &self.head.load_full(),
+            body: self.review.body(),
+            review: Some(&self.review),
+            buffers: &self.buffers,
+            limits: self.limits,
+            stop: &CancellationToken::new(),
+        };
+        replica.transport.send(outgoing, needs_new_connection).await
+    }
+
+    fn new(
+        outgoing: &Outgoing,
+        peer: Peer,
+        object: Option<&Arc<Value>>,
+        replacements: u8,
+    ) -> Option<Self> {
         let model = outgoing.review.filter(|it| outgoing.limits.oversized(it.body()).is_none())?;
         let review = match object {
             Some(object) => model.dry_run_of(object)?,
@@ -95,7 +138,7 @@ impl Probe {
         let head = ArcSwap::from_pointee(headers::for_replay(outgoing.head));
         let (object, buffers, limits) =
             (object.cloned(), outgoing.buffers.clone(), outgoing.limits);
-        Some(Self { review, replacements, head, object, buffers, limits })
+        Some(Self { review, peer, replacements, head, object, buffers, limits })
     }
 }
 
@@ -113,8 +156,9 @@ impl<T: Transport> Replicas<T> {
             let slow = trials.get(trials.len() * 3 / 4).copied().unwrap_or_default();
             for path in paths {
                 for (replica, probe, order) in tick(&path, &list, slow, now) {
-                    probes.push(self.probe(path.clone(), replica, probe, order));
+                    probes.push(self.probe(path.clone(), replica, probe, order).left_future());
                 }
+                probes.extend(prove(&path, &list).map(FutureExt::right_future));
             }
             let sending = async {
                 while probes.next().await.is_some() {}
@@ -138,16 +182,7 @@ impl<T: Transport> Replicas<T> {
     ) {
         let sent = self.clock.now();
         let ticket = replica.queue.ticket(sent);
-        let outgoing = Outgoing {
-            head: &probe.head.load_full(),
-            body: probe.review.body(),
-            review: Some(&probe.review),
-            buffers: &probe.buffers,
-            limits: probe.limits,
-            stop: &CancellationToken::new(),
-        };
-        let mut sending =
-            std::pin::pin!(replica.transport.send(outgoing, order.needs_new_connection));
+        let mut sending = std::pin::pin!(probe.send(&replica, order.needs_new_connection));
         let mut called = None;
         while called.is_none() && self.clock.now() < sent + order.timeout {
             called = timeout(order.timeout / 4, &mut sending).await.ok();
@@ -159,7 +194,8 @@ impl<T: Transport> Replicas<T> {
         let took = called.and_then(Result::ok).map_or(now.saturating_sub(sent), |it| it.took);
 
         let mut state = path.state.lock();
-        let is_current = state.probe.as_ref().is_some_and(|current| Arc::ptr_eq(current, &probe));
+        let is_current =
+            state.probe.iter().chain(state.callers.proven()).any(|it| Arc::ptr_eq(it, &probe));
         let was_answering = state.health.state(replica.id) == State::Answering;
         // Such an answer shows life, but is no measure of the trial or of room.
         let is_untimed = sign == Sign::Verdict && spans_stall(took, sent, now);
@@ -185,6 +221,28 @@ impl<T: Transport> Replicas<T> {
             path.changed.notify_waiters();
         }
     }
+}
+
+/// Tries a new caller's probe, if there is one and the path is well.
+fn prove<T: Transport>(
+    path: &Arc<Path>,
+    list: &List<T>,
+) -> Option<impl Future<Output = ()> + use<T>> {
+    let state = &mut *path.state.lock();
+    let (probe, proof) = state.callers.probes().find(|(_, proof)| *proof == Proof::Due)?;
+    let replica = list.present().find(|it| state.health.state(it.id) == State::Answering)?.clone();
+    let (path, probe, usual) = (path.clone(), probe.clone(), state.health.unloaded()?);
+    *proof = Proof::Lacking;
+    Some(async move {
+        let called = timeout(LONGEST_PROOF, probe.send(&replica, false)).await;
+        let Ok(called) = called else { return };
+        let is_prompt = called.as_ref().is_ok_and(|it| it.took <= usual * 2 + MARGIN);
+        if is_prompt && Sign::of(&called, true) == Sign::Verdict {
+            let state = &mut *path.state.lock();
+            let own = state.callers.probes().filter(|(it, _)| Arc::ptr_eq(it, &probe));
+            own.for_each(|(_, proof)| *proof = Proof::Given);
+        }
+    })
 }
 
 /// Lets time pass on one path, and returns the probes to send.

@@ -129,6 +129,34 @@ async fn one_that_comes_first_with_a_kind_whose_probe_would_hang() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn one_that_leaves_behind_a_kind_or_headers_that_a_hang_spares() {
+    let (webhook, proxy) = start(RULES).await;
+    let is_spared = |seen: &Seen| seen.request()["resource"]["resource"] == "clusterroles";
+    let stray = async |path: &str| {
+        let review = review("clusterrole-create").to_string();
+        proxy.server.caller().at(ELSEWHERE).post(path, review).await.unwrap();
+    };
+    stray("/validate?timeout=3s").await;
+    eventually("a probe like the real writes", async || {
+        assert_eq!(proxy.ask(&named("fine")).await.summary(), "allowed");
+        webhook.probes().iter().any(|it| !is_spared(it))
+    })
+    .await;
+    for n in 0..300 {
+        stray(&format!("/other-{n}")).await;
+    }
+    stray("/validate?timeout=3s").await;
+    let probes = webhook.probes().len();
+    assert_eq!(proxy.ask(&named("fine")).await.summary(), "allowed");
+    assert!(
+        webhook.probes()[probes..].iter().all(|it| it.path() != "/validate"),
+        "it was forgotten"
+    );
+    webhook.script(move |seen| if is_spared(seen) { seen.allow() } else { HANG });
+    assert_eq!(proxy.ask(&named("new")).await.summary(), "allowed by r allow timeout");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_path_that_serves_something_else_is_no_outage() {
     let (webhook, proxy) = start(RULES).await;
     webhook.script(healthy);
