@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Config;
-use crate::policy::{Action, Cause, Coverage, HEARTBEATS, Matcher, Rule, Taken, deadline};
+use crate::policy::{Action, Cause, Earlier, HEARTBEATS, Matcher, Rule, Taken, deadline};
 
 /// kubectl takes these, but reviews have only plurals. A custom resource's plural can be any word,
 /// so only common built-in resources are listed.
@@ -13,7 +13,7 @@ const SINGULARS: &str = "clusterrole clusterrolebinding configmap cronjob daemon
 
 /// Each warning's field and text.
 pub(crate) fn warnings(config: &Config) -> Vec<(String, String)> {
-    let (mut found, mut earlier) = (Vec::new(), Coverage::default());
+    let (mut found, mut earlier) = (Vec::new(), Earlier::default());
     for (index, rule) in config.rules.iter().enumerate() {
         let mut warn = |key: &str, text: &str| {
             found.push((format!("rules[{index}].{key}"), format!("rule `{}` {text}", rule.name)));
@@ -25,7 +25,7 @@ pub(crate) fn warnings(config: &Config) -> Vec<(String, String)> {
                     "is unreachable: `{earlier}` matches everything that it does; move it above that rule"
                 ),
             );
-        } else if rule.except.iter().any(|except| except.covers(&rule.matcher)) {
+        } else if earlier.is_excepted(&rule.except, &rule.matcher) {
             warn("except", "is unreachable: `except` excludes everything that it matches");
         }
         if !rule.shadow && rule.except.is_empty() {
@@ -85,12 +85,11 @@ pub(crate) fn wide_matchers(rules: &[Rule]) -> Vec<(String, String)> {
     const CLUSTER: &str = "cluster-scoped objects such as ClusterRoleBindings, for which a `namespaceSelector` always holds";
     const THEMSELVES: &str =
         "changes to its Namespaces themselves, such as to a label that exempts one from a policy";
-    let (mut found, mut earlier) = (Vec::new(), Coverage::default());
+    let (mut found, mut earlier) = (Vec::new(), Earlier::default());
     for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| !rule.shadow) {
         let opens = rule.fallback.can_allow() || !rule.waive.is_empty();
         let is_reached = |part: &Matcher| {
-            earlier.covering(part).is_none()
-                && !rule.except.iter().any(|except| except.covers(part))
+            earlier.covering(part).is_none() && !earlier.is_excepted(&rule.except, part)
         };
         for (key, part, what) in [
             ("namespaceSelector", rule.matcher.cluster_scoped_part(), CLUSTER),

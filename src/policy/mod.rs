@@ -22,7 +22,7 @@ mod subject;
 mod tests;
 mod waiver;
 
-pub(crate) use coverage::Coverage;
+pub(crate) use coverage::Earlier;
 pub(crate) use decide::{OutageClock, Plan, StateView, decide};
 pub(crate) use decision::{Decision, Taken, Trigger};
 pub(crate) use heartbeat::HEARTBEATS;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::config::Config;
 use crate::config::value::Span;
-use crate::policy::{Coverage, Matcher, deadline};
+use crate::policy::{Earlier, Matcher, deadline};
 
 /// One entry in a webhook configuration's `webhooks`.
 pub(super) struct Entry<'a> {
@@ -27,7 +27,7 @@ pub(super) fn mismatches(config: &Config, entry: &Entry) -> Vec<Mismatch> {
         entry.path.map(|it| it.trim_end_matches('/')).filter(|it| !it.is_empty()).unwrap_or("/");
     let seconds = entry.timeout_seconds.unwrap_or(10);
     let (usable, mut found) = (deadline::usable(Duration::from_secs(seconds)), Vec::new());
-    let mut earlier = Coverage::default();
+    let mut earlier = Earlier::default();
     for rule in config.rules.iter().filter(|rule| !rule.shadow && rule.matcher.takes_path(path)) {
         let (name, here) = (&rule.name, Matcher { paths: Vec::new(), ..rule.matcher.clone() });
         // On this path, an earlier rule may take all that this one would.

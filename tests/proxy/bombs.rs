@@ -47,6 +47,14 @@ fn a_line_is_not_copied_for_each_warning_on_it() {
 }
 
 #[test]
+fn rules_that_share_a_long_list_are_not_all_compared() {
+    let globs = Vec::from_iter((0..250).map(|n| format!("'*{n}*'"))).join(",");
+    let rule = |n| format!("- {{name: r{n}, match: {{names: *a, groups: ['*{n}-*']}}}}\n");
+    let rules = String::from_iter((0..400).map(rule));
+    within_bounds("check", format!("{HEAD}x-a: &a [{globs}]\nrules:\n{rules}").as_bytes()).ok();
+}
+
+#[test]
 fn all_the_documents_of_an_input_share_its_limit() {
     let manifests = read("tests/manifests/named.yaml");
     let inject = "inject --image i --keep-prestop";

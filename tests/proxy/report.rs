@@ -264,6 +264,9 @@ fn records_are_found_wherever_a_shipper_has_put_them() {
         .to_string(),
         docker(&admitted).to_string()[..90].into(),
         format!("{TIME} WARN  fallback rule=r uid=1"),
+        format!("{TIME},warn,fallback,r,705ab4f5-6393-11e8-b7cc-42010a800002"),
+        json!({"uid": "705ab4f5-6393-11e8-b7cc-42010a800002", "event": {"action": "fallback"}})
+            .to_string(),
     ] {
         assert!(
             gaps(&report(&[], &(plain.clone() + &unreadable))).contains("cut off or not in JSON"),

@@ -162,6 +162,11 @@ fn what_inject_cannot_change_is_named() {
     let scc = json!({"kind": "RoleBinding", "metadata": {"name": "b"}, "roleRef": {"name": "system:openshift:scc:anyuid"}});
     for (flags, manifests, expected) in [
         ("", cilium("webhook"), "does not change CiliumNetworkPolicy/p. Where it admits port 8443"),
+        (
+            "",
+            cilium("p").replace("\"app\"", "\"io.kubernetes.pod.namespace\""),
+            "CiliumNetworkPolicy/p",
+        ),
         ("", calico, "does not change NetworkPolicy/p"),
         (
             "",

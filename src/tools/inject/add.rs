@@ -42,6 +42,11 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
     let workload = &stream.objects[workload];
     let port = ports::number_of(pod(workload), &earlier["portName"]);
     args.earlier_port = port.and_then(|port| port.try_into().ok());
+    if is_done {
+        let service = &stream.objects[service];
+        let target = discover::target(stream, service, &args);
+        target.map_or(Ok(()), |it| unfit::check_api_services(stream, service, &it))?;
+    }
     if is_done
         && let Some((old, new)) =
             old_image.zip(args.image.as_ref()).filter(|(old, new)| old != *new)

@@ -58,9 +58,10 @@ pub(super) fn of_other_kinds(stream: &Stream, workload: &Value, port: u16) -> Ve
     let applies = |policy: &&Value| {
         let (kind, spec) = (tree::text(&policy["kind"]), &policy["spec"]);
         let selectors = ["endpointSelector", "podSelector", "selector"].map(|key| &spec[key]);
-        // Cilium's keys may name their source, as in `k8s:app`.
+        // Cilium's keys may name their source, as in `k8s:app`, or a label that Cilium adds itself.
         let is_plain = |it: &&Value| {
-            it.is_object() && !it.to_string().contains("k8s:") && !it.to_string().contains("any:")
+            let ciliums = ["k8s:", "any:", "io.kubernetes.", "io.cilium."];
+            it.is_object() && !ciliums.iter().any(|prefix| it.to_string().contains(prefix))
         };
         let selector = selectors.into_iter().find(is_plain).and_then(crate::config::selector);
         let names_the_port =

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Read, Take};
 use flate2::bufread::MultiGzDecoder;
 
 /// Logs shrink to between a tenth and a fiftieth.
-const MAX_RATIO: u64 = 200;
+const MAX_RATIO: u64 = 100;
 const ALWAYS_READ: u64 = 4 << 20;
 
 pub(super) struct Gzip<R> {

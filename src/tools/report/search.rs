@@ -53,13 +53,13 @@ static START: LazyLock<Regex> = LazyLock::new(|| pattern(r#"\{\s*("|\z)|"[^"{]*\
 static OPENER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\A[\s\[]*[\[{]\s*\z"));
 /// Text without any of these holds nothing to find.
 static MARK: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"event|WARN|auditID|AuditId|insertId|failed-open\.|/failopen-action")
+    pattern(r"event|fallback|recheck|WARN|auditID|AuditId|insertId|failed-open\.|/failopen-action")
 });
-/// A record in any syntax, or a part of an audit event.
+/// A record in any syntax, even one without keys, or a part of an audit event.
 static TRACE: LazyLock<Regex> = LazyLock::new(|| {
-    let events = EVENTS.join("|");
+    let (events, uid) = (EVENTS.join("|"), "[0-9a-f]{8}(-[0-9a-f]{4}){3}-");
     pattern(&format!(
-        r#"event\\*["':=]\W{{0,32}}({events})\b|\bWARN +({events}) \w+=|auditID|AuditId|protoPayload|failed-open\.|/failopen-action"#
+        r#"event\\*["':=]\W{{0,32}}({events})\b|\bWARN +({events}) \w+=|\b(fallback|recheck)\b.*{uid}|{uid}.*\b(fallback|recheck)\b|auditID|AuditId|protoPayload|failed-open\.|/failopen-action"#
     ))
 });
 
