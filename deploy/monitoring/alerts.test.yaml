@@ -119,3 +119,21 @@ tests:
           - exp_labels: {namespace: n1, severity: critical}
             exp_annotations:
               summary: No webhook configuration calls the proxy any more, so writes get in unchecked.
+  - interval: 1m
+    input_series:
+      - series: 'failopen_proxy_info{namespace="n1",webhook="gone",role="sidecar",pod="a"}'
+        values: 1x10 stale
+      - series: 'failopen_proxy_info{namespace="n1",webhook="gone",role="standby",pod="b"}'
+        values: 1x30
+      - series: 'failopen_proxy_info{namespace="n1",webhook="rolled",role="sidecar",pod="c"}'
+        values: 1x10 stale
+      - series: 'failopen_proxy_info{namespace="n1",webhook="rolled",role="sidecar",pod="d"}'
+        values: _x12 1x20
+    alert_rule_test:
+      - {alertname: FailopenProxyLost, eval_time: 10m, exp_alerts: []}
+      - alertname: FailopenProxyLost
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {namespace: n1, webhook: gone, severity: critical}
+            exp_annotations:
+              summary: No pod of gone has the proxy any more.

@@ -57,3 +57,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No webhook configuration calls the proxy any more, so writes get in unchecked.
+      - alert: FailopenProxyLost
+        expr: >-
+          max by (namespace, webhook) (max_over_time(failopen_proxy_info[1d]))
+          unless max by (namespace, webhook) (failopen_proxy_info{role!="standby"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No pod of {{ $labels.webhook }} has the proxy any more.

@@ -10,7 +10,8 @@ use tokio::time::Instant;
 
 use super::{Context, Own};
 use crate::net::peer::{Holdings, Origin};
-use crate::policy::{Actor, Preset};
+use crate::policy::Actor;
+use crate::policy::preset::control_plane;
 use crate::text;
 
 /// Past this, new flows lose their namespace, and past twice as many they are only counted.
@@ -98,7 +99,7 @@ impl Profile {
             operation: &request.operation,
             namespace: &request.namespace,
             actor: actor.as_str(),
-            meets_preset: Preset::ControlPlane.holds(request),
+            meets_preset: control_plane::holds(request),
             rule: Some(rule.map_or("", |rule| &rule.name)),
         };
         let mut key = self.hasher.hash_one(kind);

@@ -48,6 +48,11 @@ pub(crate) struct Status {
     pub(crate) version: String,
     pub(crate) started: Timestamp,
     pub(crate) is_standby: bool,
+    /// The port.
+    pub(crate) listen: Option<u16>,
+    /// How many it has answered or passed on.
+    #[serde(default)]
+    pub(crate) reviews: u64,
     /// Why it is not ready.
     pub(crate) unready: Option<String>,
     pub(crate) config_sha256: String,

@@ -7,6 +7,7 @@ mod doctor;
 mod drain;
 mod explain;
 mod inject;
+mod install;
 mod output;
 mod overrides;
 mod recheck;
@@ -39,6 +40,15 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Protect a running webhook, and prove that it worked. Run it again to change the image or the rules
+    Install {
+        #[command(flatten)]
+        args: install::Args,
+        #[command(flatten)]
+        injection: Box<crate::tools::inject::Args>,
+    },
+    /// Take the proxy out of a running webhook, and leave nothing behind
+    Uninstall(install::Args),
     /// Run the proxy
     Serve(serve::Args),
     /// Try the real proxy in front of a built-in webhook, with no cluster and no set-up
@@ -83,6 +93,8 @@ enum Output {
 /// Runs the command named by the process's arguments.
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Install { args, injection } => install::run(&args, Some(&injection)),
+        Command::Uninstall(args) => install::run(&args, None),
         Command::Serve(args) => serve::run(&args),
         Command::Demo(args) => demo::run(args),
         Command::Suggest(args) => suggest::run(&args),

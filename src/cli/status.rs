@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{Outcome, Output, block_on, output};
 use crate::cluster::{Access, Inventory};
-use crate::tools::status::{self, Webhook};
+use crate::tools::status;
 
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 
@@ -35,7 +35,7 @@ pub(super) fn run(args: &Args) -> Outcome {
                 Output::Json => output::print_json(&json!({"webhooks": webhooks}))?,
                 Output::Text => output::print(&status::render(&webhooks))?,
             }
-            return Ok(webhooks.iter().all(Webhook::is_well));
+            return Ok(webhooks.iter().all(|it| it.faults().is_empty()));
         }
         loop {
             let time = format!("{:.0}", jiff::Timestamp::now());

@@ -1,4 +1,4 @@
-//! The commands' requests to a cluster. None writes an object.
+//! The commands' requests to a cluster.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
+use http::Method;
 use http::header::CONTENT_TYPE;
 use http_body_util::{BodyExt, Limited};
 use k8s_openapi::api::core::v1::Pod;
@@ -14,14 +15,14 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
 use crate::text;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// How long a Service gets to answer.
-const SERVICE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A hung webhook may hold a write for 30 s.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(35);
 
 #[derive(Clone)]
 pub(crate) struct Inventory(pub(super) Client);
@@ -74,10 +75,12 @@ impl Inventory {
         connected.await.map(Self).map_err(unusable)
     }
 
-    /// `path` is under a Service's `proxy`.
-    pub(crate) async fn reach(&self, path: &str) -> Reached {
-        match tokio::time::timeout(SERVICE_TIMEOUT, self.send(path, None, 1 << 20)).await {
-            Err(_) => Reached::Silence(SERVICE_TIMEOUT.as_secs()),
+    /// `path` is under the `proxy` of a Service or a pod.
+    pub(crate) async fn reach(&self, path: &str, seconds: u64) -> Reached {
+        match tokio::time::timeout(Duration::from_secs(seconds), self.send(path, None, 1 << 20))
+            .await
+        {
+            Err(_) => Reached::Silence(seconds),
             Ok(Err(error)) => Reached::Status(error),
             Ok(Ok(answer)) => {
                 status_message(answer.body()).map_or(Reached::Answer, Reached::Status)
@@ -92,19 +95,75 @@ impl Inventory {
         json: Option<Vec<u8>>,
         most: usize,
     ) -> Result<http::Response<Bytes>, String> {
+        let method = if json.is_some() { Method::POST } else { Method::GET };
+        self.exchange(method, path, json.unwrap_or_default(), most).await
+    }
+
+    /// The answer to a POST, PUT, DELETE or merge patch, whatever its status.
+    pub(crate) async fn try_write(
+        &self,
+        method: Method,
+        path: &str,
+        body: &Value,
+    ) -> Result<http::Response<Bytes>, String> {
+        let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
+        let answer =
+            tokio::time::timeout(WRITE_TIMEOUT, self.exchange(method, path, body, 8 << 20));
+        answer.await.map_err(|_| format!("no answer in {} s", WRITE_TIMEOUT.as_secs()))?
+    }
+
+    /// The object as it was written. To delete what is not there is no error.
+    pub(crate) async fn write(
+        &self,
+        method: Method,
+        path: &str,
+        body: &Value,
+    ) -> Result<Value, String> {
+        let is_deletion = method == Method::DELETE;
+        let answer = self.try_write(method, path, body).await?;
+        if answer.status().is_success() || (is_deletion && answer.status() == 404) {
+            return Ok(serde_json::from_slice(answer.body()).unwrap_or_default());
+        }
+        Err(status_message(answer.body()).unwrap_or(format!("HTTP {}", answer.status())))
+    }
+
+    async fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        body: Vec<u8>,
+        most: usize,
+    ) -> Result<http::Response<Bytes>, String> {
+        let media = match method {
+            Method::PATCH => "application/merge-patch+json",
+            _ => "application/json",
+        };
         let answer = async {
-            let request = match json {
-                Some(_) => http::Request::post(path).header(CONTENT_TYPE, "application/json"),
-                None => http::Request::get(path),
-            };
-            let (head, body) =
-                self.0.send(request.body(json.unwrap_or_default().into())?).await?.into_parts();
+            let request =
+                http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, media);
+            let (head, body) = self.0.send(request.body(body.into())?).await?.into_parts();
             let body = Limited::new(body, most).collect().await?.to_bytes();
             Ok::<_, Box<dyn std::error::Error + Send + Sync>>(http::Response::from_parts(
                 head, body,
             ))
         };
         answer.await.map_err(|error| text::chain(&*error))
+    }
+
+    /// A connection to a port of a pod, from inside that pod. The caller bounds the time.
+    pub(crate) async fn forward(
+        &self,
+        [namespace, pod]: [&str; 2],
+        port: u16,
+    ) -> Result<impl AsyncRead + AsyncWrite + Unpin + use<>, String> {
+        let pods = Api::<Pod>::namespaced(self.0.clone(), namespace);
+        let mut forwarder = pods.portforward(pod, &[port]).await.map_err(|error| {
+            format!(
+                "{}; this needs the rights to get and create pods/portforward",
+                text::chain(&error)
+            )
+        })?;
+        forwarder.take_stream(port).ok_or("the port was not forwarded".into())
     }
 
     /// The caller's name, as the apiserver knows it. A webhook on all resources is asked about this
@@ -215,6 +274,14 @@ fn client(mut config: Config) -> kube::Result<Client> {
 /// For the proxy's own account.
 pub(super) async fn own_client() -> kube::Result<Client> {
     client(Config::infer().await.map_err(kube::Error::InferConfig)?)
+}
+
+/// The API path of a list. `namespace` is empty for the whole cluster.
+pub(crate) fn collection(api_version: &str, namespace: &str, resource: &str) -> String {
+    let root = if api_version.contains('/') { "apis" } else { "api" };
+    let within =
+        if namespace.is_empty() { String::new() } else { format!("/namespaces/{namespace}") };
+    format!("/{root}/{api_version}{within}/{resource}")
 }
 
 /// The message of a body that is a `Status`.

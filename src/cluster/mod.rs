@@ -1,4 +1,4 @@
-//! All that talks to the Kubernetes API. It only does what it is asked to, and writes only Events.
+//! All that talks to the Kubernetes API. It only does what it is asked to.
 
 mod events;
 mod inventory;
@@ -7,6 +7,6 @@ pub(crate) mod pods;
 mod watches;
 
 pub(crate) use events::{EventWriter, Unwritten, Written};
-pub(crate) use inventory::{Access, Inventory, Reached, status_message};
+pub(crate) use inventory::{Access, Inventory, Reached, collection, status_message};
 pub(crate) use mirror::Mirror;
 pub(crate) use watches::{SecretPair, Watches, caller};

@@ -14,7 +14,8 @@ use crate::words::words;
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct Matcher {
-    /// A built-in set of writes: control-plane, those that Kubernetes needs to stay up.
+    /// A built-in set of writes: control-plane, which Kubernetes needs to stay up; or own, which the
+    /// webhook needs to come back.
     preset: Option<Preset>,
     /// The URL path that the apiserver calls.
     paths: List<Glob>,
@@ -81,7 +82,7 @@ impl Matcher {
             |key, given: Option<Selector>| within(key, given.map(Selector::compile).transpose());
         Ok(policy::Matcher {
             preset: self.preset,
-            own_namespace: None,
+            home: None,
             paths: self.paths.0,
             operations: self.operations.0,
             api_groups: self.api_groups.0,

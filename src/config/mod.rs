@@ -26,7 +26,7 @@ pub(crate) use self::load::{KEY, WARNINGS_SHOWN, load_all};
 pub(crate) use self::matcher::selector;
 use self::probe::Probe;
 use self::value::{Count, Flag, List, Size, Span, scalar};
-use crate::policy::{Reason, Rule};
+use crate::policy::{Home, Reason, Rule};
 use crate::words::words;
 
 /// The configuration of failopen.
@@ -234,11 +234,11 @@ impl Config {
         }
     }
 
-    /// Lets the preset admit the operator's commands to the proxies in `namespace`.
-    pub(crate) fn set_own_namespace(&mut self, namespace: &str) {
+    /// Tells the presets where the proxy runs.
+    pub(crate) fn set_home(&mut self, home: &Home) {
         for rule in &mut self.rules {
             for matcher in std::iter::once(&mut rule.matcher).chain(&mut rule.except) {
-                matcher.own_namespace = matcher.preset.map(|_| namespace.into());
+                matcher.home = matcher.preset.map(|_| home.clone());
             }
         }
     }

@@ -43,10 +43,14 @@ fn carry_out(admin: &Admin, request: Request) -> Result<Value, String> {
         .iter()
         .flat_map(|it| it.get_metric())
         .filter(|it| it.get_gauge().get_value() == 0.0);
+    let reviews = METRICS.reviews.collect();
+    let reviews = reviews.iter().flat_map(|it| it.get_metric());
     Ok(json!(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         started: admin.started,
         is_standby: snapshot.config.upstream.is_standby,
+        listen: Some(snapshot.config.listen.port),
+        reviews: reviews.map(|it| it.get_counter().get_value() as u64).sum(),
         unready: admin.unready(),
         config_sha256: snapshot.source.sha256.clone(),
         failed_reloads: failed

@@ -5,17 +5,16 @@
 use super::pattern::{
     ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star,
 };
-use super::preset::is_operator_command;
 use super::subject::Parsed;
-use super::{Pointer, Preset, Reason, Rule, Selector, Subject};
+use super::{Home, Pointer, Preset, Reason, Rule, Selector, Subject};
 use crate::admission::{Request, Resource};
 
 /// Every key that is set must match. A list matches if any entry does, or if it is empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Matcher {
     pub(crate) preset: Option<Preset>,
-    /// The proxy's own namespace, if known. Only set together with `preset`.
-    pub(crate) own_namespace: Option<String>,
+    /// Only set together with `preset`.
+    pub(crate) home: Option<Home>,
     pub(crate) paths: Vec<Glob>,
     pub(crate) operations: Vec<Operation>,
     pub(crate) api_groups: Vec<ApiGroup>,
@@ -97,7 +96,8 @@ fn globs(list: &[Glob], value: &str) -> bool {
 impl Matcher {
     /// Whether the preset holds because this is the `pods/exec` of `status` or `override`.
     pub(super) fn takes_as_operator_command(&self, subject: &Subject) -> bool {
-        self.own_namespace.as_ref().is_some_and(|own| is_operator_command(subject.review, own))
+        self.preset == Some(Preset::ControlPlane)
+            && self.home.as_ref().is_some_and(|home| home.is_operator_command(subject.review))
     }
 
     /// The keys that need the objects come last, so most reviews are never read that far.
@@ -140,9 +140,7 @@ impl Matcher {
         {
             return Some("scope");
         }
-        if self.preset.is_some_and(|preset| !preset.holds(request))
-            && !self.takes_as_operator_command(subject)
-        {
+        if self.preset.is_some_and(|preset| !preset.holds(subject.review, self.home.as_ref())) {
             return Some("preset");
         }
         if !globs(&self.users, &user.username) {

@@ -30,7 +30,7 @@ pub(crate) use matcher::{Fit, Matcher};
 pub(crate) use mutate::Mutate;
 pub(crate) use outcome::{Cause, Outcome, Reason};
 pub(crate) use pointer::Pointer;
-pub(crate) use preset::{Actor, Preset};
+pub(crate) use preset::{Actor, Home, Preset};
 pub(crate) use require::Require;
 pub(crate) use rule::{
     Action, Breaker, Budget, Fallback, Mode, Open, OpenAction, Override, Refusal, Rule,

@@ -12,6 +12,7 @@ pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 pub(crate) struct Metrics {
     registry: Registry,
+    pub(crate) proxy_info: IntGaugeVec,
     pub(crate) reviews: IntCounterVec,
     pub(crate) forwarded: IntCounter,
     pub(crate) fallbacks: IntCounterVec,
@@ -78,6 +79,11 @@ impl Metrics {
         let build = gauges("build_info", &["version"], "The running version.");
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         Self {
+            proxy_info: gauges(
+                "proxy_info",
+                &["webhook", "role"],
+                "The webhook that this proxy serves, and how.",
+            ),
             reviews: counters(
                 "reviews_total",
                 &["rule", "outcome"],

@@ -55,12 +55,13 @@ impl Fleet {
         let fleet =
             Self::behind(cluster, &webhook::resolve(configurations, name, |_| true)?).await?;
         if fleet.is_empty() {
-            return Err(format!(
-                "no pod behind Service {} has the proxy; add it with `failopen inject`",
-                fleet.service
-            ));
+            return Err(Self::none_behind(&fleet.service));
         }
         Ok(fleet)
+    }
+
+    pub(super) fn none_behind(service: &str) -> String {
+        format!("no pod behind Service {service} has the proxy; add it with `failopen install`")
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -49,7 +49,7 @@ pub(crate) struct ContainerStatus {
     state: serde_json::Value,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct PodSpec {
     pub(crate) containers: Vec<Container>,
@@ -72,7 +72,7 @@ pub(crate) struct Container {
     pub(crate) restart_policy: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Volume {
     pub(crate) name: String,

@@ -90,6 +90,14 @@ pub(super) fn resolve(
     }
 }
 
+/// The webhooks that call this Service, given as `NAMESPACE/NAME`.
+pub(super) fn calling<'a>(all: &'a [Configuration], name: &str) -> Vec<&'a ValidatingWebhook> {
+    all.iter()
+        .flat_map(|it| &it.webhooks)
+        .filter(|it| service(it).as_deref() == Some(name))
+        .collect()
+}
+
 /// `NAMESPACE/NAME`, unless it is called by URL.
 pub(super) fn service(webhook: &ValidatingWebhook) -> Option<String> {
     webhook.client_config.service.as_ref().map(|it| format!("{}/{}", it.namespace, it.name))

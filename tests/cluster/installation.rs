@@ -140,7 +140,10 @@ impl Installation {
         .await;
     }
 
+    /// With no standby, unless `flags` ask for one.
     pub(crate) fn injected(&self, flags: &str, config: &str) -> String {
+        let flags =
+            if flags.contains("--standby") { flags.into() } else { format!("{flags} --standby=0") };
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, config).unwrap();
         let command =

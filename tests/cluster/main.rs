@@ -13,6 +13,7 @@ mod events;
 mod expressions;
 mod gitops;
 mod incidents;
+mod install;
 mod installation;
 mod manifests;
 mod migration;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::inject::{find, inject, pod};
+use crate::inject::{find, inject, inject_bare, pod};
 use crate::support::*;
 
 fn shape(name: &str) -> String {
@@ -108,7 +108,7 @@ fn each_kind_of_evidence_gives_the_pair_and_the_summary_says_which() {
             "warning: nothing in the stream names the Secret's keys",
         ),
     ] {
-        let ran = inject("", &manifests);
+        let ran = inject_bare("", &manifests);
         assert!(ran.err.contains(reason), "{reason}: {}", ran.err);
         assert_eq!(mounted(&ran.ok()), format!("webhook-certs {keys}"));
     }
@@ -125,11 +125,11 @@ fn a_secret_that_the_webhook_does_not_mount_is_watched_with_the_bundle_that_trus
         assert_eq!(config(&injected)["tls"], tls);
         assert_eq!(find(&injected, "Role")["rules"][0]["resourceNames"], json!(["webhook-certs"]));
         assert!(!injected.contains("failopen-tls"));
-        inject("--standby --secret other", &injected)
+        inject("--standby=3 --secret other", &injected)
             .fails_with("tls.secret.name: it overrules the flag");
     }
     let account = "---\n{kind: ServiceAccount, metadata: {name: default}, automountServiceAccountToken: false}";
-    for (flags, more) in [("--mount-secret", ""), ("", account)] {
+    for (flags, more) in [("--mount-secret", ""), ("--mount-secret", account)] {
         let injected =
             inject(&format!("--secret webhook-certs {flags}"), &(manifests.clone() + more)).ok();
         assert_eq!(mounted(&injected), "webhook-certs tls.crt tls.key");
@@ -252,7 +252,7 @@ fn risks_are_warned_of_only_where_they_apply() {
     std::fs::write(&slow, "rules: [{name: r, match: {users: u}, timeout: 3s, fallback: allow}]")
         .unwrap();
     let config = format!("--config {}", slow.path().display());
-    let calm = inject(&config, &plain.replace("timeoutSeconds: 3", "timeoutSeconds: 5")).err;
+    let calm = inject_bare(&config, &plain.replace("timeoutSeconds: 3", "timeoutSeconds: 5")).err;
     assert!(!calm.contains("warning"), "{calm}");
     for (flags, manifests, expected) in [
         ("", plain.clone(), "removes any rules that the proxy has now"),

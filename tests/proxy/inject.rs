@@ -11,6 +11,11 @@ pub(crate) fn inject(flags: &str, manifests: &str) -> Ran {
     )
 }
 
+/// With neither of the defaults that need the API.
+pub(crate) fn inject_bare(flags: &str, manifests: &str) -> Ran {
+    inject(&format!("--standby=0 --mount-secret {flags}"), manifests)
+}
+
 pub(crate) fn find(stream: &str, kind: &str) -> Value {
     let all = documents(stream)
         .into_iter()
@@ -59,7 +64,7 @@ fn the_summary_tells_of_no_rules_a_doubtful_rule_and_a_new_image() {
 #[test]
 fn a_numbered_target_moves_to_the_name_that_old_pods_have() {
     let original = read("tests/manifests/numbered.yaml");
-    let injected = inject("", &original).ok();
+    let injected = inject_bare("", &original).ok();
     let untouched = original.split("---\n").filter(|text| {
         ["ServiceAccount\n", "Certificate\n", "Configuration\n"]
             .iter()
@@ -90,7 +95,7 @@ fn a_numbered_target_moves_to_the_name_that_old_pods_have() {
 #[test]
 fn a_named_target_leaves_the_service_alone_and_probes_with_the_webhook() {
     let original = read("tests/manifests/named.yaml");
-    let ran = inject("--keep-prestop --no-native-sidecar", &original);
+    let ran = inject_bare("--keep-prestop --no-native-sidecar", &original);
     assert!(ran.err.contains("failurePolicy is Ignore for v.example.com"), "{}", ran.err);
     assert_eq!(find(&ran.out, "Service"), find(&original, "Service"));
     let pod = pod(&ran.out);
@@ -118,7 +123,7 @@ fn a_watched_secret_gets_rbac_for_its_name_alone() {
 #[test]
 fn a_sidecar_is_told_its_service_and_may_find_verify_and_call_the_other_replicas() {
     let original = read("deploy/example/webhook.yaml");
-    let injected = inject("", &original).ok();
+    let injected = inject_bare("", &original).ok();
     let (pod, resources) = (pod(&injected), |kind| find(&injected, kind)["rules"].to_string());
     let [sidecar, webhook] = ["initContainers", "containers"].map(|key| pod[key][0].to_string());
     assert!(sidecar.contains(r#"{"name":"FAILOPEN_SERVICE","value":"webhook"}"#));
@@ -137,10 +142,65 @@ fn a_sidecar_is_told_its_service_and_may_find_verify_and_call_the_other_replicas
         let rule = json!({peers: [{"podSelector": {"matchLabels": {"app": "gate"}}}], "ports": [{"protocol": "TCP", "port": 443}]});
         assert_eq!(policy["spec"][direction], json!([rule]));
     }
-    let alone = inject("--no-replicas", &original).ok();
+    let alone = inject_bare("--no-replicas", &original).ok();
     assert!(
         !alone.contains("FAILOPEN_SERVICE") && !alone.contains("Role") && !alone.contains("token")
     );
+}
+
+#[test]
+fn by_default_there_is_a_standby_and_the_secret_is_watched() {
+    let original = read("deploy/example/webhook.yaml");
+    let injected = inject("", &original).ok();
+    assert_eq!(injected, inject("--standby=2 --watch-secret --rbac", &original).ok());
+    for sign in ["name: webhook-standby", "trustedBy", "- secrets"] {
+        assert!(
+            injected.contains(sign) && !inject_bare("", &original).ok().contains(sign),
+            "{sign}"
+        );
+    }
+    let on_the_host =
+        original.replace("      containers:", "      hostNetwork: true\n      containers:");
+    let ran = inject("", &on_the_host);
+    assert!(ran.err.contains("there is no standby: ") && !ran.ok().contains("webhook-standby"));
+    let cut_off = "---\n{kind: NetworkPolicy, metadata: {name: p}, spec: {podSelector: {}, policyTypes: [Egress]}}";
+    assert!(inject("", &(original + cut_off)).ok().contains("failopen-tls"));
+}
+
+#[test]
+fn an_earlier_injection_or_component_keeps_what_it_has() {
+    let (folder, original) = (tempfile::tempdir().unwrap(), read("deploy/example/webhook.yaml"));
+    let released = read("tests/released/numbered.injected.yaml");
+    let upgraded = inject("--config deploy/recipes/waiver.yaml", &released).ok();
+    assert!(upgraded.contains("failopen-tls") && !upgraded.contains("standby"));
+
+    let flag = format!("--kustomize {}", folder.path().display());
+    let resources = || std::fs::read_to_string(folder.path().join("resources.yaml")).unwrap();
+    inject_bare(&flag, &original).ok();
+    let first = resources();
+    inject(&flag, &original).ok();
+    assert_eq!(resources(), first);
+}
+
+#[test]
+fn a_policy_changes_no_object_of_the_owners_and_cannot_fail_a_write() {
+    for (file, flags) in SHAPES {
+        let (original, flags) = (read(file), format!("{flags} --policy -n ops"));
+        let printed = inject(&flags, &original).ok();
+        for object in documents(&printed) {
+            assert!(
+                object["metadata"]["annotations"]["failopen/injected"]
+                    .to_string()
+                    .contains("added")
+            );
+            assert!(
+                object["kind"] != "MutatingAdmissionPolicy"
+                    || object["spec"]["failurePolicy"] == "Ignore"
+            );
+        }
+        assert!(printed.contains("MutatingAdmissionPolicyBinding"));
+        assert_eq!(inject(&flags, &format!("{original}\n{printed}")).ok(), printed, "{file}");
+    }
 }
 
 #[test]
@@ -196,14 +256,15 @@ fn a_whole_configuration_is_kept_as_written_and_moved_off_a_taken_port() {
         ("deploy/example/webhook.yaml", "listen: \":10250\"\n"),
         ("tests/manifests/numbered.yaml", "listen: \":10250\"\nadmin: \":9545\"\n"),
     ] {
-        let injected = inject("--config deploy/recipes/waiver.yaml", &read(file)).ok();
+        let injected = inject_bare("--config deploy/recipes/waiver.yaml", &read(file)).ok();
         assert_eq!(find(&injected, "ConfigMap")["data"]["config.yaml"], recipe.clone() + added);
     }
 }
 
 #[test]
 fn the_kustomize_component_has_the_same_sidecar() {
-    let mut injected = pod(&inject("--no-replicas", &read("deploy/example/webhook.yaml")).ok());
+    let mut injected =
+        pod(&inject_bare("--no-replicas", &read("deploy/example/webhook.yaml")).ok());
     // The component does not know the Service's name.
     injected["initContainers"][0]["env"].as_array_mut().unwrap().truncate(3);
     let component = pod(&read("deploy/component/sidecar.yaml"));

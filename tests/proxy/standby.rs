@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::inject::{find, inject, pod};
+use crate::inject::{find, inject, inject_bare, pod};
 use crate::support::*;
 
 const CROWDED: &str = "tests/manifests/crowded.yaml";
@@ -140,7 +140,7 @@ fn the_first_of_two_applies_leaves_the_services_alone() {
 
     let named = read("deploy/example/webhook.yaml");
     assert_eq!(inject("--standby --prepare", &named).ok(), inject("--standby", &named).ok());
-    assert!(!inject("--remove", &inject("", &named).ok()).err.contains("--prepare"));
+    assert!(!inject("--remove", &inject_bare("", &named).ok()).err.contains("--prepare"));
 }
 
 #[test]
@@ -167,13 +167,13 @@ fn the_webhooks_probe_is_copied_and_the_lack_of_a_standby_is_warned_of() {
         .replace("etPort: 443", "etPort: 9443");
     let expected = json!({"httpGet": {"port": 8081, "path": "/readyz"}, "periodSeconds": 3});
     for flags in ["", ALLOWING] {
-        let ran = inject(flags, &original);
-        assert_eq!(ran.err.contains("add --standby"), flags == ALLOWING, "{}", ran.err);
+        let ran = inject_bare(flags, &original);
+        assert_eq!(ran.err.contains("give it a standby"), flags == ALLOWING, "{}", ran.err);
         let text = find(&ran.ok(), "ConfigMap")["data"]["config.yaml"].take();
         assert_eq!(documents(text.as_str().unwrap())[0]["upstream"]["readiness"], expected);
         assert!(text.as_str().unwrap().contains("# "), "comments are kept");
     }
-    assert!(!inject(&format!("--standby {ALLOWING}"), &original).err.contains("add --standby"));
+    assert!(!inject(&format!("--standby {ALLOWING}"), &original).err.contains("give it a standby"));
     let exec =
         original.replace("httpGet: {path: /readyz, port: health}", "exec: {command: [ready]}");
     assert!(inject("", &exec).err.contains("set upstream.readiness"));
@@ -181,7 +181,7 @@ fn the_webhooks_probe_is_copied_and_the_lack_of_a_standby_is_warned_of() {
 
 #[test]
 fn the_kustomize_component_has_the_same_standby() {
-    let injected = inject("--standby", &read("deploy/example/webhook.yaml")).ok();
+    let injected = inject("--mount-secret", &read("deploy/example/webhook.yaml")).ok();
     let component = read("deploy/standby/standby.yaml")
         .replace("name: failopen-standby}", "name: webhook-standby}")
         .replace("Name: failopen-standby", "Name: webhook-standby")

@@ -22,6 +22,7 @@ use crate::cluster::{SecretPair, Watches};
 use crate::config::document::Problem;
 use crate::config::{Config, WARNINGS_SHOWN};
 use crate::net::tls::{self, Keyring, Pair, Standing, Trust};
+use crate::policy::Preset;
 use crate::proxy::{ConfigFile, Proxy, Snapshot};
 use crate::telemetry::log;
 use crate::text;
@@ -59,6 +60,8 @@ impl Reloader {
         let (sources, hints) = (Sources::open(&config, &folder(&file), None), Hints::new());
         let watches = Watches::new(hints.sender.clone());
         let upstream = Upstream::new(&config.upstream).into();
+        let webhook = placement.server_name.as_ref().map(|name| name.0.to_str());
+        outcome::placed(&webhook.unwrap_or_default(), &config.upstream);
         outcome::opened(Kind::Config, None);
         sources.each().for_each(|(name, _, missing)| outcome::opened(name, missing));
         let mut reloader = Self {
@@ -324,8 +327,12 @@ fn parse(file: &Files, placement: &Placement) -> Result<Config, Problem> {
     for warning in warnings.iter().take(WARNINGS_SHOWN) {
         log::warn("config_warning", json!({"warning": warning.summary()}));
     }
-    if let Some(namespace) = placement.namespace() {
-        config.set_own_namespace(&namespace);
+    let home = placement.home().inspect(|home| config.set_home(home));
+    if home.is_none_or(|home| home.workload.is_empty())
+        && config.rules.iter().any(|rule| rule.matcher.preset == Some(Preset::Own))
+    {
+        let warning = "`preset: own` matches nothing, since the webhook's workload is not known; run `failopen inject` again, or give --workload and --account";
+        log::warn("config_warning", json!({"warning": warning}));
     }
     let Some(service) = &placement.standby else {
         config.upstream.pod_ip = placement.pod_ip.filter(|_| config.upstream.url.is_loopback());

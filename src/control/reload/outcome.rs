@@ -5,6 +5,7 @@ use std::fmt::Display;
 use serde_json::json;
 
 use super::sources::Unusable;
+use crate::config::Upstream;
 use crate::net::tls::{Pair, Standing};
 use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
@@ -60,6 +61,15 @@ pub(super) fn reloaded(kind: Kind, result: Result<(), impl Display>) {
             json!({"source": source, "error": error.to_string(), "effect": "the last good one stays in force"}),
         ),
     }
+}
+
+pub(super) fn placed(webhook: &str, upstream: &Upstream) {
+    let role = match upstream {
+        Upstream { is_standby: true, .. } => "standby",
+        _ if upstream.is_local() => "sidecar",
+        _ => "deployment",
+    };
+    METRICS.proxy_info.with_label_values(&[webhook, role]).set(1);
 }
 
 pub(super) fn config_in_force(hash: &str, rules: usize) {

@@ -4,6 +4,7 @@
 use std::net::IpAddr;
 
 use crate::config::address::{HostName, is_object_name};
+use crate::policy::Home;
 
 #[derive(clap::Args, Clone, Default)]
 #[command(about = None, long_about = None)]
@@ -23,15 +24,24 @@ pub(crate) struct Placement {
     /// The pod's namespace, if --server-name does not give it
     #[arg(long, env = "FAILOPEN_POD_NAMESPACE", value_name = "NAME")]
     pod_namespace: Option<String>,
+    /// For `preset: own`: the name of the webhook's Deployment, StatefulSet or DaemonSet
+    #[arg(long, env = "FAILOPEN_WORKLOAD", value_name = "NAME")]
+    workload: Option<String>,
+    /// For `preset: own`: the name of the webhook's ServiceAccount
+    #[arg(long, env = "FAILOPEN_ACCOUNT", value_name = "NAME")]
+    account: Option<String>,
 }
 
 impl Placement {
-    /// It comes from a flag, since the pod may have no service account mounted to read it from.
-    pub(super) fn namespace(&self) -> Option<String> {
-        self.pod_namespace.clone().or_else(|| {
+    /// The namespace comes from a flag, since the pod may have no service account mounted to read it from.
+    pub(super) fn home(&self) -> Option<Home> {
+        let namespace = self.pod_namespace.clone().or_else(|| {
             let name = self.server_name.as_ref()?.0.to_str();
             Some(name.strip_suffix(".svc")?.split_once('.')?.1.into())
-        })
+        })?;
+        let [workload, account] =
+            [&self.workload, &self.account].map(|it| it.clone().unwrap_or_default());
+        Some(Home { namespace, workload, account })
     }
 }
 

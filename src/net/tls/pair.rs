@@ -68,7 +68,10 @@ impl Pair {
 
 impl Chain {
     pub(crate) fn from_pem(text: &[u8]) -> Result<Self, Error> {
-        let certificates = certificates(text).collect::<Result<Vec<_>, _>>()?;
+        Self::of(certificates(text).collect::<Result<_, _>>()?)
+    }
+
+    pub(crate) fn of(certificates: Vec<CertificateDer<'static>>) -> Result<Self, Error> {
         let parsed: Result<Vec<_>, _> =
             certificates.iter().map(|der| x509_parser::parse_x509_certificate(der)).collect();
         let parsed = parsed.map_err(|_| Error::NotX509)?;

@@ -1,8 +1,7 @@
 //! Reads a webhook's Service, and the endpoints, pods and proxies behind it.
 
 use k8s_openapi::api::admissionregistration::v1::ServiceReference;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Service};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 
 use super::certificates::Certificates;
 use super::outage::{self, Failures};
@@ -12,15 +11,11 @@ use crate::cluster::{Inventory, Reached, pods};
 use crate::config::Config;
 use crate::policy::Labels;
 use crate::tools::inject;
-use crate::tools::pod::{self, Container, Pod, PodSpec, find_proxy, flag};
+use crate::tools::pod::{Container, Pod, PodSpec, find_proxy, flag};
+use crate::tools::route::Route;
 
 pub(super) struct Backend {
-    /// `namespace/name`.
-    pub(super) name: String,
-    pub(super) service: Option<Service>,
-    /// Its ready endpoints, and how many of those are standbys.
-    pub(super) ready: usize,
-    pub(super) ready_standbys: usize,
+    pub(super) route: Route,
     pub(super) rollout: Rollout,
     /// The proxies that are running and not ready.
     pub(super) unready_proxies: Vec<UnreadyProxy>,
@@ -54,17 +49,13 @@ impl Backend {
         cluster: &Inventory,
         called: &ServiceReference,
     ) -> Result<Self, String> {
-        let (namespace, name) = (&called.namespace, &called.name);
+        let namespace = &called.namespace;
         let base = format!("/api/v1/namespaces/{namespace}");
-        let service: Option<Service> = cluster.get(&format!("{base}/services/{name}")).await?;
-        let slices = format!(
-            "/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?labelSelector=kubernetes.io/service-name={name}"
-        );
-        let slices: Vec<EndpointSlice> = cluster.list(&slices).await?;
-        let mut pods = pod::behind(cluster, service.as_ref()).await?;
-        let ready: Vec<_> =
-            slices.iter().flat_map(|it| &it.endpoints).filter(|it| pods::is_ready(it)).collect();
-        let rollout = Rollout::of(&pods, &ready);
+        let route = Route::read(cluster, called).await?;
+        let mut pods = Vec::from_iter(&route.pods);
+        let endpoints = route.slices.iter().flat_map(|it| &it.endpoints);
+        let ready = Vec::from_iter(endpoints.filter(|it| pods::is_ready(it)));
+        let rollout = Rollout::of(&route.pods, &ready);
         // Pods with the same labels belong to one revision, so only one of them is checked.
         let revision = |pod: &Pod| pod.metadata.labels.clone();
         let (mut unready_proxies, mut ready_proxies) = (Vec::new(), Vec::new());
@@ -77,11 +68,11 @@ impl Backend {
                 }
             }
         }
-        pods.sort_by_key(revision);
+        pods.sort_by_key(|pod| revision(pod));
         pods.dedup_by_key(|pod| revision(pod));
         let mut members = Vec::new();
         for pod in pods {
-            let spec = pod.spec;
+            let spec = pod.spec.clone();
             let proxy = match find_proxy(&spec) {
                 Some((container, path)) => {
                     let read = read_config(cluster, &base, &spec, container, path).await;
@@ -94,17 +85,13 @@ impl Backend {
                 }
                 None => None,
             };
-            members.push(Member { labels: pod.metadata.labels.unwrap_or_default(), spec, proxy });
+            members.push(Member { labels: revision(pod).unwrap_or_default(), spec, proxy });
         }
         let neighbours = match members.iter().any(Member::is_standby) {
             true => Some(Neighbours::read(cluster, namespace).await),
             false => None,
         };
         Ok(Self {
-            name: format!("{namespace}/{name}"),
-            service,
-            ready: ready.len(),
-            ready_standbys: ready.iter().filter(|it| pods::is_standby(it)).count(),
             rollout,
             unready_proxies,
             neighbours,
@@ -120,6 +107,7 @@ impl Backend {
                 false => Some(outage::ask(cluster, called).await),
             },
             members,
+            route,
         })
     }
 }

@@ -37,7 +37,10 @@ impl Examination {
             Some(Err(error)) => return self.unchecked.push(error.clone()),
             Some(Ok(backend)) => backend,
         };
-        let Some(target) = self.check_service(webhook, backend) else { return };
+        let judgement = backend.route.judge(webhook);
+        self.findings.extend(judgement.findings);
+        self.unchecked.extend(judgement.unchecked);
+        let Some(target) = backend.route.target() else { return };
         self.check_certificate(webhook, backend);
         self.check_rollout(&backend.rollout);
         self.check_outage_coverage(backend);
@@ -93,46 +96,8 @@ impl Examination {
         }
     }
 
-    /// Returns the Service's `targetPort`.
-    fn check_service(&mut self, webhook: &Webhook, backend: &Backend) -> Option<IntOrString> {
-        let (name, port) =
-            (&backend.name, webhook.client_config.service.as_ref()?.port.unwrap_or(443));
-        let Some(spec) = backend.service.as_ref().and_then(|service| service.spec.as_ref()) else {
-            self.add_finding(
-                "service",
-                format!("Service {name} does not exist"),
-                "install the webhook, or delete this configuration if it is left over",
-            );
-            return None;
-        };
-        if spec.external_name.is_some() {
-            self.unchecked.push(format!(
-                "Service {name} is an ExternalName, so its pods and certificate are not known"
-            ));
-            return None;
-        }
-        let Some(found) = spec.ports.iter().flatten().find(|found| found.port == port) else {
-            self.add_finding(
-                "service",
-                format!("Service {name} has no port {port}"),
-                "make clientConfig.service.port one of the Service's ports",
-            );
-            return None;
-        };
-        if backend.ready == backend.ready_standbys {
-            let but =
-                if backend.ready > 0 { " but standbys, so only the rules answer" } else { "" };
-            self.add_finding(
-                "endpoints",
-                format!("Service {name} has no ready endpoints{but}"),
-                "check its selector, and why its pods are absent or unready (kubectl describe pod)",
-            );
-        }
-        Some(found.target_port.clone().unwrap_or(IntOrString::Int(port)))
-    }
-
     fn check_own_pods(&mut self, webhook: &Webhook, backend: &Backend, member: &Member) {
-        let creation = Review::of_write("", "CREATE", "/pods", &backend.name);
+        let creation = Review::of_write("", "CREATE", "/pods", &backend.route.name);
         if !is_called_for(webhook, &creation.request, &backend.namespace_labels, &member.labels) {
             return;
         }
@@ -143,7 +108,7 @@ impl Examination {
         }
         let problem = format!(
             "the webhook must admit the pods behind Service {}, so once none is ready none can be created",
-            backend.name
+            backend.route.name
         );
         self.add_finding(
             "own-pods",
@@ -171,7 +136,7 @@ impl Examination {
             let reached = reached.map_or("no port".into(), |number| format!("port {number}"));
             let problem = format!(
                 "Service {} leads to {reached}, but the proxy listens on {}",
-                backend.name, config.listen.port
+                backend.route.name, config.listen.port
             );
             self.add_finding(
                 "bypassed",

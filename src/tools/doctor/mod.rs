@@ -14,6 +14,7 @@ use serde::Serialize;
 
 use self::backend::Backend;
 use super::Error;
+pub(crate) use super::route::Finding;
 use super::webhook::{self, Configuration};
 use crate::cluster::Inventory;
 
@@ -27,13 +28,6 @@ pub(crate) struct Examination {
     pub(crate) warnings: Vec<Finding>,
     /// What could not be checked, and why.
     pub(crate) unchecked: Vec<String>,
-}
-
-#[derive(PartialEq, Serialize)]
-pub(crate) struct Finding {
-    pub(crate) check: &'static str,
-    pub(crate) problem: String,
-    pub(crate) fix: String,
 }
 
 /// Examines the webhooks that these `names` stand for, or all.

@@ -50,7 +50,10 @@ pub(super) async fn ask(cluster: &Inventory, service: &ServiceReference) -> Reac
     let ServiceReference { namespace, name, path, port } = service;
     let (path, port) = (path.as_deref().unwrap_or("/"), port.unwrap_or(443));
     cluster
-        .reach(&format!("/api/v1/namespaces/{namespace}/services/https:{name}:{port}/proxy{path}"))
+        .reach(
+            &format!("/api/v1/namespaces/{namespace}/services/https:{name}:{port}/proxy{path}"),
+            5,
+        )
         .await
 }
 

@@ -19,7 +19,7 @@ impl Examination {
             self.warn(
                 "no-rules",
                 "the proxy has no rules, so in an outage failurePolicy decides",
-                "write some with `failopen suggest`, and pass them to inject with --config every time",
+                "write some with `failopen suggest`, and pass them to install or inject with --config",
             );
         }
         self.check_heartbeats(webhook, Some(config));
@@ -52,7 +52,7 @@ impl Examination {
                 "a hang would refuse {}, which takes the cluster down{unless}",
                 refused.join(" and ")
             );
-            let first = if config.is_none() { "run `failopen inject`, and " } else { "" };
+            let first = if config.is_none() { "run `failopen install`, or " } else { "" };
             self.warn("heartbeats", &problem, &format!("{first}{}", lint::KEEP_HEARTBEATS));
         }
     }

@@ -81,7 +81,7 @@ impl Examination {
             None if backend.members.iter().any(needs_standby) => self.warn(
                 "no-standby",
                 "some rules allow, but the webhook has a readiness probe, so in an outage its pods leave the Service and no proxy is left to apply the rules",
-                "add proxy-only pods with `failopen inject --standby`",
+                "add proxy-only pods, by giving install or inject `--standby=2`",
             ),
             None => {}
             Some(Err(why)) => self.unchecked.push(format!("what else selects the standby: {why}")),

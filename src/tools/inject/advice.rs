@@ -1,6 +1,6 @@
 //! Warnings and notes about problems that `inject` cannot fix itself.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::discover::{self, Target};
 use super::stream::Stream;
@@ -16,8 +16,12 @@ pub(super) fn lines(
     args: &Args,
 ) -> impl Iterator<Item = String> {
     let (pod, (listen, admin)) = (pod(workload), (config.listen.port, config.admin.port));
-    let ignoring = discover::webhooks(stream, service).filter(|it| it["failurePolicy"] == "Ignore");
-    let ignoring = ignoring.map(|webhook| text(&webhook["name"])).collect::<Vec<_>>().join(", ");
+    let ignoring =
+        discover::callers(stream, service).filter(|(_, it)| it["failurePolicy"] == "Ignore");
+    let ignoring = Vec::from_iter(ignoring.map(|(of, webhook)| {
+        let (name, patch) = (text(&webhook["name"]), json!({"webhooks": [{"name": webhook["name"], "failurePolicy": "Fail"}]}));
+        format!("warning: failurePolicy is Ignore for {name}, which admits whatever the proxy defers or no rule matches. Set Fail where that configuration comes from, or run: kubectl patch {} -p '{patch}'", tree::title(of))
+    }));
     let granted = if args.no_replicas { 0 } else { rbac::for_replicas(config).len() };
     let (others, needs_api) = (target.others.join(", "), rbac::grants(config).len() > granted);
     let (webhook, has_standby) = (&pod["containers"][target.container], args.standby > Some(0));
@@ -47,16 +51,28 @@ pub(super) fn lines(
         (service["spec"]["publishNotReadyAddresses"] == true, format!("warning: {} has publishNotReadyAddresses, so pods get calls before they are ready and while they end. A rollout can lose calls despite the drain, and a wrong injection is an outage; remove that field if the webhook can do without", tree::title(service))),
         (has_standby && discover::webhooks(stream, service).next().is_none(), "warning: no webhook configuration in the input calls this Service, so the webhook may register its own. If it deletes them when it is scaled to zero, as Kyverno does, writes then get in unchecked, and the standby is never called".into()),
         (has_standby && needs_scc, format!("warning: the input grants an OpenShift SCC, and the standby has a ServiceAccount of its own; grant it too, with `oc adm policy add-scc-to-user SCC -z {}-standby`", tree::name(workload))),
-        (!ignoring.is_empty(), format!("warning: failurePolicy is Ignore for {ignoring}, which admits whatever the proxy defers; set Fail and write rules")),
         (!others.is_empty(), format!("warning: the Service also selects {others}, whose pods get no proxy")),
         (needs_api && !args.rbac, "warning: the configuration needs the API; add --rbac unless the pod's ServiceAccount already has the permissions".into()),
         (pod["hostNetwork"] == true, format!("warning: with hostNetwork, ports {listen} and {admin} must be free on each node, and any process there can start a drain")),
-        (!has_standby && config.can_allow() && !webhook["readinessProbe"].is_null(), "warning: the webhook has a readiness probe, so in an outage its pods leave the Service and no proxy is left to apply the rules; add --standby".into()),
+        (!has_standby && config.can_allow() && !webhook["readinessProbe"].is_null(), "warning: the webhook has a readiness probe, so in an outage its pods leave the Service and no proxy is left to apply the rules; give it a standby, or use the failopen Helm chart".into()),
         (uncopied.is_some(), format!("warning: the webhook's readiness probe {}, so the proxy cannot tell when a restarted webhook is ready; set upstream.readiness", uncopied.unwrap_or_default())),
         (has_standby && is_scaled, "warning: the HorizontalPodAutoscaler counts the standby's pods among the webhook's, so a Utilization target can add too many replicas, and a ContainerResource metric can fail; use a Resource metric with an AverageValue target".into()),
         (has_standby && pod["imagePullSecrets"].is_null() && discover::account(stream, workload).is_none(), format!("note: the standby has its own ServiceAccount; if ServiceAccount/{} has pull secrets, add it to the input", discover::account_name(pod))),
     ];
-    advice.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line)
+    advice.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line).chain(ignoring)
+}
+
+/// For an injection without `--config`.
+pub(super) fn keep_the_rules(config_map: &str, has_rules: bool) -> String {
+    let risk = match has_rules {
+        true => format!(
+            "edits to ConfigMap/{config_map} are lost at the next helm upgrade or apply of the original manifests"
+        ),
+        false => format!(
+            "ConfigMap/{config_map} has no rules, so in an outage failurePolicy decides. Applying it removes any rules that the proxy has now"
+        ),
+    };
+    format!("warning: {risk}. Keep the rules in a file, and pass it with --config every time")
 }
 
 /// Whether a rollout whose new pods never become ready can leave the workload with no ready pod.

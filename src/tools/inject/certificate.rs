@@ -3,11 +3,11 @@
 
 use serde_json::Value;
 
-use super::Args;
 use super::clues::{self, Mount, Setting};
 use super::discover::{self, Target};
 use super::stream::Stream;
 use super::tree::{self, WORKLOADS, list, pod, text};
+use super::{Args, policies};
 use crate::config::address::is_object_name;
 use crate::net::tls::usual_keys;
 
@@ -31,9 +31,8 @@ pub(super) struct Certificate {
     /// The Secret's keys for the certificate and the private key. With `None`, the proxy picks them
     /// by their usual names when it reads the Secret.
     pub(super) keys: Option<[String; 2]>,
-    /// The proxy watches the Secret through the API, because the webhook does not mount it. A mount
-    /// would get a new certificate later than the webhook does.
-    pub(super) is_read_through_api: bool,
+    /// The proxy watches the Secret through the API. A mount gets a new certificate up to 90 s late.
+    pub(super) is_watched: bool,
     /// Lines for the summary.
     pub(super) reasons: Vec<String>,
 }
@@ -86,25 +85,8 @@ pub(super) fn find(
             "--secret: Secret/{secret} does not seem to hold the webhook's certificate, since {sign}, and the proxies would get to read it. If it does, give --cert-key and --key-key too"
         ));
     }
-    let is_mounted = evidence.mounts.iter().any(|mount| mount.secret == secret);
-    let has_token = match &pod(workload)["automountServiceAccountToken"] {
-        Value::Null => discover::account(stream, workload)
-            .is_none_or(|it| it["automountServiceAccountToken"] != false),
-        own => *own != false,
-    };
-    let can_watch = has_token && discover::namespace_of(stream, service, workload, args).is_some();
-    let is_read_through_api = !is_mounted && can_watch && !args.mount_secret;
     let mut reasons = vec![format!("certificate: Secret/{secret}, because {why}")];
-    if is_read_through_api {
-        let account = discover::account_name(pod(workload));
-        let (level, who) = match account {
-            "default" => ("warning", ", and so every pod that names no ServiceAccount,"),
-            _ => ("certificate", ""),
-        };
-        reasons.push(format!("{level}: the webhook does not mount it, so the proxy watches it. ServiceAccount/{account}{who} may read all of that Secret, as may a standby's ServiceAccount; --mount-secret mounts only the certificate and key instead"));
-    } else if !(is_mounted || args.mount_secret || args.watch_secret) {
-        reasons.push("warning: the webhook does not mount it, so the proxy's mount may lag a new CA by 90 s. To watch it instead, the pod needs a ServiceAccount token, and inject needs --namespace".into());
-    }
+    let is_watched = evidence.is_to_be_watched(&secret, args, &mut reasons);
     if let Some(name) = args.client_secret()
         && let Some(sign) = evidence
             .ca_evidence(name, false)
@@ -118,7 +100,7 @@ pub(super) fn find(
     let found = evidence.keys(&secret);
     let keys = match (found, [&args.cert_key, &args.key_key]) {
         (_, [Some(cert), Some(key)]) => Some([cert.clone(), key.clone()]),
-        (None, [None, None]) if is_read_through_api || args.watch_secret => {
+        (None, [None, None]) if is_watched => {
             reasons.push("certificate: the input does not name the Secret's keys, so the proxy looks for the usual names".into());
             None
         }
@@ -141,7 +123,7 @@ pub(super) fn find(
     if evidence.in_memory().is_some() && evidence.secret().is_err() {
         reasons.push(format!("warning: the webhook seems to make its own certificate, so the caBundle must trust the one in Secret/{secret} too; if it does not, every call fails"));
     }
-    Ok(Certificate { secret, keys, is_read_through_api, reasons })
+    Ok(Certificate { secret, keys, is_watched, reasons })
 }
 
 fn is_named_as_a_ca(secret: &str) -> bool {
@@ -160,6 +142,31 @@ fn unanimous<T: PartialEq>(mut all: impl Iterator<Item = (T, String)>) -> Found<
 }
 
 impl Evidence<'_> {
+    fn is_to_be_watched(&self, secret: &str, args: &Args, reasons: &mut Vec<String>) -> bool {
+        let Self { stream, service, workload, .. } = *self;
+        let is_mounted = self.mounts.iter().any(|mount| mount.secret == secret);
+        // An earlier injection keeps the mount that it has.
+        let had_a_mount = !args.is_first && (is_mounted || !args.rbac);
+        if args.mount_secret || args.watch_secret || had_a_mount {
+            return args.watch_secret;
+        }
+        let obstacle = if discover::namespace_of(stream, service, workload, args).is_none() {
+            "the namespace is not known; give it with --namespace"
+        } else if is_mounted && policies::keep_from_the_api(stream, workload) {
+            "a NetworkPolicy keeps the pods from the API; let them reach it, and give --watch-secret"
+        } else {
+            let account = discover::account_name(pod(workload));
+            let (level, who) = match account {
+                "default" => ("warning", ", and so every pod that names no ServiceAccount,"),
+                _ => ("certificate", ""),
+            };
+            reasons.push(format!("{level}: the proxy watches the Secret. ServiceAccount/{account}{who} may read all of it, as may a standby's ServiceAccount; --mount-secret mounts only the certificate and key instead"));
+            return true;
+        };
+        reasons.push(format!("warning: the proxy mounts the certificate, so it may lag a new CA by 90 s. It cannot watch the Secret, since {obstacle}"));
+        false
+    }
+
     /// The name of the serving certificate's Secret, and why it was chosen. The strongest evidence
     /// is tried first.
     fn secret(&self) -> Result<(String, String), String> {
@@ -227,7 +234,7 @@ impl Evidence<'_> {
             let is_empty = |it: &&Value| it["kind"] == "Secret" && self.is_in_namespace(it) && entries(it).is_empty();
             let empty: Vec<&str> = self.stream.objects.iter().filter(is_empty).map(tree::name).filter(|it| self.may_serve(it)).collect();
             let hint = if empty.is_empty() { String::new() } else { format!(" (Secrets that are empty in the input, perhaps for it to fill: {})", empty.join(", ")) };
-            format!("the webhook mounts no Secret with a certificate. If it reads one through the API, name that with --secret{hint}. If it keeps its certificate in memory, give it one from a Secret first (docs/install.md)")
+            format!("the webhook mounts no Secret with a certificate. If it reads one through the API, name that with --secret{hint}. If it keeps its certificate in memory, give it one from a Secret first (docs/webhooks.md)")
         })
     }
 
@@ -368,7 +375,7 @@ impl Evidence<'_> {
             .filter(|it| !["", "false"].contains(&it.value.as_str()))
             .find(makes_it)?;
         Some(format!(
-            "judging by its {}, the webhook signs its own certificate and keeps it only in memory, where the proxy cannot get it. Give the webhook a certificate from a Secret first (docs/install.md has the values for cert-manager, istiod and Vault), or put the failopen Helm chart in front of it (docs/survival.md)",
+            "judging by its {}, the webhook signs its own certificate and keeps it only in memory, where the proxy cannot get it. Give the webhook a certificate from a Secret first (docs/webhooks.md has the values for cert-manager, istiod and Vault), or put the failopen Helm chart in front of it (docs/survival.md)",
             setting.name
         ))
     }

@@ -8,7 +8,7 @@ use json_patch::jsonptr::Pointer;
 use serde_json::{Value, json};
 
 use super::sidecar::TLS_VOLUME;
-use super::stream::to_yaml;
+use super::stream::{Stream, to_yaml};
 use super::tree::{self, list, pod, text};
 use crate::config::KEY;
 use crate::tools::Error;
@@ -64,6 +64,14 @@ pub(super) fn write(folder: &Path, before: &[Value], after: &[Value]) -> Result<
         "wrote {}; list it under `components` in your kustomization, and keep your rules in its {KEY}",
         folder.display()
     ))
+}
+
+/// How many standbys the component in `folder` has.
+pub(super) fn standbys(folder: &Path) -> u8 {
+    let resources = fs::read(folder.join("resources.yaml")).unwrap_or_default();
+    let objects = Stream::parse("", &resources).map(|it| it.objects).unwrap_or_default();
+    let replicas = objects.iter().find_map(|it| it["spec"]["replicas"].as_u64());
+    replicas.and_then(|count| count.try_into().ok()).unwrap_or(0)
 }
 
 /// A JSON Patch from `old` to `new`. It starts with `test` operations, so that if the manifests

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::stream::Stream;
 use super::tree::{
-    CONFIGURATIONS, WORKLOADS, list, name, namespace, pod, pod_labels, same_namespace, selects,
-    target_port, text, title,
+    CONFIGURATIONS, WORKLOADS, is_added, list, name, namespace, pod, pod_labels, same_namespace,
+    selects, target_port, text, title,
 };
 use super::{Args, unfit};
 use crate::config;
@@ -153,7 +153,9 @@ pub(super) fn target(stream: &Stream, service: &Value, args: &Args) -> Result<Ta
     )?;
 
     let mut selected = stream.of_kind(&WORKLOADS);
-    selected.retain(|index| selects(service, &stream.objects[*index]));
+    selected.retain(|index| {
+        selects(service, &stream.objects[*index]) && !is_added(&stream.objects[*index])
+    });
     let named = |index: &usize| (name(&stream.objects[*index]).to_owned(), *index);
     let wanted = args.workload.as_deref().map(|given| given.rsplit('/').next().unwrap_or(given));
     let candidates =

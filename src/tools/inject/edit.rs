@@ -121,11 +121,13 @@ impl Injection<'_> {
             (proxy.container(config, native, pod), proxy.volumes(config));
         let key = "automountServiceAccountToken";
         let has_token = pod[key].as_bool().or(account.and_then(|it| it[key].as_bool()));
-        if has_token == Some(false) && !rbac::grants(config).is_empty() {
+        // Under a policy, a later version of the pod may mount none.
+        let may_lack_token = has_token == Some(false) || self.args.policy.is_some();
+        if may_lack_token && !rbac::grants(config).is_empty() {
             let [volume, mount] = sidecar::token();
             volumes.push(volume);
             push(&mut sidecar, "volumeMounts", mount);
-            changes.push("the pod mounts no API token, so the proxy gets one of its own".into());
+            changes.push("the proxy gets an API token of its own".into());
         }
         push(pod, if native { "initContainers" } else { "containers" }, sidecar);
         volumes.into_iter().for_each(|volume| push(pod, "volumes", volume));

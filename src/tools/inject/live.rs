@@ -1,19 +1,42 @@
 //! Reads an injection's input from a cluster.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIGroupList;
 use serde_json::{Value, json};
 
 use super::stream::Stream;
-use super::tree::{self, WORKLOADS, text, title};
-use super::{Args, certificate, discover, remove};
-use crate::cluster::Inventory;
+use super::tree::{self, text, title};
+use super::{Args, certificate, discover, is_marked, remove, starter};
+use crate::cluster::{Inventory, collection};
+use crate::tools::Error;
 use crate::tools::webhook::{Configuration, resolve};
+
+/// A webhook's objects, without the fields that the apiserver sets.
+pub(crate) struct Live {
+    pub(crate) objects: Vec<Value>,
+    /// `NAMESPACE/NAME`.
+    pub(crate) service: String,
+    /// It has a sidecar that `kubectl apply` did not put there.
+    is_applied_otherwise: Option<String>,
+}
+
+/// What puts an object back as it was.
+pub(crate) enum Owner {
+    /// With the release's name.
+    Helm(String),
+    Git,
+    /// With its kind and name.
+    Controller(String),
+}
+
+/// An API path, a kind and its resource.
+type Kind = (&'static str, &'static str, &'static str);
 
 const CONFIGURATIONS: &str = "apis/admissionregistration.k8s.io/v1";
 const RBAC: &str = "apis/rbac.authorization.k8s.io/v1";
 
 /// The kinds that an injection reads or changes in the webhook's namespace. The certificate's
 /// Secret is fetched separately.
-const NEARBY: [(&str, &str, &str); 14] = [
+const NEARBY: [Kind; 14] = [
     ("api/v1", "Service", "services"),
     ("api/v1", "ServiceAccount", "serviceaccounts"),
     ("api/v1", "ConfigMap", "configmaps"),
@@ -31,7 +54,7 @@ const NEARBY: [(&str, &str, &str); 14] = [
 ];
 
 /// Those that it reads of the whole cluster.
-const CLUSTER_WIDE: [(&str, &str, &str); 6] = [
+const CLUSTER_WIDE: [Kind; 6] = [
     (CONFIGURATIONS, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations"),
     (CONFIGURATIONS, "MutatingWebhookConfiguration", "mutatingwebhookconfigurations"),
     ("apis/apiregistration.k8s.io/v1", "APIService", "apiservices"),
@@ -40,92 +63,212 @@ const CLUSTER_WIDE: [(&str, &str, &str); 6] = [
     ("apis/policy.networking.k8s.io/v1alpha1", "AdminNetworkPolicy", "adminnetworkpolicies"),
 ];
 
-/// Returns the objects, and the `namespace/name` of the Service that `webhook` resolves to.
-pub(super) async fn read(webhook: &str, args: &Args) -> Result<(Stream, String), String> {
-    let cluster = &Inventory::connect(&args.access).await?;
-    let mut objects = Vec::new();
-    for kind in CLUSTER_WIDE {
-        objects.extend(all(cluster, kind, "").await?);
-    }
-    let is_wanted =
-        |it: &str| args.service.as_ref().is_none_or(|wanted| discover::is_named(it, wanted));
-    let reference = resolve(&Configuration::all(cluster).await?, webhook, is_wanted)?;
-    let namespace = reference.split('/').next().unwrap_or_default();
-    for kind in NEARBY {
-        objects.extend(all(cluster, kind, namespace).await?);
-    }
-    // RBAC objects are included only if an earlier injection added them.
-    if objects.iter().any(|it| remove::is_marked(it, &reference)) {
-        for (kind, namespace) in [
-            ("Role", namespace),
-            ("RoleBinding", namespace),
-            ("ClusterRole", ""),
-            ("ClusterRoleBinding", ""),
-        ] {
-            let found =
-                all(cluster, (RBAC, kind, &format!("{}s", kind.to_lowercase())), namespace).await?;
-            objects.extend(found.into_iter().filter(|it| remove::is_marked(it, &reference)));
-        }
-    }
-    let args = Args { service: Some(reference.clone()), ..args.clone() };
-    if let Some(name) = secret_name(&objects, &args, &reference).filter(|_| !args.remove) {
-        let secret: Option<Value> =
-            cluster.get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}")).await?;
-        objects.extend(secret);
-    }
-    let has_sidecar =
-        |it: &&Value| remove::is_marked(it, &reference) && WORKLOADS.contains(&text(&it["kind"]));
-    if let Some(workload) = objects
-        .iter()
-        .filter(has_sidecar)
-        .find(|it| args.remove && tree::mark(&last_applied(it)).is_none())
-    {
-        return Err(format!(
-            "{} was not injected by a plain `kubectl apply`, so `kubectl apply` cannot take the proxy out; remove it where it was added, such as from Helm's post-renderer",
-            title(workload)
-        ));
-    }
-    let scalers = objects.iter().filter(|it| it["kind"] == "HorizontalPodAutoscaler");
-    let scaled: Vec<Value> = scalers.map(|it| it["spec"]["scaleTargetRef"].clone()).collect();
-    for object in &mut objects {
-        // Leave out an autoscaled `replicas` that the original manifest omits. If it were applied
-        // now, the next apply of that manifest would reset it.
-        let is_scaled = scaled
-            .iter()
-            .any(|it| it["kind"] == object["kind"] && it["name"] == tree::name(object));
-        if is_scaled && last_applied(object)["spec"]["replicas"].is_null() {
-            tree::set_or_remove(tree::slot(object, &["spec"]), "replicas", &Value::Null);
-        }
-        tree::drop_server_fields(object);
-    }
-    Ok((Stream::of_changes(objects), reference))
+/// Those of which it reads only what an earlier injection added.
+const ADDED_NEARBY: [Kind; 2] = [(RBAC, "Role", "roles"), (RBAC, "RoleBinding", "rolebindings")];
+const ADDED_CLUSTER_WIDE: [Kind; 6] = [
+    (RBAC, "ClusterRole", "clusterroles"),
+    (RBAC, "ClusterRoleBinding", "clusterrolebindings"),
+    (CONFIGURATIONS, "ValidatingAdmissionPolicy", "validatingadmissionpolicies"),
+    (CONFIGURATIONS, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings"),
+    (CONFIGURATIONS, "MutatingAdmissionPolicy", "mutatingadmissionpolicies"),
+    (CONFIGURATIONS, "MutatingAdmissionPolicyBinding", "mutatingadmissionpolicybindings"),
+];
+
+/// A list that is read.
+pub(crate) struct Listing {
+    pub(crate) api_version: String,
+    kind: &'static str,
+    pub(crate) resource: &'static str,
+    pub(crate) namespace: String,
+    is_added_only: bool,
 }
 
-/// A warning for each changed workload that Helm, GitOps or a controller manages, and may revert.
-pub(super) fn owners(before: &[Value], after: &[Value]) -> Vec<String> {
-    let warning = |object: &Value| {
+/// The `NAMESPACE/NAME` of the Service that `webhook` stands for.
+pub(crate) async fn service(
+    cluster: &Inventory,
+    webhook: &str,
+    args: &Args,
+) -> Result<String, String> {
+    let is_wanted =
+        |it: &str| args.service.as_ref().is_none_or(|wanted| discover::is_named(it, wanted));
+    resolve(&Configuration::all(cluster).await?, webhook, is_wanted)
+}
+
+/// The version in which the cluster serves MutatingAdmissionPolicies, if it does.
+pub(crate) async fn policy_version(cluster: &Inventory) -> Result<Option<&'static str>, String> {
+    for version in ["v1", "v1beta1"] {
+        let served: Option<Value> =
+            cluster.get(&format!("/apis/admissionregistration.k8s.io/{version}")).await?;
+        if tree::list(&served.unwrap_or_default()["resources"])
+            .iter()
+            .any(|it| it["kind"] == super::POLICY_KINDS[0])
+        {
+            return Ok(Some(version));
+        }
+    }
+    Ok(None)
+}
+
+/// Of the kinds that the cluster has.
+pub(crate) async fn listings(cluster: &Inventory, service: &str) -> Result<Vec<Listing>, String> {
+    let groups = cluster.get::<APIGroupList>("/apis").await?.unwrap_or_default().groups;
+    let served =
+        Vec::from_iter(groups.iter().flat_map(|it| &it.versions).map(|it| &it.group_version));
+    let (namespace, policies) =
+        (service.split('/').next().unwrap_or_default(), policy_version(cluster).await?);
+    let mut listings = Vec::new();
+    for (kinds, namespace, is_added_only) in [
+        (&CLUSTER_WIDE[..], "", false),
+        (&NEARBY, namespace, false),
+        (&ADDED_NEARBY, namespace, true),
+        (&ADDED_CLUSTER_WIDE, "", true),
+    ] {
+        for (path, kind, resource) in kinds {
+            let api_version = match (super::POLICY_KINDS.contains(kind), policies) {
+                (true, Some(version)) => format!("admissionregistration.k8s.io/{version}"),
+                (true, None) => continue,
+                (false, _) => path.split_once('/').unwrap_or_default().1.to_owned(),
+            };
+            if api_version == "v1" || served.contains(&&api_version) {
+                listings.push(Listing {
+                    api_version,
+                    kind,
+                    resource,
+                    namespace: namespace.into(),
+                    is_added_only,
+                });
+            }
+        }
+    }
+    Ok(listings)
+}
+
+impl Live {
+    /// Without the certificate's Secret.
+    pub(crate) async fn read(cluster: &Inventory, service: &str) -> Result<Self, String> {
+        let mut objects = Vec::new();
+        for listing in listings(cluster, service).await? {
+            let is_wanted = |it: &Value| !listing.is_added_only || is_marked(it, service);
+            if !listing.is_added_only || objects.iter().any(|it| is_marked(it, service)) {
+                objects.extend(listing.read(cluster).await?.into_iter().filter(is_wanted));
+            }
+        }
+        let has_sidecar = |it: &&Value| is_marked(it, service) && tree::is_workload(it);
+        let is_applied_otherwise = objects
+            .iter()
+            .filter(has_sidecar)
+            .find(|it| tree::mark(&last_applied(it)).is_none())
+            .map(title);
+        let scalers = objects.iter().filter(|it| it["kind"] == "HorizontalPodAutoscaler");
+        let scaled: Vec<Value> = scalers.map(|it| it["spec"]["scaleTargetRef"].clone()).collect();
+        for object in &mut objects {
+            // Leave out an autoscaled `replicas` that the original manifest omits. If it were applied
+            // now, the next apply of that manifest would reset it.
+            let is_scaled = scaled
+                .iter()
+                .any(|it| it["kind"] == object["kind"] && it["name"] == tree::name(object));
+            if is_scaled && last_applied(object)["spec"]["replicas"].is_null() {
+                tree::set_or_remove(tree::slot(object, &["spec"]), "replicas", &Value::Null);
+            }
+            tree::drop_server_fields(object);
+        }
+        Ok(Self { objects, service: service.into(), is_applied_otherwise })
+    }
+
+    /// Adds the certificate's Secret, and no other.
+    pub(crate) async fn read_secret(
+        &mut self,
+        cluster: &Inventory,
+        args: &Args,
+    ) -> Result<(), String> {
+        if let Some(name) = secret_name(&self.objects, &self.args(args), &self.service) {
+            let path = format!("/api/v1/namespaces/{}/secrets/{name}", self.namespace());
+            self.objects.extend(cluster.get::<Value>(&path).await?);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn namespace(&self) -> &str {
+        self.service.split('/').next().unwrap_or_default()
+    }
+
+    /// The objects as they are with the proxy, and the lines of the summary.
+    pub(crate) fn injected(&self, args: &Args) -> Result<(Vec<Value>, Vec<String>), Error> {
+        let mut stream = Stream::of_changes(self.objects.clone());
+        let summary = super::change(&mut stream, &self.args(args), false, &self.service)?;
+        Ok((stream.objects, summary))
+    }
+
+    pub(crate) fn removed(&self) -> Result<Vec<Value>, Error> {
+        let mut stream = Stream::of_changes(self.objects.clone());
+        remove::all(&mut stream, Some(&self.service))?;
+        Ok(stream.objects)
+    }
+
+    pub(crate) fn is_its_service(&self, object: &Value) -> bool {
+        object["kind"] == "Service" && discover::reference(object) == self.service
+    }
+
+    pub(crate) fn starter_rules(&self) -> String {
+        let service = self.objects.iter().find(|it| self.is_its_service(it));
+        starter::rules(&Stream::of_changes(self.objects.clone()), service.unwrap_or(&Value::Null))
+    }
+
+    pub(super) fn args(&self, args: &Args) -> Args {
+        Args { service: Some(self.service.clone()), is_live: true, ..args.clone() }
+    }
+
+    pub(super) fn check_removable(&self) -> Result<(), String> {
+        match &self.is_applied_otherwise {
+            None => Ok(()),
+            Some(workload) => Err(format!(
+                "{workload} was not injected by a plain `kubectl apply`, so `kubectl apply` cannot take the proxy out; use `failopen uninstall`, or remove it where it was added, such as from Helm's post-renderer"
+            )),
+        }
+    }
+}
+
+impl Owner {
+    pub(crate) fn of(object: &Value) -> Option<Self> {
         let (labels, annotations) =
             (&object["metadata"]["labels"], &object["metadata"]["annotations"]);
         let owner = &object["metadata"]["ownerReferences"][0];
-        let why = if let Some(release) = annotations["meta.helm.sh/release-name"].as_str() {
-            format!(
-                "belongs to the Helm release {release}, whose next `helm upgrade` will fail or undo this; use inject as Helm's post-renderer"
-            )
-        } else if !annotations["argocd.argoproj.io/tracking-id"].is_null()
-            || !labels["kustomize.toolkit.fluxcd.io/name"].is_null()
-        {
-            "is synced from Git, which will undo this; commit the output of --kustomize".into()
+        let marks = [
+            &annotations["argocd.argoproj.io/tracking-id"],
+            &labels["argocd.argoproj.io/instance"],
+            &labels["kustomize.toolkit.fluxcd.io/name"],
+            &labels["helm.toolkit.fluxcd.io/name"],
+        ];
+        if marks.iter().any(|mark| mark.is_string()) {
+            Some(Self::Git)
+        } else if let Some(release) = annotations["meta.helm.sh/release-name"].as_str() {
+            Some(Self::Helm(release.into()))
         } else {
-            format!(
-                "is owned by {}/{}, which may undo this; put the failopen Helm chart in front of the webhook instead (docs/survival.md)",
-                owner["kind"].as_str()?,
-                text(&owner["name"])
-            )
+            Some(Self::Controller(format!("{}/{}", owner["kind"].as_str()?, text(&owner["name"]))))
+        }
+    }
+
+    pub(super) fn warning(&self, of: &Value) -> String {
+        let instead = match self {
+            Self::Helm(_) => "use inject as Helm's post-renderer",
+            Self::Git => "commit the output of --kustomize",
+            Self::Controller(_) => super::unfit::USE_THE_CHART,
         };
-        Some(format!("warning: {} {why}", title(object)))
-    };
-    let changed = before.iter().zip(after).filter(|(old, new)| old != new).map(|(old, _)| old);
-    changed.filter(|it| WORKLOADS.contains(&text(&it["kind"]))).filter_map(warning).collect()
+        format!(
+            "warning: {} {self}, which will undo this or fail on it; use `failopen install`, or {instead}",
+            title(of)
+        )
+    }
+}
+
+impl std::fmt::Display for Owner {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Helm(release) => write!(f, "belongs to the Helm release {release}"),
+            Self::Git => write!(f, "is synced from Git"),
+            Self::Controller(owner) => write!(f, "is owned by {owner}"),
+        }
+    }
 }
 
 /// The last-applied-configuration annotation. `kubectl apply` removes a field only if it is listed
@@ -135,30 +278,24 @@ fn last_applied(object: &Value) -> Value {
         .unwrap_or_default()
 }
 
-/// Lists one kind of object, and adds the `apiVersion` and `kind` that the API omits from a list's
-/// items.
-async fn all(
-    cluster: &Inventory,
-    (group, kind, resource): (&str, &str, &str),
-    namespace: &str,
-) -> Result<Vec<Value>, String> {
-    let scope =
-        if namespace.is_empty() { String::new() } else { format!("/namespaces/{namespace}") };
-    let items: Vec<Value> = cluster.list(&format!("/{group}{scope}/{resource}")).await?;
-    let typed = |item: Value| {
-        let mut object = json!({"apiVersion": group.split_once('/').map(|it| it.1), "kind": kind});
-        object.as_object_mut()?.extend(item.as_object()?.clone());
-        Some(object)
-    };
-    Ok(items.into_iter().filter_map(typed).collect())
+impl Listing {
+    /// With the `apiVersion` and `kind` that the API omits from a list's items.
+    async fn read(&self, cluster: &Inventory) -> Result<Vec<Value>, String> {
+        let path = collection(&self.api_version, &self.namespace, self.resource);
+        let typed = |item: Value| {
+            let mut object = json!({"apiVersion": self.api_version, "kind": self.kind});
+            object.as_object_mut()?.extend(item.as_object()?.clone());
+            Some(object)
+        };
+        Ok(cluster.list(&path).await?.into_iter().filter_map(typed).collect())
+    }
 }
 
 /// The name of the certificate's Secret, so that no other Secret has to be read. `None` if it
 /// cannot be determined; the injection then reports why.
 fn secret_name(objects: &[Value], args: &Args, reference: &str) -> Option<String> {
     let mut stream = Stream::of_changes(objects.to_vec());
-    let earlier =
-        objects.iter().filter(|it| remove::is_marked(it, reference)).filter_map(tree::record);
+    let earlier = objects.iter().filter(|it| is_marked(it, reference)).filter_map(tree::record);
     let args = earlier
         .filter(|it| it["flags"].is_object())
         .fold(args.clone(), |args, it| args.merged_over(&it["flags"]));

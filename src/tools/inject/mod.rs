@@ -2,13 +2,18 @@
 
 mod add;
 mod advice;
+mod args;
+mod assemble;
+pub(crate) mod bridge;
+mod by_policy;
+mod cel;
 mod certificate;
 mod clues;
 mod component;
 mod discover;
 mod edit;
 mod listen;
-mod live;
+pub(crate) mod live;
 mod mesh;
 mod neighbours;
 mod policies;
@@ -19,20 +24,22 @@ mod remove;
 mod settings;
 mod sidecar;
 mod standby;
+mod starter;
 mod stream;
-mod tree;
+pub(crate) mod tree;
 mod unfit;
 mod verify;
 
-use std::path::PathBuf;
+use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
+pub(crate) use self::args::{Args, Job};
+pub(crate) use self::by_policy::KINDS as POLICY_KINDS;
+pub(crate) use self::remove::is_marked;
 use self::stream::Stream;
 use super::Error;
-use crate::cluster::Access;
 use crate::config::KEY;
-use crate::config::address::HostName;
 
 /// The "mark": an annotation on each object that `inject` changed or added. Its value, the
 /// "record", is JSON that holds what `--remove` needs.
@@ -45,178 +52,75 @@ const DIRECT_PORT: &str = "failopen-direct";
 /// The label on a standby's pods. Its value is the name of their Service.
 pub(crate) const STANDBY_LABEL: &str = "failopen/standby";
 
-/// The flags are saved in the workload's [`MARK`] annotation, so that a later run with `--config`
-/// does not have to repeat them.
-#[derive(clap::Args, Clone, Default, serde::Deserialize, serde::Serialize)]
-#[serde(default, rename_all = "camelCase")]
-#[command(about = None, long_about = None)]
-pub(crate) struct Args {
-    /// The proxy's container image; required for a first injection
-    #[arg(long, env = "FAILOPEN_IMAGE")]
-    #[serde(skip)]
-    image: Option<String>,
-    /// The proxy's configuration file, complete or with only `rules`. Without rules the proxy
-    /// changes no answer
-    #[arg(long, value_name = "FILE")]
-    #[serde(skip)]
-    config: Option<PathBuf>,
-    /// Also add N proxy-only pods, which answer while no webhook pod is ready [default N: 2]
-    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "2")]
-    standby: Option<u8>,
-    /// The webhook's Service; needed if the input has no webhook configuration, or its webhooks
-    /// call several Services
-    #[arg(long, value_name = "[NAMESPACE/]NAME")]
-    service: Option<String>,
-    /// The Service's port that the apiserver calls
-    #[arg(long, value_name = "PORT")]
-    service_port: Option<u16>,
-    /// The Deployment, StatefulSet or DaemonSet to inject, if the Service selects several
-    #[arg(long, value_name = "NAME")]
-    workload: Option<String>,
-    /// The webhook's container, if the pod has several candidates
-    #[arg(long, value_name = "NAME")]
-    container: Option<String>,
-    /// The Secret with the webhook's serving certificate [default: found from the manifests]
-    #[arg(long, value_name = "NAME")]
-    secret: Option<String>,
-    /// The entry of that Secret that holds the certificate [default: found from the manifests]
-    #[arg(long, value_name = "KEY")]
-    cert_key: Option<String>,
-    /// The entry of that Secret that holds the private key [default: found from the manifests]
-    #[arg(long, value_name = "KEY")]
-    key_key: Option<String>,
-    /// Read the Secret through the API instead of mounting it [default: if the webhook does not
-    /// mount it]
-    #[arg(long)]
-    watch_secret: bool,
-    /// Mount the certificate and key from the Secret, even if the webhook does not mount it
-    #[arg(long, conflicts_with = "watch_secret")]
-    mount_secret: bool,
-    /// The DNS name that the certificate must be valid for [default: SERVICE.NAMESPACE.svc]
-    #[arg(long, value_name = "NAME", value_parser = |text: &str| text.parse::<HostName>().map(|_| text.to_owned()))]
-    server_name: Option<String>,
-    /// For a webhook that requires a client certificate: a Secret with one for the proxy (tls.crt,
-    /// tls.key) and with the CA that verifies callers (ca.crt). `none` injects without one
-    #[arg(long, value_name = "NAME")]
-    client_secret: Option<String>,
-    /// The proxy's resources, such as requests.cpu=50m,limits.cpu=1
-    #[arg(long, value_name = "KEY=QUANTITY", value_delimiter = ',', value_parser = sidecar::resource)]
-    resources: Option<Vec<String>>,
-    /// A Secret for pulling the proxy's image; may be repeated
-    #[arg(long, value_name = "NAME")]
-    image_pull_secret: Option<Vec<String>>,
-    /// Add the roles and bindings that the configuration needs to use the Kubernetes API
-    #[arg(long)]
-    rbac: bool,
-    /// Do not have each sidecar ask the Service's other pods when its own webhook fails, and add no
-    /// RBAC for that. A rule may then answer though another replica is well
-    #[arg(long)]
-    no_replicas: bool,
-    /// The namespace to assume for manifests that have none; needed for RBAC
-    #[arg(long, short, value_name = "NAME")]
-    namespace: Option<String>,
-    /// Add the proxy as an ordinary container instead of a native sidecar, for Kubernetes before
-    /// 1.29
-    #[arg(long)]
-    no_native_sidecar: bool,
-    /// Replace the webhook's own preStop hook with one that waits for the proxy's drain; --remove
-    /// puts it back
-    #[arg(long, conflicts_with = "keep_prestop")]
-    replace_prestop: bool,
-    /// Keep the webhook's own preStop hook, which must then outlast the drain
-    #[arg(long)]
-    keep_prestop: bool,
-    /// Undo an earlier injection
-    #[arg(long)]
-    remove: bool,
-    /// Print only the first step of a change that needs two applies to lose no call. Apply it, wait
-    /// for the rollout, then run again without this flag
-    #[arg(long)]
-    #[serde(skip)]
-    prepare: bool,
-    /// Write the change as a Kustomize component in this folder, and print nothing
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["remove", "from_cluster"])]
-    #[serde(skip)]
-    kustomize: Option<PathBuf>,
-    /// Read the manifests from the cluster, and print only those that change. WEBHOOK is a webhook
-    /// configuration, or a Service as NAMESPACE/NAME
-    #[arg(long, value_name = "WEBHOOK", conflicts_with = "file")]
-    #[serde(skip)]
-    pub(crate) from_cluster: Option<String>,
-    /// The port on which an earlier injection listens, and so this one does.
-    #[arg(skip)]
-    #[serde(skip)]
-    earlier_port: Option<u16>,
-    #[command(flatten)]
-    #[serde(skip)]
-    access: Access,
-    /// The input: a file of YAML manifests, or - for standard input
-    #[arg(default_value = "-")]
-    #[serde(skip)]
-    pub(crate) file: PathBuf,
-}
-
-impl Args {
-    /// The flags that were given, as they are saved in the annotation.
-    fn given_flags(&self) -> Value {
-        let all = json!(self).as_object().cloned().unwrap_or_default();
-        all.into_iter().filter(|(_, value)| !value.is_null() && *value != false).collect()
-    }
-
-    fn client_secret(&self) -> Option<&str> {
-        self.client_secret.as_deref().filter(|name| *name != "none")
-    }
-
-    /// These flags, with those that were not given taken from an earlier run's [`Self::given_flags`].
-    fn merged_over(&self, earlier: &Value) -> Self {
-        let mut given_flags = earlier.clone();
-        json_patch::merge(&mut given_flags, &self.given_flags());
-        let merged = serde_json::from_value(given_flags).unwrap_or_else(|_| self.clone());
-        Self {
-            image: self.image.clone(),
-            config: self.config.clone(),
-            prepare: self.prepare,
-            kustomize: self.kustomize.clone(),
-            from_cluster: self.from_cluster.clone(),
-            ..merged
-        }
-    }
-}
-
 /// The manifests to print, and a line for each change.
 pub(crate) type Transformed = Result<(String, Vec<String>), Error>;
 
-pub(crate) fn transform(args: &Args, name: &str, bytes: &[u8]) -> Transformed {
+/// Adds the proxy to the manifests in `bytes`, or `removes` it.
+pub(crate) fn transform(args: &Args, removes: bool, name: &str, bytes: &[u8]) -> Transformed {
     let mut stream = Stream::parse(name, bytes)?;
-    let Some(folder) = &args.kustomize else {
-        let summary = change(&mut stream, args, name)?;
-        return Ok((stream.render()?, summary));
-    };
+    if let Job::Kustomize(folder) = &args.job {
+        return Ok((String::new(), write_component(stream, args, name, folder)?));
+    }
+    let summary = change(&mut stream, args, removes, name)?;
+    Ok((render(stream, args)?, summary))
+}
+
+pub(crate) fn transform_live(args: &Args, removes: bool, live: &live::Live) -> Transformed {
+    if removes {
+        live.check_removable()?;
+    }
+    let mut stream = Stream::of_changes(live.objects.clone());
+    let summary = change(&mut stream, &live.args(args), removes, &live.service)?;
+    let changed = live.objects.iter().zip(&stream.objects).filter(|(old, new)| old != new);
+    let workloads = changed.map(|(old, _)| old).filter(|it| tree::is_workload(it));
+    let owned = workloads.filter_map(|it| Some((it, live::Owner::of(it)?)));
+    let warnings = Vec::from_iter(owned.map(|(it, owner)| owner.warning(it)));
+    Ok((render(stream, args)?, [summary, warnings].concat()))
+}
+
+fn render(stream: Stream, args: &Args) -> Result<String, Error> {
+    if args.policy.is_none() {
+        return stream.render();
+    }
+    let mut added = Stream::of_changes(Vec::new());
+    added.objects.extend(stream.objects.into_iter().filter(tree::is_added));
+    added.render()
+}
+
+fn write_component(
+    mut stream: Stream,
+    args: &Args,
+    name: &str,
+    folder: &Path,
+) -> Result<Vec<String>, Error> {
     if let Some(marked) = stream.objects.iter().find(|object| tree::mark(object).is_some()) {
         return Err(format!("{name}: {} has been injected; give --kustomize the manifests as they are without the component", tree::title(marked)).into());
     }
-    // Keep the configuration that is already in the folder, since the user edits it there.
-    let config = args.config.clone().or(Some(folder.join(KEY)).filter(|file| file.exists()));
-    let before = stream.objects.clone();
-    let earlier = super::input::read_config(&folder.join(KEY)).ok();
-    let earlier_port = earlier.map(|(config, _)| config.listen.port);
-    let mut summary = change(&mut stream, &Args { config, earlier_port, ..args.clone() }, name)?;
+    let (mut args, before) = (args.clone(), stream.objects.clone());
+    // The user edits the configuration in the folder, and a component keeps what it has.
+    if folder.join(KEY).exists() {
+        args.config.get_or_insert(folder.join(KEY));
+    }
+    if let Ok((config, _)) = super::input::read_config(&folder.join(KEY)) {
+        args.earlier_port = Some(config.listen.port);
+        args.mount_secret |= config.tls.secret.is_none() && !args.watch_secret;
+        args.standby.get_or_insert(component::standbys(folder));
+    }
+    let mut summary = change(&mut stream, &args, false, name)?;
     summary.push(component::write(folder, &before, &stream.objects)?);
-    Ok((String::new(), summary))
-}
-
-pub(crate) async fn transform_live(args: &Args, webhook: &str) -> Transformed {
-    let (mut stream, service) = live::read(webhook, args).await?;
-    let before = stream.objects.clone();
-    let summary = change(&mut stream, &Args { service: Some(service), ..args.clone() }, webhook)?;
-    Ok((stream.render()?, [summary, live::owners(&before, &stream.objects)].concat()))
+    Ok(summary)
 }
 
 /// An error starts with the name of the `input`, unless it is about the configuration file.
-fn change(stream: &mut Stream, args: &Args, input: &str) -> Result<Vec<String>, Error> {
-    let changed = match (args.remove, args.prepare) {
-        (true, true) => remove::prepare(stream, args.service.as_deref()),
-        (true, false) => remove::all(stream, args.service.as_deref()),
+fn change(
+    stream: &mut Stream,
+    args: &Args,
+    removes: bool,
+    input: &str,
+) -> Result<Vec<String>, Error> {
+    let changed = match (removes, &args.job) {
+        (true, Job::Prepare) => remove::prepare(stream, args.service.as_deref()),
+        (true, _) => remove::all(stream, args.service.as_deref()),
         (false, _) => add::sidecar(stream, args),
     };
     let config = args.config.as_ref().map(|file| format!("{}:", file.display()));
@@ -239,13 +143,13 @@ fn fingerprint(config_map: &Value) -> String {
 #[cfg(fuzzing)]
 pub(crate) fn fuzz(manifests: &[u8]) {
     let args = Args { image: Some("i".into()), replace_prestop: true, ..Args::default() };
-    let remove = Args { remove: true, ..Args::default() };
-    let _ = transform(&remove, "-", manifests);
-    let standby = Args { standby: Some(2), namespace: Some("n".into()), ..args.clone() };
-    let args = if manifests.len() % 2 == 0 { args } else { standby };
-    if let Ok((once, _)) = transform(&args, "-", manifests) {
-        let _ = transform(&args, "-", once.as_bytes());
-        let _ = transform(&remove, "-", once.as_bytes());
-        let _ = transform(&Args { prepare: true, ..remove }, "-", once.as_bytes());
+    let _ = transform(&args, true, "-", manifests);
+    let namespace = (manifests.len() % 2 == 0).then(|| "n".into());
+    let policy = (manifests.len() % 3 == 0).then(|| "v1".into());
+    let args = Args { namespace, policy, ..args };
+    if let Ok((once, _)) = transform(&args, false, "-", manifests) {
+        let _ = transform(&args, false, "-", once.as_bytes());
+        let _ = transform(&args, true, "-", once.as_bytes());
+        let _ = transform(&Args { job: Job::Prepare, ..args }, true, "-", once.as_bytes());
     }
 }

@@ -39,9 +39,15 @@ pub(super) fn check(stream: &Stream, service: &Value, workload: &Value) -> Resul
     } else {
         return Ok(());
     };
-    Err(format!(
-        "--standby cannot work here: {why}; use the failopen Helm chart (docs/survival.md), or leave it out and read the warnings"
-    ))
+    Err(why)
+}
+
+/// A headless Service that selects the workload's pods. Its DNS name would list a standby's too.
+pub(super) fn headless(stream: &Stream, workload: &Value) -> Option<String> {
+    let is_it = |it: &&Value| {
+        it["kind"] == "Service" && it["spec"]["clusterIP"] == "None" && selects(it, workload)
+    };
+    stream.objects.iter().find(is_it).map(title)
 }
 
 /// Excludes the standby's pods from other objects that select the webhook's. `service` is the

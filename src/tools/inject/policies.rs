@@ -1,5 +1,5 @@
-//! Network policies: those of other kinds, which `inject` can only name, and new NetworkPolicies that let proxies call the webhook's pods. A policy isolates every pod that it
-//! selects, so these select only pods that an existing policy already isolates.
+//! Network policies: those of other kinds, which `inject` can only name, and new NetworkPolicies
+//! that let proxies call the webhook's pods. A policy isolates every pod that it selects, so these select only pods that an existing policy already isolates.
 
 use serde_json::{Value, json};
 
@@ -18,11 +18,9 @@ pub(super) fn objects(
 ) -> Vec<Value> {
     let (existing, labels) =
         (discover::network_policies(stream, workload), &service["spec"]["selector"]);
-    let isolated = |direction: &str, by_default: fn(&Value) -> bool| {
-        let spec = existing.iter().map(|index| &stream.objects[*index]["spec"]).find(|spec| {
-            let types = list(&spec["policyTypes"]);
-            types.iter().any(|it| it == direction) || (types.is_empty() && by_default(spec))
-        })?;
+    let isolated = |direction: &str| {
+        let mut specs = existing.iter().map(|index| &stream.objects[*index]["spec"]);
+        let spec = specs.find(|spec| isolates(spec, direction))?;
         let mut pods = spec["podSelector"].clone();
         json_patch::merge(slot(&mut pods, &["matchLabels"]), labels);
         Some(pods)
@@ -37,11 +35,11 @@ pub(super) fn objects(
     };
     let (tcp, webhooks) =
         (|number: u16| json!({"protocol": "TCP", "port": number}), json!({"matchLabels": labels}));
-    let ingress = isolated("Ingress", |_| true).map(|pods| {
+    let ingress = isolated("Ingress").map(|pods| {
         let from = standby.as_ref().unwrap_or(&webhooks);
         policy("Ingress", pods, json!([{"from": [{"podSelector": from}], "ports": [tcp(port)]}]))
     });
-    let egress = isolated("Egress", |spec| !list(&spec["egress"]).is_empty()).map(|pods| {
+    let egress = isolated("Egress").map(|pods| {
         let mut rules = vec![json!({"to": [{"podSelector": webhooks}], "ports": [tcp(port)]})];
         // No selector can match the apiserver, so its usual ports are allowed instead. That would
         // open too much for the webhook's own pods.
@@ -49,6 +47,26 @@ pub(super) fn objects(
         policy("Egress", standby.clone().unwrap_or(pods), rules.into())
     });
     ingress.into_iter().chain(egress).collect()
+}
+
+fn isolates(spec: &Value, direction: &str) -> bool {
+    match list(&spec["policyTypes"]) {
+        [] => direction == "Ingress" || !list(&spec["egress"]).is_empty(),
+        types => types.iter().any(|it| it == direction),
+    }
+}
+
+/// Whether policies isolate the pods, and none has a rule that may lead to the apiserver.
+pub(super) fn keep_from_the_api(stream: &Stream, workload: &Value) -> bool {
+    let policies = discover::network_policies(stream, workload);
+    let specs = || policies.iter().map(|index| &stream.objects[*index]["spec"]);
+    let may_lead_there = |rule: &Value| {
+        let (peers, ports) = (list(&rule["to"]), list(&rule["ports"]));
+        (peers.is_empty() || peers.iter().any(|it| it["ipBlock"].is_object()))
+            && (ports.is_empty() || ports.iter().any(|it| it["port"] == 443 || it["port"] == 6443))
+    };
+    specs().any(|spec| isolates(spec, "Egress"))
+        && !specs().flat_map(|spec| list(&spec["egress"])).any(may_lead_there)
 }
 
 /// The policies that may keep calls from the proxy's port, and that are not Kubernetes' own: any kind of

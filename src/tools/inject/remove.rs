@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::discover::is_named;
+use super::discover::{is_named, reference};
 use super::sidecar::{CLIENT_VOLUME, CONFIG_VOLUME, TLS_VOLUME, TOKEN_VOLUME};
 use super::stream::Stream;
 use super::tree::{
     self, WORKLOADS, each_mut, list, pod, prune, remove_items, set_or_remove, slot, text, title,
 };
-use super::{DIRECT_PORT, MARK, NAME, mesh, neighbours, ports};
+use super::{DIRECT_PORT, MARK, NAME, bridge, mesh, neighbours, ports};
 use crate::tools::Error;
 
 const POD: &[&str] = &["spec", "template", "spec"];
 
-pub(super) fn is_marked(object: &Value, service: &str) -> bool {
+pub(crate) fn is_marked(object: &Value, service: &str) -> bool {
     tree::record(object).is_some_and(|record| is_named(text(&record["service"]), service))
 }
 
@@ -42,6 +42,9 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
     let (mut has_proxies, mut has_routes) = (false, false);
     for object in &mut stream.objects {
         let (title, mut changed) = (title(object), restore_selectors(object, service));
+        if service.is_none_or(|it| is_named(&reference(object), it)) {
+            changed |= bridge::leave(object);
+        }
         if let Some(record) = record(object, service)? {
             let is_workload = WORKLOADS.contains(&text(&object["kind"]));
             has_proxies |= record["container"].is_string();

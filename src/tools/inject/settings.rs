@@ -9,7 +9,7 @@ use super::certificate::Certificate;
 use super::discover::Target;
 use super::stream::to_yaml;
 use super::tree::{set_or_remove, slot};
-use super::{Args, listen, probe, sidecar};
+use super::{Args, Job, listen, probe, sidecar};
 use crate::config::Config;
 use crate::config::document::Source;
 use crate::tools::{Error, input};
@@ -35,16 +35,16 @@ pub(super) fn for_pod(
     let mut generated = json!({"version": 1, "listen": listen, "admin": admin, "upstream": {"url": format!("https://127.0.0.1:{webhook_port}")}});
     let readiness = probe::readiness(&pod["containers"][target.container], webhook_port);
     set_or_remove(&mut generated["upstream"], "readiness", &readiness.unwrap_or_default());
-    if args.watch_secret || certificate.is_read_through_api {
+    if certificate.is_watched {
         generated["tls"] = json!({"secret": {"name": certificate.secret}});
         for (field, key) in ["certKey", "keyKey"].into_iter().zip(certificate.keys.iter().flatten())
         {
             generated["tls"]["secret"][field] = json!(key);
         }
     }
-    // A webhook that fills its own Secret may also replace its CA, before the caBundle is updated.
-    // `trustedBy` makes the proxy keep the old certificate until then.
-    if certificate.is_read_through_api && !trusted_by.is_empty() {
+    // A new CA may reach the Secret before the caBundle. `trustedBy` makes the proxy keep the old
+    // certificate until then.
+    if certificate.is_watched && !trusted_by.is_empty() {
         generated["tls"]["trustedBy"] = json!(trusted_by);
     }
     for (path, file) in [
@@ -60,7 +60,11 @@ pub(super) fn for_pod(
         None => {
             let text =
                 to_yaml(&generated)? + "# Without rules the proxy changes no answer.\nrules: []\n";
-            let text = if args.kustomize.is_some() { text } else { format!("{OVERWRITTEN}{text}") };
+            let text = if matches!(args.job, Job::Kustomize(_)) {
+                text
+            } else {
+                format!("{OVERWRITTEN}{text}")
+            };
             (Config::parse("the generated configuration", text.as_bytes())?.0, text)
         }
         Some((name, bytes)) => given(name, bytes, generated)?,

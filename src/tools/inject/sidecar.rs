@@ -5,8 +5,8 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::certificate::Certificate;
-use super::tree::{list, push, slot};
-use super::{Args, NAME};
+use super::tree::{self, list, push, slot};
+use super::{Args, NAME, discover};
 use crate::config::value::Size;
 use crate::config::{Config, KEY};
 
@@ -25,6 +25,8 @@ pub(super) struct Proxy<'a> {
     /// The Service's name.
     pub(super) service: &'a str,
     pub(super) config_map: &'a str,
+    /// The webhook's own.
+    pub(super) workload: &'a Value,
     pub(super) certificate: &'a Certificate,
     /// A ResourceQuota may reject a container that has no CPU limit.
     pub(super) needs_cpu_limit: bool,
@@ -113,6 +115,14 @@ impl Proxy<'_> {
         });
         if config.upstream.replicas.as_ref().is_some_and(|replicas| replicas.is_implied) {
             push(&mut container, "env", json!({"name": "FAILOPEN_SERVICE", "value": self.service}));
+        }
+        let account = discover::account_name(tree::pod(self.workload));
+        for (name, value) in [("WORKLOAD", tree::name(self.workload)), ("ACCOUNT", account)] {
+            push(
+                &mut container,
+                "env",
+                json!({"name": format!("FAILOPEN_{name}"), "value": value}),
+            );
         }
         let cpu_limit = self.needs_cpu_limit.then(|| "limits.cpu=1".to_owned());
         for entry in cpu_limit.iter().chain(self.args.resources.iter().flatten()) {

@@ -9,12 +9,16 @@ use super::discover;
 use super::rbac::{self, metadata};
 use super::stream::Stream;
 use super::tree::{self, pod, push, set_or_remove, slot};
-use super::{STANDBY_LABEL, listen, policies, sidecar};
+use super::{listen, policies, sidecar};
 use crate::cluster::pods::STANDBY_HOSTNAME;
 use crate::config::Config;
 use crate::tools::Error;
 
 pub(super) struct Standby<'a> {
+    /// That of its objects.
+    pub(super) name: String,
+    /// Those that only its pods have.
+    pub(super) labels: Value,
     pub(super) replicas: u8,
     pub(super) service: &'a Value,
     /// The webhook's workload, before the injection.
@@ -47,15 +51,14 @@ impl Standby<'_> {
         let mut objects = vec![account];
         objects.extend(rbac::objects(
             &rbac::grants(&self.config),
-            &self.name(),
+            &self.name,
             namespace,
             pod(&deployment),
         )?);
-        let (name, port) = (self.name(), self.config.listen.port);
         objects.extend(policies::objects(
             stream,
             (self.service, self.workload),
-            (&name, port),
+            (&self.name, self.config.listen.port),
             Some(self.selector()),
         ));
         let budget = json!({"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": self.selector()});
@@ -63,26 +66,21 @@ impl Standby<'_> {
         Ok(objects)
     }
 
-    fn name(&self) -> String {
-        format!("{}-standby", tree::name(self.workload))
-    }
-
     fn selector(&self) -> Value {
-        json!({"matchLabels": {STANDBY_LABEL: tree::name(self.service)}})
+        json!({"matchLabels": self.labels})
     }
 
     fn object(&self, api_version: &str, kind: &str, spec: Value) -> Value {
-        let metadata = metadata(&self.name(), tree::namespace(self.workload));
+        let metadata = metadata(&self.name, tree::namespace(self.workload));
         let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
         set_or_remove(&mut object, "spec", &spec);
         object
     }
 
     fn deployment(&self) -> Value {
-        let (theirs, service) =
-            (&self.workload["spec"]["template"]["metadata"], tree::name(self.service));
+        let theirs = &self.workload["spec"]["template"]["metadata"];
         let mut metadata = json!({"labels": theirs["labels"]});
-        *slot(&mut metadata, &["labels", STANDBY_LABEL]) = json!(service);
+        json_patch::merge(&mut metadata["labels"], &self.labels);
         for (key, value) in theirs["annotations"].as_object().into_iter().flatten() {
             if ["istio.io/", "linkerd.io/", "consul.hashicorp.com/", "kuma.io/"]
                 .iter()
@@ -121,7 +119,7 @@ impl Standby<'_> {
         let mut pod = json!({
             "hostname": STANDBY_HOSTNAME,
             "subdomain": service,
-            "serviceAccountName": self.name(),
+            "serviceAccountName": self.name,
             "terminationGracePeriodSeconds": sidecar::grace_period(config),
             "topologySpreadConstraints": spread,
             "containers": [container],

@@ -6,49 +6,49 @@ use serde_json::{Map, Value, json};
 use super::MARK;
 use crate::policy::Labels;
 
-pub(super) const WORKLOADS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet"];
+pub(crate) const WORKLOADS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet"];
 
-pub(super) const CONFIGURATIONS: [&str; 2] =
+pub(crate) const CONFIGURATIONS: [&str; 2] =
     ["ValidatingWebhookConfiguration", "MutatingWebhookConfiguration"];
 
-pub(super) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+pub(crate) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-pub(super) fn list(value: &Value) -> &[Value] {
+pub(crate) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub(super) fn text(value: &Value) -> &str {
+pub(crate) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-pub(super) fn name(object: &Value) -> &str {
+pub(crate) fn name(object: &Value) -> &str {
     text(&object["metadata"]["name"])
 }
 
-pub(super) fn namespace(object: &Value) -> &str {
+pub(crate) fn namespace(object: &Value) -> &str {
     text(&object["metadata"]["namespace"])
 }
 
 /// `Deployment/name`.
-pub(super) fn title(object: &Value) -> String {
+pub(crate) fn title(object: &Value) -> String {
     format!("{}/{}", text(&object["kind"]), name(object))
 }
 
 /// An empty namespace matches any, since Helm's output often omits it.
-pub(super) fn same_namespace(a: &str, b: &str) -> bool {
+pub(crate) fn same_namespace(a: &str, b: &str) -> bool {
     a == b || a.is_empty() || b.is_empty()
 }
 
-pub(super) fn pod(workload: &Value) -> &Value {
+pub(crate) fn pod(workload: &Value) -> &Value {
     &workload["spec"]["template"]["spec"]
 }
 
-pub(super) fn pod_labels(workload: &Value) -> Labels {
+pub(crate) fn pod_labels(workload: &Value) -> Labels {
     Labels::deserialize(&workload["spec"]["template"]["metadata"]["labels"]).unwrap_or_default()
 }
 
 /// Whether `service` selects this workload's pods.
-pub(super) fn selects(service: &Value, workload: &Value) -> bool {
+pub(crate) fn selects(service: &Value, workload: &Value) -> bool {
     let selector = Labels::deserialize(&service["spec"]["selector"]).unwrap_or_default();
     let labels = pod_labels(workload);
     !selector.is_empty()
@@ -57,12 +57,12 @@ pub(super) fn selects(service: &Value, workload: &Value) -> bool {
 }
 
 /// A Service port's `targetPort`, which defaults to its `port`.
-pub(super) fn target_port(port: &Value) -> &Value {
+pub(crate) fn target_port(port: &Value) -> &Value {
     Some(&port["targetPort"]).filter(|target| !target.is_null()).unwrap_or(&port["port"])
 }
 
 /// The value at `path`, making maps on the way.
-pub(super) fn slot<'a>(value: &'a mut Value, path: &[&str]) -> &'a mut Value {
+pub(crate) fn slot<'a>(value: &'a mut Value, path: &[&str]) -> &'a mut Value {
     path.iter().fold(value, |value, key| {
         if !value.is_object() {
             *value = Value::Object(Map::new());
@@ -71,14 +71,14 @@ pub(super) fn slot<'a>(value: &'a mut Value, path: &[&str]) -> &'a mut Value {
     })
 }
 
-pub(super) fn push(parent: &mut Value, key: &str, item: Value) {
+pub(crate) fn push(parent: &mut Value, key: &str, item: Value) {
     match slot(parent, &[key]) {
         Value::Array(items) => items.push(item),
         other => *other = json!([item]),
     }
 }
 
-pub(super) fn each_mut<'a>(
+pub(crate) fn each_mut<'a>(
     parent: &'a mut Value,
     pointer: &str,
 ) -> impl Iterator<Item = &'a mut Value> + use<'a> {
@@ -86,7 +86,7 @@ pub(super) fn each_mut<'a>(
 }
 
 /// Sets a key, or with null removes it.
-pub(super) fn set_or_remove(parent: &mut Value, key: &str, value: &Value) {
+pub(crate) fn set_or_remove(parent: &mut Value, key: &str, value: &Value) {
     match parent.as_object_mut() {
         Some(map) if value.is_null() => drop(map.shift_remove(key)),
         Some(map) => drop(map.insert(key.into(), value.clone())),
@@ -95,13 +95,13 @@ pub(super) fn set_or_remove(parent: &mut Value, key: &str, value: &Value) {
 }
 
 /// Removes a key whose list or map has become empty.
-pub(super) fn prune(parent: &mut Value, key: &str) {
+pub(crate) fn prune(parent: &mut Value, key: &str) {
     if parent[key] == json!([]) || parent[key] == json!({}) {
         set_or_remove(parent, key, &Value::Null);
     }
 }
 
-pub(super) fn remove_items(parent: &mut Value, key: &str, unwanted: impl Fn(&Value) -> bool) {
+pub(crate) fn remove_items(parent: &mut Value, key: &str, unwanted: impl Fn(&Value) -> bool) {
     if let Some(items) = parent
         .get_mut(key)
         .and_then(Value::as_array_mut)
@@ -114,7 +114,7 @@ pub(super) fn remove_items(parent: &mut Value, key: &str, unwanted: impl Fn(&Val
 
 /// Removes the fields that the apiserver sets. Once `resourceVersion` has been applied, every later
 /// apply fails with a conflict.
-pub(super) fn drop_server_fields(object: &mut Value) {
+pub(crate) fn drop_server_fields(object: &mut Value) {
     if object["metadata"]["resourceVersion"].is_null() {
         return;
     }
@@ -139,34 +139,34 @@ pub(super) fn drop_server_fields(object: &mut Value) {
 }
 
 /// Whether the two are versions of one object.
-pub(super) fn is_same(a: &Value, b: &Value) -> bool {
+pub(crate) fn is_same(a: &Value, b: &Value) -> bool {
     (&a["kind"], name(a), namespace(a)) == (&b["kind"], name(b), namespace(b))
 }
 
 /// Writes the [`MARK`] annotation, with the `record` that `--remove` needs. `service` identifies
 /// the injection that the object belongs to.
-pub(super) fn set_mark(object: &mut Value, service: &str, mut record: Value) {
+pub(crate) fn set_mark(object: &mut Value, service: &str, mut record: Value) {
     *slot(&mut record, &["service"]) = json!(service);
     *slot(object, &["metadata", "annotations", MARK]) = json!(record.to_string());
 }
 
 /// Appends to the list `key` in the [`MARK`] annotation, creating either if needed.
-pub(super) fn extend_mark(object: &mut Value, service: &str, key: &str, items: Vec<Value>) {
+pub(crate) fn extend_mark(object: &mut Value, service: &str, key: &str, items: Vec<Value>) {
     let mut record = record(object).unwrap_or_default();
     items.into_iter().for_each(|item| push(&mut record, key, item));
     set_mark(object, service, record);
 }
 
-pub(super) fn mark(object: &Value) -> Option<&str> {
+pub(crate) fn mark(object: &Value) -> Option<&str> {
     object["metadata"]["annotations"][MARK].as_str()
 }
 
-pub(super) fn record(object: &Value) -> Option<Value> {
+pub(crate) fn record(object: &Value) -> Option<Value> {
     serde_json::from_str(mark(object)?).ok()
 }
 
 /// Points a container's probes and hooks that name the port `from` at `to`, and renames the port.
-pub(super) fn rename_port(container: &mut Value, from: &str, to: &str) {
+pub(crate) fn rename_port(container: &mut Value, from: &str, to: &str) {
     each_mut(container, "/ports")
         .filter(|port| port["name"] == from)
         .for_each(|port| port["name"] = json!(to));
@@ -185,4 +185,24 @@ pub(super) fn rename_port(container: &mut Value, from: &str, to: &str) {
             }
         }
     }
+}
+
+pub(crate) fn is_workload(object: &Value) -> bool {
+    WORKLOADS.contains(&text(&object["kind"]))
+}
+
+/// Whether an injection added it.
+pub(crate) fn is_added(object: &Value) -> bool {
+    record(object).is_some_and(|record| record["added"] == true)
+}
+
+pub(crate) fn group_and_version(object: &Value) -> (&str, &str) {
+    let api_version = text(&object["apiVersion"]);
+    api_version.split_once('/').unwrap_or(("", api_version))
+}
+
+/// The plural of its kind, as in an API path.
+pub(crate) fn resource(object: &Value) -> String {
+    let kind = kube::core::GroupVersionKind::gvk("", "", text(&object["kind"]));
+    kube::core::ApiResource::from_gvk(&kind).plural
 }

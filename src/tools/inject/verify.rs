@@ -33,11 +33,11 @@ pub(super) fn pair(
     };
     let has = entries(secret);
     if has.iter().all(|key| content(key).is_empty()) {
-        return match args.from_cluster {
-            Some(_) => Err(format!(
+        return match args.is_live {
+            true => Err(format!(
                 "Secret/{name} does not exist or is empty; name the one with the webhook's certificate with --secret"
             )),
-            None => Ok(()),
+            false => Ok(()),
         };
     }
     let keys = certificate.keys.clone().unwrap_or(["tls.crt", "tls.key"].map(Into::into));
@@ -49,7 +49,7 @@ pub(super) fn pair(
     }
     let [cert, key] = keys.each_ref().map(|key| content(key));
     // A chart may ship a placeholder for its webhook to replace.
-    if args.from_cluster.is_none() && !String::from_utf8_lossy(&cert).contains("-----BEGIN") {
+    if !args.is_live && !String::from_utf8_lossy(&cert).contains("-----BEGIN") {
         return Ok(());
     }
     let it = format!("Secret/{name} ({})", keys.join(", "));

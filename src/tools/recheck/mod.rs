@@ -2,8 +2,6 @@
 //! outage, and no proxy.
 
 mod owners;
-mod question;
-mod resources;
 mod wanted;
 
 use std::time::Duration;
@@ -13,9 +11,9 @@ use serde_json::{Value, json};
 use tokio::time::{Interval, MissedTickBehavior, interval};
 
 use self::owners::Owners;
-use self::question::{Asked, Reply, namespace_of};
-use self::resources::Resource;
 pub(crate) use self::wanted::Wanted;
+use super::question::{Asked, Reply, namespace_of};
+use super::resources::{self, Resource};
 use super::webhook::{self, Configuration, is_called_for};
 use crate::cluster::Inventory;
 use crate::policy::Labels;
@@ -95,9 +93,7 @@ pub(crate) async fn run(
     let webhooks = match webhook::named(&configurations, name) {
         Some(webhooks) => webhooks,
         None => {
-            let service = Some(webhook::resolve(&configurations, name, |_| true)?);
-            let all = configurations.iter().flat_map(|it| &it.webhooks);
-            all.filter(|it| webhook::service(it) == service).collect()
+            webhook::calling(&configurations, &webhook::resolve(&configurations, name, |_| true)?)
         }
     };
     if webhooks.is_empty() {
@@ -216,8 +212,11 @@ impl Run<'_> {
         let Findings { totals, denied, mutated, not_checked, .. } = &mut self.findings;
         totals.asked += 1;
         totals.as_updates += u64::from(review.request.operation == "UPDATE");
-        self.failures_in_a_row =
-            if matches!(reply, Reply::NotChecked(_)) { self.failures_in_a_row + 1 } else { 0 };
+        self.failures_in_a_row = if matches!(reply, Reply::Unusable(_) | Reply::Unanswered(_)) {
+            self.failures_in_a_row + 1
+        } else {
+            0
+        };
         let (count, list, message) = match reply {
             Reply::Allowed => {
                 totals.allowed += 1;
@@ -225,7 +224,9 @@ impl Run<'_> {
             }
             Reply::Denied(message) => (&mut totals.denied, denied, message),
             Reply::Mutated(places) => (&mut totals.mutated, mutated, places),
-            Reply::NotChecked(why) => (&mut totals.not_checked, not_checked, why),
+            Reply::Unusable(why) | Reply::Unanswered(why) => {
+                (&mut totals.not_checked, not_checked, why)
+            }
         };
         *count += 1;
         if list.len() < MAX_LISTED {

@@ -5,8 +5,8 @@ use std::num::NonZero;
 use lru::LruCache;
 use serde_json::Value;
 
-use super::resources;
 use crate::cluster::Inventory;
+use crate::tools::resources;
 
 const LONGEST_CHAIN: usize = 8;
 

@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::resources::Resource;
+use crate::tools::resources::Resource;
 use crate::tools::{Error, input};
 
 /// A report's lists of what got in, or may have.

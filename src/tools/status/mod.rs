@@ -2,13 +2,15 @@
 
 mod table;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::join_all;
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook;
 use serde::Serialize;
 
 pub(crate) use self::table::render;
 use super::fleet::Fleet;
+use super::route::{self, Endpoint, Finding, Judgement, Route};
 use super::webhook::{self, Configuration};
 use crate::audit::wire::{Request, RuleStatus, Status};
 use crate::cluster::Inventory;
@@ -23,6 +25,10 @@ pub(crate) struct Webhook {
     pods: Vec<Pod>,
     /// Over all pods.
     rules: Vec<Rule>,
+    /// Why a call from the apiserver would fail, or go around the proxy.
+    pub(super) findings: Vec<Finding>,
+    /// What could not be checked, and why.
+    pub(super) unchecked: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -46,57 +52,120 @@ struct Rule {
     lacking_override: Vec<String>,
 }
 
-/// Of the webhook with this `name`, or of all that have a proxy.
+/// Of the webhook with this `name`, or of all that have or had a proxy.
 pub(crate) async fn read(cluster: &Inventory, name: Option<&str>) -> Result<Vec<Webhook>, String> {
     let configurations = Configuration::all(cluster).await?;
-    let fleets = match name {
-        Some(name) => Fleet::of(cluster, &configurations, name)
-            .await
-            .map(|it| vec![(it.service.clone(), Ok(it))])?,
+    let services: BTreeSet<String> = match name {
+        Some(name) => [webhook::resolve(&configurations, name, |_| true)?].into(),
         None => {
-            let services: BTreeSet<_> = configurations
-                .iter()
-                .flat_map(|it| &it.webhooks)
-                .filter_map(webhook::service)
-                .collect();
-            let fleet =
-                async |service: String| (service.clone(), Fleet::behind(cluster, &service).await);
-            join_all(services.into_iter().map(fleet)).await
+            configurations.iter().flat_map(|it| &it.webhooks).filter_map(webhook::service).collect()
         }
     };
-    let read = async |(service, fleet): (String, Result<Fleet, String>)| {
-        let mut pods = Vec::new();
-        if let Ok(fleet) = &fleet {
-            let answers = fleet.ask::<Status>(cluster, &Request::Status).await.into_iter();
-            pods.extend(answers.map(|(name, answer)| Pod {
-                name,
-                error: answer.as_ref().err().cloned(),
-                status: answer.ok(),
-            }));
-        }
-        let calls_it = |it: &&Configuration| {
-            it.webhooks.iter().any(|it| webhook::service(it).as_ref() == Some(&service))
-        };
-        let configurations =
-            configurations.iter().filter(calls_it).map(Configuration::title).collect();
-        Webhook { service, configurations, error: fleet.err(), rules: totals(&pods), pods }
-    };
-    let fleets = fleets.into_iter().filter(|(_, fleet)| !fleet.as_ref().is_ok_and(Fleet::is_empty));
-    let webhooks = join_all(fleets.map(read)).await;
-    if webhooks.is_empty() {
-        return Err("no webhook in this cluster has a pod with the proxy; `failopen doctor` checks them all".into());
+    let read = |service| Webhook::read(cluster, &configurations, service);
+    let webhooks =
+        Vec::from_iter(join_all(services.iter().map(|it| read(it))).await.into_iter().flatten());
+    match (&webhooks[..], name) {
+        ([], None) => Err("no webhook in this cluster has a pod with the proxy; `failopen doctor` checks them all".into()),
+        ([], Some(_)) => Err(Fleet::none_behind(&String::from_iter(services))),
+        ([Webhook { error: Some(error), .. }], Some(_)) => Err(error.clone()),
+        _ => Ok(webhooks),
     }
-    Ok(webhooks)
 }
 
 impl Webhook {
-    /// Whether every proxy has answered, and finds its webhook well.
-    pub(crate) fn is_well(&self) -> bool {
-        self.error.is_none()
-            && self
-                .pods
+    /// `None` if it has never had a proxy.
+    pub(super) async fn read(
+        cluster: &Inventory,
+        all: &[Configuration],
+        service: &str,
+    ) -> Option<Self> {
+        let fleet = Fleet::behind(cluster, service).await;
+        if fleet.as_ref().is_ok_and(Fleet::is_empty) {
+            route::injected_config_map(cluster, service).await.ok()??;
+        }
+        let answers = async {
+            let Ok(fleet) = &fleet else { return Vec::new() };
+            fleet.ask::<Status>(cluster, &Request::Status).await
+        };
+        let entries = webhook::calling(all, service);
+        let mut ports = BTreeMap::new();
+        ports.extend(
+            entries.iter().flat_map(|it| &it.client_config.service).map(|it| (it.port, it)),
+        );
+        let routes = join_all(ports.values().map(|called| Route::read(cluster, called)));
+        let (answers, routes) = tokio::join!(answers, routes);
+        let pods = Vec::from_iter(answers.into_iter().map(|(name, answer)| Pod {
+            name,
+            error: answer.as_ref().err().cloned(),
+            status: answer.ok(),
+        }));
+        let calls_it =
+            |it: &&Configuration| !webhook::calling(std::slice::from_ref(it), service).is_empty();
+        let mut found = Self {
+            service: service.into(),
+            configurations: all.iter().filter(calls_it).map(Configuration::title).collect(),
+            error: fleet.err(),
+            rules: totals(&pods),
+            pods,
+            findings: Vec::new(),
+            unchecked: Vec::new(),
+        };
+        if entries.is_empty() {
+            found.unchecked.push(
+                "the apiserver's calls, since no webhook configuration names this Service".into(),
+            );
+        }
+        for (port, route) in ports.keys().zip(routes) {
+            let of_port = entries
                 .iter()
-                .all(|pod| pod.status.as_ref().is_some_and(|it| trouble(it).is_none()))
+                .filter(|it| it.client_config.service.iter().any(|it| it.port == *port));
+            match route {
+                Ok(route) => of_port.for_each(|entry| found.judge(&route, entry)),
+                Err(why) => found.unchecked.push(format!("the apiserver's calls: {why}")),
+            }
+        }
+        Some(found)
+    }
+
+    fn judge(&mut self, route: &Route, entry: &ValidatingWebhook) {
+        let Judgement { mut findings, unchecked } = route.judge(entry);
+        for Endpoint { pod, port, .. } in &route.endpoints {
+            let proxy = self.pods.iter().find(|it| it.name == *pod);
+            let listen = proxy.and_then(|it| it.status.as_ref()?.listen);
+            let problem = match proxy {
+                None if findings.iter().any(|it| it.check == "proxy-lost") => continue,
+                None => format!("calls go to pod {pod}, which has no proxy"),
+                Some(_) if listen.is_some_and(|it| it != *port) => {
+                    format!("calls to pod {pod} go around its proxy")
+                }
+                Some(_) => continue,
+            };
+            let fix = "if no rollout is under way, run `failopen doctor`".into();
+            findings.push(Finding { check: "bypassed", problem, fix });
+        }
+        add_new(&mut self.findings, findings);
+        add_new(&mut self.unchecked, unchecked);
+    }
+
+    /// Why it is not all well: what a call from the apiserver would meet, or what a proxy finds.
+    pub(crate) fn faults(&self) -> Vec<String> {
+        let of_pods = self.pods.iter().filter_map(|pod| {
+            Some(format!(
+                "{}: {}",
+                pod.name,
+                pod.status.as_ref().map_or(pod.error.clone(), trouble)?
+            ))
+        });
+        let findings = self.findings.iter().map(|it| format!("{}; {}", it.problem, it.fix));
+        self.error.iter().cloned().chain(findings).chain(of_pods).collect()
+    }
+}
+
+fn add_new<T: PartialEq>(list: &mut Vec<T>, more: Vec<T>) {
+    for item in more {
+        if !list.contains(&item) {
+            list.push(item);
+        }
     }
 }
 

@@ -12,17 +12,20 @@ pub(crate) fn render(webhooks: &[Webhook]) -> String {
     webhooks.iter().map(one).collect::<Vec<_>>().join("\n\n")
 }
 
-fn one(Webhook { service, configurations, error, pods, rules }: &Webhook) -> String {
+fn one(webhook: &Webhook) -> String {
+    let Webhook { service, configurations, error, pods, rules, findings, unchecked } = webhook;
     let title =
         text::inert(&format!("Service {service} ({})", configurations.join(", "))).into_owned();
     if let Some(error) = error {
         return format!("{title}\n  NOT KNOWN: {}", text::inert(error));
     }
-    let mut text = title
-        + &table(
+    let mut text = title;
+    if !pods.is_empty() {
+        text += &table(
             &["POD", "UP FOR", "CONFIG", "CERTIFICATE UNTIL", "WEBHOOK"],
             pods.iter().map(pod),
         );
+    }
     if !rules.is_empty() {
         let rows = rules.iter().map(|total| rule(total, pods));
         text += &format!(
@@ -30,8 +33,11 @@ fn one(Webhook { service, configurations, error, pods, rules }: &Webhook) -> Str
             table(&["RULE", "ACTION", "BREAKER", "RECHECKS", "BUDGET LEFT (BY POD)"], rows)
         );
     }
-    let notes: String =
-        notes(pods, rules).iter().map(|note| format!("\n  {}", text::inert(note))).collect();
+    let findings = findings.iter().map(|it| format!("FAIL: {}; {}", it.problem, it.fix));
+    let notes = findings
+        .chain(notes(pods, rules))
+        .chain(unchecked.iter().map(|it| format!("Not checked: {it}")));
+    let notes = String::from_iter(notes.map(|note| format!("\n  {}", text::inert(&note))));
     if notes.is_empty() { text } else { format!("{text}\n{notes}") }
 }
 

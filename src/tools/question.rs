@@ -29,7 +29,9 @@ pub(super) enum Reply {
     Denied(String),
     /// With the places that its patch would change.
     Mutated(String),
-    NotChecked(String),
+    /// The webhook has answered, but with no verdict.
+    Unusable(String),
+    Unanswered(String),
 }
 
 impl<'a> Asked<'a> {
@@ -57,6 +59,11 @@ impl<'a> Asked<'a> {
             }
         }
         Ok(Self { webhook, conditions })
+    }
+
+    /// Without regard to its `matchConditions`.
+    pub(super) fn always(webhook: &'a ValidatingWebhook) -> Self {
+        Self { webhook, conditions: Require::default() }
     }
 
     /// `None` if its `matchConditions` leave the object out.
@@ -96,7 +103,7 @@ impl<'a> Asked<'a> {
     }
 
     pub(super) async fn ask(&self, cluster: &Inventory, review: &Review) -> Reply {
-        self.verdict(cluster, review).await.unwrap_or_else(Reply::NotChecked)
+        self.verdict(cluster, review).await.unwrap_or_else(Reply::Unanswered)
     }
 
     async fn verdict(&self, cluster: &Inventory, review: &Review) -> Result<Reply, String> {
@@ -117,17 +124,17 @@ impl<'a> Asked<'a> {
         let verdict = match Answer::judge(review, answer.status(), answer.headers(), answer.body())
         {
             Ok(Answer::Verdict(verdict)) => verdict,
-            Ok(_) => return Err("its answer is a redirect, or too large".into()),
+            Ok(_) => return Ok(Reply::Unusable("its answer is a redirect, or too large".into())),
             Err(defect) => {
                 // The webhook's own error may quote a Secret. One that names a Service or the proxy is not its own.
                 let is_safe = |it: &String| {
                     !review.request.is_for_core("secrets") || it.starts_with("failopen: ")
                 };
                 let said = status_message(answer.body()).filter(is_safe);
-                return Err(said.unwrap_or(format!(
-                    "its answer (HTTP {}) is unusable: {defect}",
-                    answer.status().as_u16()
-                )));
+                let status = answer.status().as_u16();
+                let unusable =
+                    Reply::Unusable(format!("its answer (HTTP {status}) is unusable: {defect}"));
+                return said.map_or(Ok(unusable), Err);
             }
         };
         let message = text::clip(verdict.message_about(review), 1000).into_owned();
@@ -142,14 +149,18 @@ impl<'a> Asked<'a> {
             }
         }
         if verdict.is_internal_error() {
-            return Err(format!("it answered with code {}: {message}", verdict.code));
+            return Ok(Reply::Unusable(format!(
+                "it answered with code {}: {message}",
+                verdict.code
+            )));
         } else if !verdict.allowed {
             return Ok(Reply::Denied(message));
         }
         let object =
             review.objects().and_then(|it| it.new.as_ref()).ok_or("the object cannot be read")?;
-        let places = patch::changes(&object.json, b"", &verdict.patch)
-            .map_err(|_| "its patch cannot be applied")?;
+        let Ok(places) = patch::changes(&object.json, b"", &verdict.patch) else {
+            return Ok(Reply::Unusable("its patch cannot be applied".into()));
+        };
         Ok(if places.is_empty() {
             Reply::Allowed
         } else {

@@ -3,11 +3,8 @@
 //! Controllers also act for tenants: a tenant's pods come from `replicaset-controller`. So outside
 //! the system namespaces no row lets anything be created that a tenant could have written.
 
-use crate::admission::tree::{Allowance, Node};
-use crate::admission::{Request, Review, User};
+use crate::admission::{Request, User};
 use crate::words::words;
-
-words!(Preset { ControlPlane = "control-plane" });
 
 words!(
     /// A class of user.
@@ -163,39 +160,13 @@ impl Actor {
     }
 }
 
-impl Preset {
-    pub(crate) fn holds(self, request: &Request) -> bool {
-        let Self::ControlPlane = self;
-        match Actor::of(&request.user_info) {
-            Actor::Bootstrapper => {
-                ROWS.iter().any(|row| matches!(row.by, By::Joining) && row.holds(request))
-            }
-            actor => actor.is_control_plane() && ROWS.iter().any(|row| row.holds(request)),
+pub(crate) fn holds(request: &Request) -> bool {
+    match Actor::of(&request.user_info) {
+        Actor::Bootstrapper => {
+            ROWS.iter().any(|row| matches!(row.by, By::Joining) && row.holds(request))
         }
+        actor => actor.is_control_plane() && ROWS.iter().any(|row| row.holds(request)),
     }
-}
-
-/// Whether this is the `pods/exec` of `status`, `override` or `suggest`, which a webhook on every
-/// operation is asked about too. Elsewhere, a tenant could give any program that name.
-pub(super) fn is_operator_command(review: &Review, own_namespace: &str) -> bool {
-    let request = &review.request;
-    let runs_the_channel = || {
-        let text = &review.objects()?.new.as_ref()?.json;
-        let options = Allowance::new(text.len()).node(text);
-        let is = |path: &[&str], wanted| {
-            options.at(path).and_then(Node::as_str).is_some_and(|it| it == wanted)
-        };
-        Some(
-            is(&["container"], "failopen")
-                && is(&["command", "0"], "failopen")
-                && is(&["command", "1"], "channel"),
-        )
-    };
-    request.sub_resource == "exec"
-        && request.is_for_core("pods")
-        && request.namespace == own_namespace
-        && review.body().len() <= 32 << 10
-        && runs_the_channel() == Some(true)
 }
 
 impl Row {
@@ -221,22 +192,7 @@ impl Row {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_the_channel_in_the_proxys_own_container_is_an_operators_command() {
-        for (namespace, container, command, expected) in [
-            ("shop", "failopen", "channel", true),
-            ("other", "failopen", "channel", false),
-            ("shop", "webhook", "channel", false),
-            ("shop", "failopen", "drain", false),
-        ] {
-            let review = crate::fixtures::edited("pod-exec-connect", |request| {
-                request["object"]["container"] = container.into();
-                request["object"]["command"] = serde_json::json!(["failopen", command]);
-            });
-            assert_eq!(is_operator_command(&review, namespace), expected);
-        }
-    }
+    use crate::admission::Review;
 
     #[test]
     fn it_holds_for_the_control_plane_and_for_nothing_that_a_tenant_writes() {
@@ -290,11 +246,7 @@ mod tests {
             ("kube-scheduler", "UPDATE", "coordination.k8s.io/leases", "kube-system", false),
         ] {
             let review = Review::of_write(user, operation, resource, namespace);
-            assert_eq!(
-                Preset::ControlPlane.holds(&review.request),
-                holds,
-                "{user} {operation} {resource}"
-            );
+            assert_eq!(super::holds(&review.request), holds, "{user} {operation} {resource}");
         }
     }
 
@@ -316,13 +268,13 @@ mod tests {
                     serde_json::json!({"group": api_group, "version": "v1", "resource": resource});
                 request["namespace"] = "kube-system".into();
             });
-            assert_eq!(Preset::ControlPlane.holds(&review.request), holds, "{user} {resource}");
+            assert_eq!(super::holds(&review.request), holds, "{user} {resource}");
         }
     }
 
     #[test]
     fn the_manual_lists_every_row() {
-        let page = include_str!("../../docs/configuration.md");
+        let page = include_str!("../../../docs/configuration.md");
         let quoted = |words: &[&str]| format!("`{}`", words.join("`, `")).replace("``", "core");
         for Row { operations, groups, resources, is_confined, by } in &ROWS {
             let by = match by {

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::admission::{Request, Resource as Reference};
-use crate::cluster::{Inventory, status_message};
+use crate::cluster::{Inventory, collection, status_message};
 use crate::tools::webhook::has_rule_for;
 
 const PAGE: usize = 100;
@@ -83,7 +83,7 @@ pub(super) async fn served(
 ) -> Result<Vec<Resource>, String> {
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
     let list = cluster
-        .get::<APIResourceList>(&base(api_version))
+        .get::<APIResourceList>(collection(api_version, "", "").trim_end_matches('/'))
         .await
         .map_err(|why| format!("{api_version}: {why}"))?;
     let stored = list.unwrap_or_default().resources.into_iter().filter(|it| {
@@ -100,10 +100,6 @@ pub(super) async fn served(
     Ok(stored.map(resource).collect())
 }
 
-fn base(api_version: &str) -> String {
-    format!("/{}/{api_version}", if api_version.contains('/') { "apis" } else { "api" })
-}
-
 impl Resource {
     pub(super) fn api_version(&self) -> String {
         format!("{}/{}", self.group, self.version).trim_start_matches('/').into()
@@ -116,8 +112,8 @@ impl Resource {
 
     /// Of its list, in one namespace or in all.
     pub(super) fn path(&self, namespace: Option<&str>) -> String {
-        let within = namespace.filter(|_| self.is_namespaced).map(|it| format!("/namespaces/{it}"));
-        format!("{}{}/{}", base(&self.api_version()), within.unwrap_or_default(), self.name)
+        let namespace = if self.is_namespaced { namespace.unwrap_or_default() } else { "" };
+        collection(&self.api_version(), namespace, &self.name)
     }
 
     pub(super) fn request(&self, operation: &str, namespace: &str) -> Request {

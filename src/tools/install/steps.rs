@@ -1,0 +1,180 @@
+//! The order in which a plan is carried out, so that the Service always leads to pods that answer.
+
+use http::Method;
+use serde_json::Value;
+
+use super::Run;
+use super::change::Change;
+use super::plan::{self, Plan};
+use crate::cluster::collection;
+use crate::tools::inject::tree::{self, list, text, title};
+use crate::tools::inject::{POLICY_KINDS, bridge};
+use crate::tools::route::{self, Reach};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// What the new pods need, and what must admit calls to them.
+    Support,
+    /// What is added to new pods, and any policy that is to go.
+    PodPolicies,
+    Pods,
+    /// What depends on the new pods: the standby, and the other Services.
+    Neighbours,
+    Service,
+    /// What the old pods needed.
+    Leftovers,
+}
+
+impl Run<'_> {
+    pub(super) async fn carry_out(&self, plan: &Plan) -> Result<(), String> {
+        let find = |all: &[Value]| all.iter().find(|it| plan.live.is_its_service(it)).cloned();
+        let mut service = Change {
+            before: find(&plan.live.objects).unwrap_or_default(),
+            after: find(&plan.wanted).unwrap_or_default(),
+        };
+        self.make(plan, Stage::Support).await?;
+        match self.enter_bridge(plan, &service.before).await {
+            Ok(Some(bridged)) => service.before = bridged,
+            Err(why) if plan.needs_bridge => return Err(why),
+            Err(why) => (self.say)(&format!(
+                "warning: the rollout can lose calls, since the bridge has failed: {why}"
+            )),
+            Ok(None) => {}
+        }
+        self.make(plan, Stage::PodPolicies).await?;
+        self.until_policies_apply(plan).await?;
+        // With no bridge, the Service must not wait for a port name that the new pods lack.
+        if plan.config_map().is_none() && !bridge::leave(&mut service.before.clone()) {
+            service.make(self.cluster).await?;
+        }
+        self.make(plan, Stage::Pods).await?;
+        for workload in plan::workloads(&plan.live) {
+            self.until_rolled_out(workload, &plan.live.service).await?;
+        }
+        self.make(plan, Stage::Neighbours).await?;
+        for standby in plan.wanted.iter().filter(|it| tree::is_workload(it) && tree::is_added(it)) {
+            self.until_rolled_out(standby, &plan.live.service).await?;
+        }
+        if service.before != service.after {
+            (self.say)(&format!("Pointing {} at the new pods", title(&service.after)));
+            service.make(self.cluster).await?;
+            self.until_routed(plan, false).await?;
+        }
+        self.remove_bridge(plan).await?;
+        if plan.config_map().is_none() {
+            self.remove_revisions(plan).await?;
+        }
+        self.make(plan, Stage::Leftovers).await
+    }
+
+    async fn make(&self, plan: &Plan, wanted: Stage) -> Result<(), String> {
+        let mut changes =
+            Vec::from_iter(plan.changes.iter().filter(|it| stage(plan, it) == wanted));
+        // The ConfigMap shows that there is something to carry on from, so it comes first and goes last.
+        changes
+            .sort_by_key(|it| (it.object()["kind"] == "ConfigMap") == (wanted == Stage::Leftovers));
+        for change in &changes {
+            change.make(self.cluster).await?;
+        }
+        for change in
+            changes.iter().filter(|it| it.after.is_null() && tree::is_workload(&it.before))
+        {
+            self.until_gone(&change.before).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the Service as it is then, if there is a bridge.
+    async fn enter_bridge(&self, plan: &Plan, service: &Value) -> Result<Option<Value>, String> {
+        let Some(bridge) = plan.bridge.iter().map(Change::object).find(|it| tree::is_workload(it))
+        else {
+            return Ok(None);
+        };
+        for change in &plan.bridge {
+            change.make(self.cluster).await?;
+        }
+        self.until_rolled_out(bridge, &plan.live.service).await?;
+        // The first container has the bridge's own port, and the second the sidecar's.
+        let containers = list(&tree::pod(bridge)["containers"]).iter().take(if plan.needs_bridge {
+            2
+        } else {
+            1
+        });
+        for port in containers.filter_map(|it| list(&it["ports"]).last()?["containerPort"].as_u64())
+        {
+            (self.say)(&format!("Checking that the apiserver reaches port {port}"));
+            for pod in self.pods_of(bridge).await? {
+                let place = [plan.live.namespace(), tree::name(&pod)];
+                match route::reach(self.cluster, place, port as u16).await {
+                    Reach::Reached => {}
+                    Reach::Unknown(why) => return Err(format!("cannot check port {port}: {why}")),
+                    Reach::Blocked(why) => {
+                        return Err(format!(
+                            "the apiserver does not reach port {port} of the webhook's pods ({why}); admit it in the firewall or network policy, or choose another port with `listen` in --config"
+                        ));
+                    }
+                }
+            }
+        }
+        (self.say)(&format!("Pointing {} at the bridge", title(service)));
+        let mut change = Change { before: service.clone(), after: service.clone() };
+        bridge::enter(&mut change.after, bridge::service_port(bridge).unwrap_or_default());
+        change.make(self.cluster).await?;
+        self.until_routed(plan, true).await?;
+        Ok(Some(change.after))
+    }
+
+    /// Also one that an earlier run has left.
+    async fn remove_bridge(&self, plan: &Plan) -> Result<(), String> {
+        let standing = plan.live.objects.iter().filter(|it| plan::is_bridge(it));
+        let mut objects = Vec::from_iter(plan.bridge.iter().map(Change::object).chain(standing));
+        objects.sort_by_key(|it| (!tree::is_workload(it), title(it)));
+        objects.dedup_by(|a, b| tree::is_same(a, b));
+        for object in objects {
+            Change { before: object.clone(), after: Value::Null }.make(self.cluster).await?;
+            if tree::is_workload(object) {
+                self.until_gone(object).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Otherwise `kubectl rollout undo` would bring back a sidecar that has no configuration.
+    async fn remove_revisions(&self, plan: &Plan) -> Result<(), String> {
+        for resource in ["replicasets", "controllerrevisions"] {
+            let path = collection("apps/v1", plan.live.namespace(), resource);
+            for revision in self.cluster.list::<Value>(&path).await? {
+                let is_idle = revision["spec"]["replicas"].as_u64().unwrap_or(0) == 0;
+                if is_idle && plan::workloads(&plan.live).any(|it| plan::is_leftover(&revision, it))
+                {
+                    self.cluster
+                        .write(
+                            Method::DELETE,
+                            &format!("{path}/{}", tree::name(&revision)),
+                            &Value::Null,
+                        )
+                        .await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn stage(plan: &Plan, change: &Change) -> Stage {
+    let (object, is_going) = (change.object(), change.after.is_null());
+    let is_for_pods = || {
+        [".deployment.", ".statefulset.", ".daemonset."]
+            .iter()
+            .any(|it| tree::name(object).contains(it))
+    };
+    match text(&object["kind"]) {
+        kind if POLICY_KINDS.contains(&kind) && (is_going || is_for_pods()) => Stage::PodPolicies,
+        kind if POLICY_KINDS.contains(&kind) => Stage::Neighbours,
+        _ if tree::is_workload(object) && !tree::is_added(object) => Stage::Pods,
+        _ if plan.live.is_its_service(object) => Stage::Service,
+        kind if kind == "Service" || tree::is_workload(object) => Stage::Neighbours,
+        _ if is_going || plan.config_map().is_none() => Stage::Leftovers,
+        _ => Stage::Support,
+    }
+}
