@@ -83,11 +83,9 @@ impl Run<'_> {
                 image(&pod["spec"]) == image(tree::pod(now)) || image(tree::pod(now)).is_none()
             };
             let stuck = pods.iter().filter(is_current).find_map(stuck).filter(|_| has_proxy(now));
-            refused.or(stuck).map_or(Ok(()), Err)?;
-            Ok(Some(format!(
-                "{title} has {} pods for {wanted}: {new} new, {ready} ready",
-                pods.len()
-            )))
+            refused.or(stuck).filter(|_| is_seen).map_or(Ok(()), Err)?;
+            let done = if is_seen { new.min(ready) } else { 0 };
+            Ok(Some(format!("{title} has rolled out {done} of {wanted} pods")))
         });
         match stalled.await? {
             None => Ok(()),
