@@ -5,7 +5,7 @@
 #     matchLabels alone. The build fails on a `test` if it has matchExpressions.
 # The pods have that Service's labels. Keep them out of the webhook's anti-affinity and spread
 # rules, let them through its NetworkPolicies, and patch in its tolerations and pull secrets.
-# `failopen inject --standby` does all of this.
+# `failopen inject` does all of this, and also lets the standby mark pods on lost nodes.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:
@@ -23,7 +23,9 @@ replacements:
   - source: {kind: Service, fieldPath: spec.selector}
     targets:
       - select: {kind: Deployment, name: failopen-standby}
-        fieldPaths: [spec.template.metadata.labels]
+        fieldPaths:
+          - spec.template.metadata.labels
+          - spec.template.spec.affinity.podAntiAffinity.preferredDuringSchedulingIgnoredDuringExecution.*.podAffinityTerm.labelSelector.matchLabels
   - source: {kind: Service, fieldPath: metadata.name}
     targets:
       - select: {kind: Deployment, name: failopen-standby}

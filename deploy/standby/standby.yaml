@@ -70,6 +70,21 @@ spec:
           matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels: {failopen/standby: webhook}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {app: webhook}
+                  matchExpressions: [{key: failopen/standby, operator: DoesNotExist}]
+            - weight: 50
+              podAffinityTerm:
+                topologyKey: topology.kubernetes.io/zone
+                labelSelector:
+                  matchLabels: {app: webhook}
+                  matchExpressions: [{key: failopen/standby, operator: DoesNotExist}]
       containers:
         - name: failopen
           image: failopen:local

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::profile::Traffic;
+use crate::cluster::pods::PodOnNode;
 
 #[derive(Deserialize, Serialize)]
 #[serde(tag = "ask", rename_all = "camelCase")]
@@ -64,6 +65,9 @@ pub(crate) struct Status {
     pub(crate) webhook_reason: String,
     /// The paths on which reviews have lately got no verdict.
     pub(crate) failing: Vec<Failing>,
+    /// The pods whose nodes it takes for lost.
+    #[serde(default)]
+    pub(crate) lost: Vec<PodOnNode>,
     pub(crate) rules: Vec<RuleStatus>,
 }
 

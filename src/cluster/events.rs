@@ -1,4 +1,4 @@
-//! Writes Kubernetes Events, which are the only objects that the proxy ever writes.
+//! Writes Kubernetes Events.
 
 use std::time::Duration;
 

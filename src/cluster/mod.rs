@@ -2,6 +2,7 @@
 
 mod events;
 mod inventory;
+pub(crate) mod marks;
 mod mirror;
 pub(crate) mod pods;
 mod watches;

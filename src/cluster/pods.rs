@@ -10,14 +10,36 @@ use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 /// Service's name.
 pub(crate) const STANDBY_HOSTNAME: &str = "failopen-standby";
 
+pub(crate) const UNWATCHED: &str = "without upstream.replicas.service its pods are not known";
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct Pods {
-    /// Where to call them.
-    pub(crate) addresses: Vec<SocketAddr>,
-    /// Those that are on their way out. One may still be the only one that listens.
-    pub(crate) terminating: Vec<SocketAddr>,
-    /// Whether any is ready, or why that is not known.
+    /// All but this one.
+    pub(crate) listed: Vec<Listed>,
+    /// Whether any of the webhook's is ready, or why that is not known.
     pub(crate) any_ready: Result<bool, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Listed {
+    /// Where to call it.
+    pub(crate) address: SocketAddr,
+    /// Those that the Service leads to in this pod.
+    pub(crate) ports: Vec<u16>,
+    /// `None` for an endpoint that is no pod on a node.
+    pub(crate) place: Option<PodOnNode>,
+    pub(crate) is_ready: bool,
+    /// It is on its way out, but may still be the only one that listens.
+    pub(crate) is_terminating: bool,
+    /// It holds only a proxy.
+    pub(crate) is_proxy: bool,
+}
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq, serde::Deserialize, serde::Serialize)]
+pub(crate) struct PodOnNode {
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+    pub(crate) node: String,
 }
 
 pub(super) struct Slice {
@@ -28,6 +50,7 @@ pub(super) struct Slice {
 
 struct Pod {
     ip: IpAddr,
+    place: Option<PodOnNode>,
     is_ready: bool,
     is_terminating: bool,
     is_standby: bool,
@@ -47,8 +70,13 @@ impl Slice {
             let ip = endpoint.addresses.first()?.parse().ok()?;
             // Binding succeeds only for one of this pod's own addresses. Nothing is sent.
             let is_this_pod = UdpSocket::bind((ip, 0)).is_ok();
+            let place = || {
+                let (pod, node) = (endpoint.target_ref.clone()?, endpoint.node_name.clone()?);
+                Some(PodOnNode { namespace: pod.namespace?, name: pod.name?, node })
+            };
             Some(Pod {
                 ip,
+                place: place(),
                 is_ready: is_ready(endpoint),
                 is_terminating: endpoint
                     .conditions
@@ -69,15 +97,10 @@ impl Slice {
     }
 }
 
-/// The addresses of the ready webhook pods, or of the `terminating` ones. This pod is left out if the port is `own_port`, which a
-/// sidecar already calls on loopback.
-pub(super) fn addresses(
-    slices: &[Arc<Slice>],
-    target: &Target,
-    own_port: Option<u16>,
-    terminating: bool,
-) -> Vec<SocketAddr> {
-    let mut addresses = Vec::new();
+/// The pods, each with the port that `target` stands for. This pod is left out if it is a standby, or
+/// if the port is `own_port`, on which it is itself or calls its webhook.
+pub(super) fn listed(slices: &[Arc<Slice>], target: &Target, own_port: Option<u16>) -> Vec<Listed> {
+    let mut listed = Vec::new();
     for slice in slices {
         let port = match target {
             Target::Number(port) => Some(*port),
@@ -87,21 +110,24 @@ pub(super) fn addresses(
                 .find(|(name, _)| Some(name) == wanted.as_ref())
                 .map(|port| port.1),
         };
-        let others = slice.pods.iter().filter(|pod| !(pod.is_this_pod && own_port == port));
-        addresses.extend(
-            others
-                .filter(|pod| {
-                    if terminating { pod.is_terminating && !pod.is_standby } else { pod.serves() }
-                })
-                .filter_map(|pod| Some(SocketAddr::new(pod.ip, port?))),
-        );
+        let Some(port) = port else { continue };
+        let is_self = |pod: &Pod| pod.is_this_pod && (pod.is_standby || own_port == Some(port));
+        listed.extend(slice.pods.iter().filter(|pod| !is_self(pod)).map(|pod| Listed {
+            address: SocketAddr::new(pod.ip, port),
+            ports: slice.ports.iter().map(|(_, port)| *port).collect(),
+            place: pod.place.clone(),
+            is_ready: pod.is_ready,
+            is_terminating: pod.is_terminating,
+            is_proxy: pod.is_standby,
+        }));
     }
-    addresses.sort_unstable();
-    addresses.dedup();
+    // A pod can be in two slices for a moment.
+    listed.sort_by_key(|pod| (pod.address, !pod.is_ready));
+    listed.dedup_by_key(|pod| pod.address);
     // A dual-stack Service lists each pod twice.
-    let family = addresses.first().map(SocketAddr::is_ipv4);
-    addresses.retain(|address| Some(address.is_ipv4()) == family);
-    addresses
+    let family = listed.first().map(|pod| pod.address.is_ipv4());
+    listed.retain(|pod| Some(pod.address.is_ipv4()) == family);
+    listed
 }
 
 /// Whether any webhook pod is ready. A standby trusts the list only if the list shows this pod as a
@@ -156,17 +182,19 @@ mod tests {
         ]));
         let this = slice(json!([{"addresses": ["127.0.0.1"], "hostname": STANDBY_HOSTNAME}]));
         let all = [others, this, slice(json!([{"addresses": ["192.0.2.4"]}]))];
+        let addresses = |target: &Target, wanted: fn(&Listed) -> bool| {
+            let listed = listed(&all, target, None).into_iter().filter(wanted);
+            format!("{:?}", Vec::from_iter(listed.map(|pod| pod.address)))
+        };
         for (target, expected) in [
             (Target::Number(9443), "[192.0.2.4:9443]"),
             (Target::Named(Some("https".into())), "[192.0.2.4:8443]"),
             (Target::Named(None), "[]"),
         ] {
-            assert_eq!(format!("{:?}", addresses(&all, &target, None, false)), expected);
+            assert_eq!(addresses(&target, |pod| pod.is_ready && !pod.is_proxy), expected);
         }
-        assert_eq!(
-            format!("{:?}", addresses(&all, &Target::Number(1), None, true)),
-            "[192.0.2.3:1]"
-        );
+        assert_eq!(addresses(&Target::Number(1), |pod| pod.is_terminating), "[192.0.2.3:1]");
+        assert_eq!(addresses(&Target::Number(1), |pod| pod.is_proxy), "[192.0.2.1:1]");
         assert_eq!([any_ready(&all, true), any_ready(&all[..2], true)], [Ok(true), Ok(false)]);
         assert_eq!(any_ready(&all[..1], false), Ok(false));
         assert!(any_ready(&all[..1], true).is_err() && any_ready(&[], false).is_err());

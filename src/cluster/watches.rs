@@ -13,7 +13,7 @@ use kube::core::PartialObjectMeta;
 use kube::runtime::watcher;
 
 use super::mirror::{Mirror, Plan};
-use super::pods::{self, Pods, Slice, Target};
+use super::pods::{self, Listed, Pods, Slice, Target};
 use crate::config::address::WebhookRef;
 use crate::config::{Config, SecretRef};
 use crate::net::tls::{Caller, Trust, usual_keys};
@@ -29,7 +29,9 @@ pub(crate) struct Watches {
     /// the caBundles that verify other replicas.
     all_bundles: Vec<(bool, Mirror<Vec<Caller>>)>,
     endpoints: Option<(ServiceRef, Mirror<Slice>)>,
-    /// The name of each of that Service's ports.
+    /// Those of the proxy's own Service, if that is another.
+    peers: Option<(ServiceRef, Mirror<Slice>)>,
+    /// The name of each of the webhook's Service's ports.
     port_names: Option<(ServiceRef, Mirror<BTreeMap<i32, String>>)>,
     namespaces: Option<((), Mirror<Labels>)>,
 }
@@ -77,6 +79,7 @@ impl Watches {
             bundles: Vec::new(),
             all_bundles: Vec::new(),
             endpoints: None,
+            peers: None,
             port_names: None,
             namespaces: None,
         }
@@ -117,6 +120,9 @@ impl Watches {
             .map(|wanted| reuse(&self.port_names, wanted, |service| self.watch_ports(service)));
         self.endpoints = service
             .map(|wanted| reuse(&self.endpoints, wanted, |service| self.watch_endpoints(service)));
+        self.peers = config.upstream.peers.clone().map(|service| {
+            reuse(&self.peers, (self.own_namespace.clone(), service), |it| self.watch_endpoints(it))
+        });
         self.namespaces = config
             .needs_namespaces()
             .then(|| reuse(&self.namespaces, (), |()| self.watch_namespaces()));
@@ -128,7 +134,7 @@ impl Watches {
             && self.bundles.iter().all(|(_, mirror)| mirror.is_running())
             && self.all_bundles.iter().all(|(_, mirror)| mirror.is_running())
             && self.port_names.iter().all(|(_, mirror)| mirror.is_running())
-            && self.endpoints.iter().all(|(_, mirror)| mirror.is_running())
+            && self.endpoints.iter().chain(&self.peers).all(|(_, mirror)| mirror.is_running())
             && self.namespaces.iter().all(|(_, mirror)| mirror.is_running())
     }
 
@@ -167,8 +173,19 @@ impl Watches {
         (!all.is_empty()).then(|| callers.any(|caller| caller.name == name))
     }
 
-    /// The pods of `upstream.replicas.service`.
+    /// The pods of `upstream.replicas.service`, and the proxy's own peers.
     pub(crate) fn pods(&self, config: &Config) -> Option<Pods> {
+        let webhooks = self.webhook_pods(config);
+        let Some((_, peers)) = &self.peers else { return webhooks };
+        let (slices, port) = (peers.all().unwrap_or_default(), config.listen.port);
+        let peers = pods::listed(&slices, &Target::Number(port), Some(port)).into_iter();
+        let mut pods =
+            webhooks.unwrap_or(Pods { listed: Vec::new(), any_ready: Err(pods::UNWATCHED.into()) });
+        pods.listed.extend(peers.map(|peer| Listed { is_proxy: true, ..peer }));
+        Some(pods)
+    }
+
+    fn webhook_pods(&self, config: &Config) -> Option<Pods> {
         let (upstream, replicas) = (&config.upstream, config.upstream.replicas.as_ref()?);
         let ((namespace, service), mirror) = self.endpoints.as_ref()?;
         let target = match replicas.service_port.zip(self.port_names.as_ref()) {
@@ -190,8 +207,7 @@ impl Watches {
         };
         let own_port = upstream.is_local().then_some(upstream.url.port);
         Some(Pods {
-            addresses: pods::addresses(&slices, &target, own_port, false),
-            terminating: pods::addresses(&slices, &target, own_port, true),
+            listed: pods::listed(&slices, &target, own_port),
             any_ready: any_ready.map_err(|why| format!("Service {namespace}/{service}: {why}")),
         })
     }

@@ -117,6 +117,12 @@ pub(crate) struct Upstream {
     /// counts only after that time. Default 30s.
     #[serde(default = "default_warm_up")]
     pub(crate) warm_up: Span,
+    /// A proxy with a pod of its own marks a pod unready when its node is lost. Default true.
+    #[serde(default = "default_mark_lost")]
+    pub(crate) mark_lost: Flag,
+    /// The Service of a proxy that has a Deployment of its own.
+    #[serde(skip)]
+    pub(crate) peers: Option<String>,
     /// There is no webhook at `url`, only the replicas.
     #[serde(skip)]
     pub(crate) is_standby: bool,
@@ -224,13 +230,16 @@ impl Config {
         Ok(self)
     }
 
-    /// Tells a sidecar that its replicas are the other pods of `service`, unless the file lists them.
+    /// The other pods of `service` are a sidecar's replicas, unless the file lists them, and any other
+    /// proxy's peers.
     pub(crate) fn set_own_service(&mut self, service: &str) {
         let upstream = &mut self.upstream;
         if upstream.is_local() && upstream.url.tls && !upstream.knows_replicas() {
             let replicas = upstream.replicas.get_or_insert_default();
             (replicas.service, replicas.is_implied) = (Some(service.into()), true);
             replicas.port = Some(Port(upstream.url.port));
+        } else if upstream.marks_lost() {
+            upstream.peers = Some(service.into());
         }
     }
 
@@ -267,6 +276,10 @@ impl Upstream {
     /// Whether the webhook is in the proxy's own pod.
     pub(crate) fn is_local(&self) -> bool {
         self.url.is_loopback() && !self.is_standby
+    }
+
+    pub(crate) fn marks_lost(&self) -> bool {
+        self.mark_lost.0 && !self.is_local()
     }
 
     pub(crate) fn knows_replicas(&self) -> bool {
@@ -325,6 +338,10 @@ fn default_listen() -> Listen {
 
 fn default_admin() -> Listen {
     Listen { host: None, port: 9544 }
+}
+
+fn default_mark_lost() -> Flag {
+    Flag(true)
 }
 
 fn default_warm_up() -> Span {

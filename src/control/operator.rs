@@ -61,6 +61,7 @@ fn carry_out(admin: &Admin, request: Request) -> Result<Value, String> {
         webhook_state: snapshot.upstream.summary.state().as_str().into(),
         webhook_reason: snapshot.upstream.summary.reason(),
         failing: proxy.failing(),
+        lost: snapshot.upstream.lost(),
         rules: proxy.rules(),
     }))
 }

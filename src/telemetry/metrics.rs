@@ -31,6 +31,7 @@ pub(crate) struct Metrics {
     pub(crate) upstream_in_flight: IntGauge,
     pub(crate) upstream_queued: IntGauge,
     pub(crate) extra_attempts: IntCounterVec,
+    pub(crate) marks: IntCounterVec,
     pub(crate) replicas: IntGaugeVec,
     pub(crate) webhook_state: IntGaugeVec,
     pub(crate) webhook_registered: IntGaugeVec,
@@ -83,6 +84,11 @@ impl Metrics {
                 "proxy_info",
                 &["webhook", "role"],
                 "The webhook that this proxy serves, and how.",
+            ),
+            marks: counters(
+                "pod_marks_total",
+                &["change"],
+                "Pods marked unready for a lost node, and marks taken back.",
             ),
             reviews: counters(
                 "reviews_total",

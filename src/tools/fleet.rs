@@ -24,7 +24,7 @@ pub(super) struct Fleet {
 struct Member {
     pod: String,
     container: Container,
-    /// Why the container is not running.
+    /// Why it cannot be asked.
     stuck: Option<String>,
 }
 
@@ -38,7 +38,10 @@ impl Fleet {
         ))?;
         let member = |pod: pod::Pod| {
             let container = pod::find_proxy(&pod.spec)?.0.clone();
-            let stuck = pod.status.stuck(&container.name).map(Into::into);
+            let stuck = match pod.status.stuck(&container.name) {
+                Some(reason) => Some(format!("its proxy is not running: {reason}")),
+                None => pod.status.is_on_a_lost_node().then(|| "its node is lost".into()),
+            };
             Some(Member { pod: pod.metadata.name?, container, stuck })
         };
         let proxies =
@@ -77,7 +80,7 @@ impl Fleet {
         let request = json!(request).to_string();
         let ask = async |Member { pod, container, stuck }: &Member| {
             if let Some(reason) = stuck {
-                return (pod.clone(), Err(format!("its proxy is not running: {reason}")));
+                return (pod.clone(), Err(reason.clone()));
             }
             let command = ["failopen", "channel", &admin_port(container).to_string(), &request];
             let printed = cluster

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 
-use crate::cluster::Inventory;
+use crate::cluster::{Inventory, marks};
 
 #[derive(Deserialize)]
 pub(crate) struct Pod {
@@ -21,6 +21,7 @@ pub(crate) struct Pod {
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct PodStatus {
     phase: String,
+    conditions: Vec<serde_json::Value>,
     pub(crate) container_statuses: Vec<ContainerStatus>,
     pub(crate) init_container_statuses: Vec<ContainerStatus>,
 }
@@ -31,6 +32,11 @@ impl PodStatus {
             .iter()
             .chain(&self.init_container_statuses)
             .find(|it| it.name == name)
+    }
+
+    /// As a proxy has found.
+    pub(crate) fn is_on_a_lost_node(&self) -> bool {
+        self.conditions.iter().any(|it| it["reason"] == marks::REASON)
     }
 
     /// Why the kubelet cannot run this container, such as `ImagePullBackOff`.

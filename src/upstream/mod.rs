@@ -33,7 +33,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use futures_util::future::abortable;
+use futures_util::future::{AbortHandle, abortable};
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -51,7 +51,7 @@ use self::roster::Roster;
 pub(crate) use self::roster::Tls;
 pub(crate) use self::terms::Terms;
 use crate::admission::{Answer, Review};
-use crate::cluster::pods::Pods;
+use crate::cluster::pods::{PodOnNode, Pods};
 use crate::config::{self, Limits};
 use crate::net::buffer::Buffers;
 use crate::telemetry::metrics::METRICS;
@@ -127,6 +127,7 @@ impl Upstream {
 
     fn change(&self, change: impl FnOnce(&mut Roster)) {
         let mut roster = self.roster.lock();
+        roster.note_reached(&self.replicas.list.load());
         change(&mut roster);
         self.replicas.list.store(roster.list(&self.replicas.list.load(), &self.changed).into());
         drop(roster);
@@ -182,16 +183,27 @@ impl Upstream {
 
     /// Keeps health and presence current for as long as it is polled.
     pub(crate) async fn follow(&self) {
+        let relist = || self.change(|_| ());
         let presence = async {
             let (mut followed, mut following) = (HashMap::new(), FuturesUnordered::new());
             loop {
+                // A task for each one's presence, and another for each watched pod's node.
                 let list = self.replicas.list.load_full();
-                let gone = followed.extract_if(|id, _| list.replicas.iter().all(|it| it.id != *id));
-                gone.for_each(|(_, handle): (_, futures_util::future::AbortHandle)| handle.abort());
-                for replica in list.replicas.iter().cloned() {
-                    followed.entry(replica.id).or_insert_with(|| {
+                let nodes = list.watched.iter().map(|(it, pod)| ((it.id, Some(pod.clone())), it));
+                let wanted = HashMap::<_, _>::from_iter(
+                    list.all().map(|it| ((it.id, None), it)).chain(nodes),
+                );
+                let gone = followed.extract_if(|key, _| !wanted.contains_key(key));
+                gone.for_each(|(_, handle): (_, AbortHandle)| handle.abort());
+                for ((id, pod), replica) in wanted {
+                    followed.entry((id, pod.clone())).or_insert_with(|| {
+                        let (replica, relist) = (replica.clone(), &relist);
                         let (follow, handle) = abortable(async move {
-                            replica.transport.presence.follow(&replica.transport).await
+                            let endpoint = &replica.transport;
+                            match pod {
+                                None => endpoint.presence.follow(endpoint).await,
+                                Some(pod) => endpoint.presence.watch_node(pod, relist).await,
+                            }
                         });
                         following.push(follow);
                         handle
@@ -241,6 +253,16 @@ impl Upstream {
         };
         let healthy = list.present().filter(|replica| !is_failing(replica.id)).count();
         (healthy, list.replicas.len() - healthy)
+    }
+
+    /// The pods whose nodes this proxy takes for lost.
+    pub(crate) fn lost(&self) -> Vec<PodOnNode> {
+        let list = self.replicas.list.load();
+        list.watched
+            .iter()
+            .filter(|(it, _)| it.transport.presence.is_lost())
+            .map(|(_, pod)| pod.clone())
+            .collect()
     }
 
     /// Whether `path` has been in an outage at any time since `start`.

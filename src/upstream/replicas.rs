@@ -17,6 +17,7 @@ use super::path::Paths;
 use super::presence::Standing;
 use super::queue::Queue;
 use super::{Called, Outgoing};
+use crate::cluster::pods::PodOnNode;
 use crate::net::peer::Peer;
 use crate::policy::Cause;
 
@@ -47,12 +48,14 @@ pub(crate) struct Replicas<T> {
 
 pub(super) struct List<T> {
     pub(super) replicas: Vec<Arc<Replica<T>>>,
+    /// The pods whose nodes are watched. Some are no replicas: a proxy, or a pod that is unready or lost.
+    pub(super) watched: Vec<(Arc<Replica<T>>, PodOnNode)>,
     /// The ID of the one in this pod, which is preferred.
     pub(super) local: Option<u64>,
     /// The IDs of those that are asked only if no other is well: a pod that is terminating, and the
     /// address of a Service whose pods are known.
     pub(super) spares: Vec<u64>,
-    /// Kubernetes lists no ready pod.
+    /// Kubernetes lists no ready pod, or only ones whose nodes are lost.
     pub(super) is_empty: bool,
     /// A standby cannot tell which pods there are.
     pub(super) is_unknown: bool,
@@ -104,7 +107,20 @@ impl<T> Replica<T> {
 impl<T: Transport> List<T> {
     pub(super) fn of(replicas: Vec<Arc<Replica<T>>>) -> Self {
         let (is_empty, is_unknown) = (false, false);
-        Self { replicas, local: None, spares: Vec::new(), is_empty, is_unknown, hedge_after: None }
+        Self {
+            replicas,
+            watched: Vec::new(),
+            local: None,
+            spares: Vec::new(),
+            is_empty,
+            is_unknown,
+            hedge_after: None,
+        }
+    }
+
+    /// With those that are only watched. Some come twice.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Arc<Replica<T>>> {
+        self.replicas.iter().chain(self.watched.iter().map(|(replica, _)| replica))
     }
 
     pub(super) fn present(&self) -> impl Iterator<Item = &Arc<Replica<T>>> {

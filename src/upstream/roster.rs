@@ -12,8 +12,9 @@ use super::dial::Dialer;
 use super::endpoint::{Endpoint, Security};
 use super::presence::{Presence, Readiness};
 use super::replicas::{List, Replica};
-use crate::cluster::pods::Pods;
+use crate::cluster::pods::{Listed, Pods, UNWATCHED};
 use crate::config;
+use crate::net::tls;
 
 /// Each is checked once a second, and probed in an outage.
 const MAX_REPLICAS: usize = 32;
@@ -23,8 +24,11 @@ pub(super) struct Roster {
     for_url: Security,
     for_others: Security,
     pub(super) pods: Option<Pods>,
-    /// Ports on which another pod has been reached. They are not mistyped for a new pod either.
-    reached_ports: HashSet<u16>,
+    /// Ports on which another pod has been reached, each with the ports that the Service had for that
+    /// pod. A new pod with the same ones listens there too.
+    reached_ports: HashSet<(u16, Vec<u16>)>,
+    /// For a pod that is only watched, whose certificate does not matter.
+    unverified: Security,
 }
 
 /// Each is `None` while a file that it needs is unusable.
@@ -39,7 +43,8 @@ pub(crate) struct Tls {
 impl Roster {
     pub(super) fn new(config: config::Upstream) -> Self {
         let (for_url, for_others) = (Security::NotLoaded, Security::NotLoaded);
-        Self { config, for_url, for_others, pods: None, reached_ports: HashSet::new() }
+        let unverified = Security::Tls(tls::client_config(None, None), config.url.host.0.clone());
+        Self { config, for_url, for_others, pods: None, reached_ports: HashSet::new(), unverified }
     }
 
     pub(super) fn configure(&mut self, config: &config::Upstream, tls: Tls, namespace: &str) {
@@ -77,73 +82,111 @@ impl Roster {
     pub(super) fn unlisted(&self) -> Option<&str> {
         match &self.pods {
             Some(pods) => pods.any_ready.as_ref().err().map(String::as_str),
-            None => Some("without upstream.replicas.service its pods are not known"),
+            None => Some(UNWATCHED),
+        }
+    }
+
+    /// To be called before the pods change.
+    pub(super) fn note_reached(&mut self, list: &List<Endpoint>) {
+        for pod in self.pods.iter().flat_map(|pods| &pods.listed).filter(|pod| !pod.is_proxy) {
+            let is_it = |it: &&Arc<Replica<Endpoint>>| it.address == pod.address.to_string();
+            if list.replicas.iter().find(is_it).is_some_and(|it| it.transport.presence.is_reached())
+            {
+                self.reached_ports.insert((pod.address.port(), pod.ports.clone()));
+            }
         }
     }
 
     /// Addresses that are in `before` keep their connections, their presence and their health.
-    pub(super) fn list(
-        &mut self,
-        before: &List<Endpoint>,
-        changed: &Arc<Notify>,
-    ) -> List<Endpoint> {
-        let others = before.replicas.iter().map(|it| &it.transport);
-        let reached = others.filter(|it| !it.presence.is_local() && it.presence.is_reached());
-        self.reached_ports.extend(reached.map(|it| it.dialer.port));
-        let (config, pods) = (&self.config, self.pods.as_ref());
-        let any_ready = pods.and_then(|pods| pods.any_ready.clone().ok());
-        let mut list = List::of(Vec::new());
-        let mut add = |host: &str, port, is_url: bool, is_listed: bool| {
-            let is_local = is_url && config.is_local();
+    pub(super) fn list(&self, before: &List<Endpoint>, changed: &Arc<Notify>) -> List<Endpoint> {
+        let (config, mut list) = (&self.config, List::of(Vec::new()));
+        let make = |list: &List<Endpoint>, host: &str, port, is_local: bool, is_reached: bool| {
             // 1 s where another replica can be tried. Otherwise 30 s, the longest that a caller waits.
-            let seconds = if config.knows_replicas() && !is_local { 1 } else { 30 };
-            let mut dialer = Dialer::new(host, port, Duration::from_secs(seconds));
+            let has_others = config.knows_replicas() || host != config.url.host.0.to_str();
+            let mut dialer = Dialer::new(
+                host,
+                port,
+                Duration::from_secs(if has_others && !is_local { 1 } else { 30 }),
+            );
             dialer.also = config.pod_ip.filter(|_| is_local);
             let is_same = |it: &&Arc<Replica<Endpoint>>| {
                 it.transport.dialer.is_like(&dialer) && it.transport.presence.is_local() == is_local
             };
-            if let Some(twin) = list.replicas.iter().find(is_same) {
-                return twin.id;
-            }
-            let replica = before.replicas.iter().find(is_same).cloned().unwrap_or_else(|| {
-                let is_reached = is_listed && !is_url && self.reached_ports.contains(&port);
-                let presence = Presence::new(is_local, is_reached, changed.clone());
-                let endpoint = Endpoint::new(dialer, presence);
+            list.all().chain(before.all()).find(is_same).cloned().unwrap_or_else(|| {
+                let endpoint =
+                    Endpoint::new(dialer, Presence::new(is_local, is_reached, changed.clone()));
                 Replica::new(endpoint.dialer.authority(), endpoint)
-            });
-            replica.transport.secure_with(if is_url { &self.for_url } else { &self.for_others });
-            let readiness = config.readiness.as_ref().filter(|_| is_local);
-            replica
-                .transport
-                .presence
-                .configure(is_listed, readiness.map(|it| Readiness::new(it, config).into()));
-            list.replicas.push(replica.clone());
-            replica.id
+            })
         };
-        let (mut local, mut spares) = (None, Vec::new());
-        if config.is_local() {
-            local = Some(add(&config.url.host.0.to_str(), config.url.port, true, false));
-        } else if !config.is_standby {
-            let id =
-                add(&config.url.host.0.to_str(), config.url.port, true, any_ready == Some(true));
-            spares.extend(
-                pods.is_some_and(|it| !it.addresses.is_empty() || any_ready == Some(false))
-                    .then_some(id),
+        let add = |list: &mut List<Endpoint>,
+                   replica: Arc<Replica<Endpoint>>,
+                   security,
+                   is_listed| {
+            if list.replicas.iter().all(|it| it.id != replica.id) {
+                let presence = &replica.transport.presence;
+                let readiness = config.readiness.as_ref().filter(|_| presence.is_local());
+                presence
+                    .configure(is_listed, readiness.map(|it| Readiness::new(it, config).into()));
+                replica.transport.secure_with(security);
+                list.replicas.push(replica);
+            }
+        };
+
+        let url = (!config.is_standby).then(|| {
+            make(&list, &config.url.host.0.to_str(), config.url.port, config.is_local(), false)
+        });
+        let mut any_ready = self.pods.as_ref().and_then(|pods| pods.any_ready.clone().ok());
+        if let Some(url) = &url {
+            add(
+                &mut list,
+                url.clone(),
+                &self.for_url,
+                !config.is_local() && any_ready == Some(true),
             );
         }
         let fixed = config.replicas.iter().flat_map(|replicas| replicas.addresses.iter());
         for address in fixed.take(MAX_REPLICAS) {
-            add(&address.ip().to_string(), address.port(), false, false);
+            let replica = make(&list, &address.ip().to_string(), address.port(), false, false);
+            add(&mut list, replica, &self.for_others, false);
         }
-        for address in pods.iter().flat_map(|pods| &pods.addresses).take(MAX_REPLICAS) {
-            add(&address.ip().to_string(), address.port(), false, true);
+        let mut pods = Vec::from_iter(self.pods.iter().flat_map(|pods| &pods.listed));
+        pods.sort_by_key(|pod| (pod.is_proxy, !pod.is_ready));
+        let (mut serving, mut lost) = (0, 0);
+        for Listed { address, ports, place, is_ready, is_terminating, is_proxy } in pods {
+            let is_replica =
+                !is_proxy && (*is_ready || *is_terminating) && list.replicas.len() <= MAX_REPLICAS;
+            let is_watched =
+                config.marks_lost() && !is_terminating && list.watched.len() < 2 * MAX_REPLICAS;
+            let is_reached =
+                *is_ready && self.reached_ports.contains(&(address.port(), ports.clone()));
+            let replica = make(&list, &address.ip().to_string(), address.port(), false, is_reached);
+            let is_lost = is_watched && replica.transport.presence.is_lost();
+            if let Some(place) = place.clone().filter(|_| is_watched) {
+                list.watched.push((replica.clone(), place));
+            }
+            if is_replica && !is_lost {
+                list.spares.extend(is_terminating.then_some(replica.id));
+                serving += usize::from(*is_ready);
+                add(&mut list, replica, &self.for_others, *is_ready);
+            } else {
+                lost += usize::from(is_replica);
+                replica.transport.presence.configure(*is_ready, None);
+                replica.transport.secure_with(if *is_proxy {
+                    &self.unverified
+                } else {
+                    &self.for_others
+                });
+            }
         }
-        for address in pods.iter().flat_map(|pods| &pods.terminating).take(MAX_REPLICAS) {
-            spares.push(add(&address.ip().to_string(), address.port(), false, false));
+        if lost > 0 && serving == 0 {
+            any_ready = Some(false);
+        }
+        match url.map(|url| url.id) {
+            id if config.is_local() => list.local = id,
+            id if serving > 0 || any_ready == Some(false) => list.spares.extend(id),
+            _ => {}
         }
         List {
-            local,
-            spares,
             is_empty: !config.is_local() && any_ready == Some(false),
             is_unknown: config.is_standby && any_ready.is_none(),
             hedge_after: config.replicas.as_ref().and_then(|it| it.hedge_after).map(|span| span.0),
@@ -162,16 +205,26 @@ mod tests {
         let config = serde_json::json!({"url": "https://webhook.policy.svc"});
         let mut roster = Roster::new(serde_json::from_value(config).unwrap());
         let mut list = List::of(Vec::new());
-        let mut next_pod = |address: &str| {
-            let addresses = vec![address.parse().unwrap()];
-            roster.pods = Some(Pods { addresses, terminating: Vec::new(), any_ready: Ok(true) });
+        let mut next_pod = |(address, listed_port): (&str, u16)| {
+            let (is_ready, is_terminating, is_proxy) = (true, false, false);
+            let (address, ports) = (address.parse().unwrap(), vec![listed_port]);
+            roster.note_reached(&list);
+            let listed =
+                vec![Listed { address, ports, place: None, is_ready, is_terminating, is_proxy }];
+            roster.pods = Some(Pods { listed, any_ready: Ok(true) });
             list = roster.list(&list, &Arc::default());
             let presence = &list.replicas.last().unwrap().transport.presence;
             (presence.standing(), presence.note(Ok(()))).0
         };
+        let pods = [
+            ("10.0.0.1:9443", 1),
+            ("10.0.0.2:9443", 1),
+            ("10.0.0.3:9444", 1),
+            ("10.0.0.4:9443", 2),
+        ];
         assert_eq!(
-            ["10.0.0.1:9443", "10.0.0.2:9443", "10.0.0.3:9444"].map(&mut next_pod),
-            [Standing::Unreached, Standing::Present, Standing::Unreached]
+            pods.map(&mut next_pod),
+            [Standing::Unreached, Standing::Present, Standing::Unreached, Standing::Unreached]
         );
     }
 }

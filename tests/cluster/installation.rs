@@ -93,6 +93,16 @@ impl Installation {
         });
     }
 
+    /// Puts the webhook, which is running, before every write of the cluster.
+    pub(crate) async fn take_every_write(&self) {
+        let all = json!([{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]}]);
+        for (field, value) in
+            [("matchConditions", json!([])), ("namespaceSelector", json!({})), ("rules", all)]
+        {
+            self.set_webhook(field, value).await;
+        }
+    }
+
     /// Adds a second entry for names that end in `-steady`, whose connections nothing renews.
     pub(crate) fn add_steady_entry(&mut self) {
         self.edit("ValidatingWebhookConfiguration", |it| {
@@ -234,7 +244,11 @@ impl Installation {
     /// The apiserver keeps a pool for each path, so a new path means new connections. OPA serves
     /// one path only, and a comment in the caBundle does the same.
     pub(crate) fn force_connections(&self) -> Load {
-        let (configuration, bundle) = (self.configuration(), self.is_opa.then(|| self.ca.pem()));
+        self.force_connections_by(self.is_opa.then(|| self.ca.pem()))
+    }
+
+    pub(crate) fn force_connections_by(&self, bundle: Option<String>) -> Load {
+        let configuration = self.configuration();
         Load::of(1, ms(250), &API.0, move |mut caller| {
             let (field, value) = match &bundle {
                 Some(bundle) => ("caBundle", base64(format!("{bundle}# {}\n", fastrand::u32(..)))),

@@ -18,6 +18,7 @@ mod installation;
 mod manifests;
 mod migration;
 mod monitoring;
+mod nodes;
 mod patches;
 mod picture;
 mod platforms;

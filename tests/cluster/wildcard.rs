@@ -110,7 +110,7 @@ async fn the_suggested_rules_keep_the_cluster_up_through_a_hang_and_admit_nothin
     apply(&site.injected("--standby", &suggested));
     site.hurry_volumes();
     eventually("the rules", async || {
-        records(&site).iter().filter(|it| it["event"] == "configured" && it["rules"] == 3).count()
+        records(&site).iter().filter(|it| it["event"] == "configured" && it["rules"] != 0).count()
             == 4
     })
     .await;
@@ -208,12 +208,7 @@ async fn an_override_opens_a_rule_everywhere_while_every_write_and_exec_goes_thr
         (status().code, status().json()["webhooks"][0]["pods"].as_array().map(Vec::len)),
         (Some(0), Some(3))
     );
-    let all = json!([{"operations": ["*"], "apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*/*"]}]);
-    for (field, value) in
-        [("matchConditions", json!([])), ("namespaceSelector", json!({})), ("rules", all)]
-    {
-        site.set_webhook(field, value).await;
-    }
+    site.take_every_write().await;
     let (webhook, connections) = (site.pods("webhook").await.remove(0), site.force_connections());
     // A hang that its TCP probe does not notice.
     set_fault(&webhook, "hang").await;

@@ -45,7 +45,7 @@ fn a_standby_stands_in_for_a_webhook_pod() {
         json!({"name": "failopen", "containerPort": 443})
     );
     assert_eq!(standby["securityContext"]["sysctls"][0]["value"], "0", "443 is a low port");
-    assert!(standby["affinity"].is_null());
+    assert!(!standby["affinity"].to_string().contains("required"), "the webhook's own rule");
     let by_account = inject("--standby", &read("tests/manifests/numbered.yaml")).ok();
     assert_eq!(by_account.matches("name: registry").count(), 2, "the account's pull secret");
 }
@@ -180,8 +180,32 @@ fn the_webhooks_probe_is_copied_and_the_lack_of_a_standby_is_warned_of() {
 }
 
 #[test]
+fn the_right_to_mark_pods_comes_only_with_the_policy_that_confines_it() {
+    let (original, off) =
+        (read("deploy/example/webhook.yaml"), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&off, "upstream: {markLost: false}").unwrap();
+    for (flags, marks) in [
+        ("", true),
+        ("--no-native-sidecar", false),
+        (&format!("--config {}", off.path().display()), false),
+    ] {
+        let injected = inject(flags, &original).ok();
+        for sign in ["- pods/status", "- leases", "kind: ValidatingAdmissionPolicyBinding"] {
+            assert_eq!(injected.contains(sign), marks, "{flags} {sign}");
+        }
+    }
+    let policy = find(&inject("", &original).ok(), "ValidatingAdmissionPolicy");
+    let (chart, expression) = (
+        read("deploy/chart/templates/marking.yaml"),
+        &policy["spec"]["validations"][1]["expression"],
+    );
+    assert!(expression.as_str().unwrap().lines().all(|line| chart.contains(line)));
+}
+
+#[test]
 fn the_kustomize_component_has_the_same_standby() {
-    let injected = inject("--mount-secret", &read("deploy/example/webhook.yaml")).ok();
+    let injected =
+        inject("--mount-secret --no-native-sidecar", &read("deploy/example/webhook.yaml")).ok();
     let component = read("deploy/standby/standby.yaml")
         .replace("name: failopen-standby}", "name: webhook-standby}")
         .replace("Name: failopen-standby", "Name: webhook-standby")

@@ -41,6 +41,12 @@ The firewalls of GKE and EKS admit the control plane to port 10250.
 {{- toYaml $config -}}
 {{- end -}}
 
+{{/* Not empty if the proxies may mark pods on lost nodes. From 1.30 a policy can confine that right. */}}
+{{- define "failopen.marks" -}}
+{{- $isOff := has (dig "upstream" "markLost" true .Values.config | toString | lower) (list "false" "no" "off") -}}
+{{- if and (not $isOff) (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}yes{{ end -}}
+{{- end -}}
+
 {{/* The rules that the configuration needs, by namespace; "*" is the cluster. */}}
 {{- define "failopen.grants" -}}
 {{- $config := include "failopen.config" . | fromYaml -}}
@@ -65,6 +71,14 @@ The firewalls of GKE and EKS admit the control plane to port 10250.
 {{- $grants := dict -}}
 {{- if has (dig "record" "events" false $config | toString | lower) (list "true" "yes" "on") -}}
 {{- $_ := set $grants "*" (list (dict "apiGroups" (list "") "resources" (list "events") "verbs" (list "create"))) -}}
+{{- end -}}
+{{- if include "failopen.marks" . -}}
+{{- $_ := set $grants "*" (append (get $grants "*" | default list) (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "get"))) -}}
+{{- $all = append $all (list .Release.Namespace "discovery.k8s.io" "endpointslices" "") | uniq -}}
+{{- range list .Release.Namespace (dig "upstream" "replicas" "namespace" .Release.Namespace $config) | uniq -}}
+{{- $status := dict "apiGroups" (list "") "resources" (list "pods/status") "verbs" (list "get" "patch") -}}
+{{- $_ := set $grants . (list $status (dict "apiGroups" (list "") "resources" (list "events") "verbs" (list "create"))) -}}
+{{- end -}}
 {{- end -}}
 {{- range $all -}}
 {{- $rule := dict "apiGroups" (list (index . 1)) "resources" (list (index . 2)) "verbs" (list "list" "watch") -}}

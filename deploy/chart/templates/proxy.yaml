@@ -59,6 +59,12 @@ spec:
           env:
             - name: FAILOPEN_SERVER_NAME
               value: {{ .Values.serverName | default (print .Release.Name "." .Release.Namespace ".svc") | quote }}
+            - {name: FAILOPEN_POD_NAMESPACE, value: {{ .Release.Namespace | quote }}}
+            - {name: FAILOPEN_WORKLOAD, value: {{ .Release.Name | quote }}}
+            - {name: FAILOPEN_ACCOUNT, value: {{ .Release.Name | quote }}}
+            {{- if include "failopen.marks" . }}
+            - {name: FAILOPEN_SERVICE, value: {{ .Release.Name | quote }}}
+            {{- end }}
           ports:
             - {name: failopen, containerPort: {{ (include "failopen.config" . | fromYaml).listen | toString | splitList ":" | last }} }
             - {name: failopen-admin, containerPort: 9544}

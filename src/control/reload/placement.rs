@@ -12,7 +12,8 @@ pub(crate) struct Placement {
     /// Run as a standby: a proxy-only pod of this Service, which forwards to the Service's webhook pods
     #[arg(long, value_name = "SERVICE", value_parser = service_name)]
     pub(super) standby: Option<String>,
-    /// For a sidecar: the Service of this pod, whose other pods are asked when its own webhook fails
+    /// The Service of this pod. A sidecar asks its other pods when its own webhook fails; any other proxy
+    /// watches them for a lost node
     #[arg(long, env = "FAILOPEN_SERVICE", value_name = "SERVICE", value_parser = service_name)]
     pub(super) service: Option<String>,
     /// Refuse a certificate that is not for this name, such as webhook.policy.svc

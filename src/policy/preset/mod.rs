@@ -16,7 +16,9 @@ impl Preset {
         match self {
             Self::ControlPlane => {
                 control_plane::holds(&review.request)
-                    || home.is_some_and(|home| home.is_operator_command(review))
+                    || home.is_some_and(|home| {
+                        home.is_operator_command(review) || home.is_a_mark(&review.request)
+                    })
             }
             Self::Own => home.is_some_and(|home| home.needs(review)),
         }

@@ -1,8 +1,8 @@
 //! `preset: own`: what the webhook and its standby need in order to come back.
 
 use super::Actor;
-use crate::admission::Review;
 use crate::admission::tree::{Allowance, Node};
+use crate::admission::{Request, Review};
 
 /// Where the proxy runs. The last two are empty unless `inject` has given them.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -26,12 +26,8 @@ impl Home {
 
     fn is_by_its_account(&self, review: &Review) -> bool {
         let request = &review.request;
-        let account = request.user_info.username.strip_prefix("system:serviceaccount:");
-        let is_own = account.and_then(|it| it.split_once(':')).is_some_and(|(namespace, name)| {
-            namespace == self.namespace && (name == self.account || self.is_standby(name))
-        });
         let is_at_home = request.namespace == self.namespace;
-        is_own
+        self.is_its_account(request)
             && match (&*request.resource.group, &*request.resource.resource, &*request.sub_resource)
             {
                 (_, _, "status") => true,
@@ -65,6 +61,20 @@ impl Home {
             _ => return None,
         };
         Some(workload == self.workload || self.is_standby(workload))
+    }
+
+    /// Whether a proxy is marking a pod on a lost node. That ends the outage, so it must get through.
+    pub(super) fn is_a_mark(&self, request: &Request) -> bool {
+        let is_its_event = request.is_for_core("events") && request.namespace == self.namespace;
+        ((request.is_for_core("pods") && request.sub_resource == "status") || is_its_event)
+            && self.is_its_account(request)
+    }
+
+    fn is_its_account(&self, request: &Request) -> bool {
+        let account = request.user_info.username.strip_prefix("system:serviceaccount:");
+        account.and_then(|it| it.split_once(':')).is_some_and(|(namespace, name)| {
+            namespace == self.namespace && (name == self.account || self.is_standby(name))
+        })
     }
 
     fn is_standby(&self, name: &str) -> bool {

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use super::certificates::Certificates;
 use super::outage::{self, Failures};
 use super::rollout::Rollout;
+use super::spread;
 use super::standby::{Neighbours, UnreadyProxy};
 use crate::cluster::{Inventory, Reached, pods};
 use crate::config::Config;
@@ -17,6 +18,8 @@ use crate::tools::route::Route;
 pub(super) struct Backend {
     pub(super) route: Route,
     pub(super) rollout: Rollout,
+    /// The node or zone that has every ready pod.
+    pub(super) only_place: Result<Option<String>, String>,
     /// The proxies that are running and not ready.
     pub(super) unready_proxies: Vec<UnreadyProxy>,
     /// `None` without a standby.
@@ -93,6 +96,7 @@ impl Backend {
         };
         Ok(Self {
             rollout,
+            only_place: spread::only_place(cluster, &ready).await,
             unready_proxies,
             neighbours,
             namespace_labels: cluster

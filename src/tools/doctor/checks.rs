@@ -44,6 +44,15 @@ impl Examination {
         self.check_certificate(webhook, backend);
         self.check_rollout(&backend.rollout);
         self.check_outage_coverage(backend);
+        match &backend.only_place {
+            Ok(None) => {}
+            Ok(Some(place)) => self.warn(
+                "one-place",
+                &format!("every pod behind the Service is in {place}, so its loss would leave nothing to answer"),
+                "spread them, or restart the standby once there is room for it elsewhere",
+            ),
+            Err(why) => self.unchecked.push(format!("whether one node or zone has all of its pods: {why}")),
+        }
         self.check_webhook_answers(backend);
         for member in &backend.members {
             if !ignores {

@@ -6,6 +6,7 @@ mod checks;
 mod outage;
 mod rollout;
 mod rules;
+mod spread;
 mod standby;
 
 use std::collections::HashMap;

@@ -99,6 +99,10 @@ pub(crate) struct Args {
     #[arg(skip)]
     #[serde(skip)]
     pub(super) is_live: bool,
+    /// Whether the cluster serves them, if that is known.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(super) has_validating_policies: Option<bool>,
     /// The port on which an earlier injection listens, and so this one does.
     #[arg(skip)]
     #[serde(skip)]
@@ -161,6 +165,7 @@ impl Args {
             config: self.config.clone(),
             job: self.job.clone(),
             is_live: self.is_live,
+            has_validating_policies: self.has_validating_policies,
             ..merged
         }
     }

@@ -103,10 +103,13 @@ pub(super) fn injection(
         added.extend(policies::objects(stream, (&service, workload), name_and_port, None));
     }
 
+    // A cluster too old for native sidecars is too old for that policy.
+    let can_confine = args.has_validating_policies.unwrap_or(!args.no_native_sidecar);
     let standby = Standby {
         name: format!("{}-standby", tree::name(workload)),
         labels: json!({STANDBY_LABEL: tree::name(&service)}),
         replicas: args.standby.unwrap_or(0),
+        marks: config.upstream.mark_lost.0 && can_confine,
         service: &service,
         workload,
         port_name: &injection.port_name().to_owned(),
@@ -120,6 +123,11 @@ pub(super) fn injection(
         let names = (reference.as_str(), tree::name(&service));
         summary.extend(neighbours::exclude_standby(stream, &target, names)?);
         standbys = standby.objects(stream, namespace)?;
+        if config.upstream.mark_lost.0 && !can_confine {
+            summary.push("warning: before Kubernetes 1.30 no ValidatingAdmissionPolicy can confine the right to mark pods, so the standby does not get it. A lost node fails calls until Kubernetes notices".into());
+        } else if standby.marks && args.has_validating_policies.is_none() {
+            summary.push("note: a ValidatingAdmissionPolicy confines the standby's right to mark pods on lost nodes. Before Kubernetes 1.30, set upstream.markLost: false".into());
+        }
     }
     match fits {
         _ if args.job != Job::Install => {}

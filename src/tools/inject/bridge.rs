@@ -29,7 +29,14 @@ pub(super) fn objects(
     let mut labels = standby.labels.clone();
     labels[LABEL] = json!(tree::name(standby.service));
     let name = format!("{}-failopen-bridge", tree::name(standby.workload));
-    let bridge = Standby { name, labels, replicas: 2, config: standby.config.clone(), ..*standby };
+    let bridge = Standby {
+        name,
+        labels,
+        replicas: 2,
+        marks: false,
+        config: standby.config.clone(),
+        ..*standby
+    };
     let mut objects = bridge.objects(stream, namespace)?;
     objects.retain(|object| object["kind"] != "PodDisruptionBudget");
     // A policy that admits the webhook's port by name will admit the sidecar's, but not this.
@@ -46,7 +53,7 @@ pub(super) fn objects(
         let check = json!({
             "name": "port-check", "image": proxy["image"], "resources": proxy["resources"], "securityContext": proxy["securityContext"],
             "args": ["demo", "webhook", "--listen", format!(":{port}"), "--control", "127.0.0.1:0"],
-            "ports": [{"containerPort": port}], "readinessProbe": {"tcpSocket": {"port": port}, "periodSeconds": 1},
+            "ports": [{"containerPort": port}],
         });
         push(pod, "containers", check);
         listen::permit(pod, port);

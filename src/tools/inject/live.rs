@@ -17,6 +17,7 @@ pub(crate) struct Live {
     pub(crate) service: String,
     /// It has a sidecar that `kubectl apply` did not put there.
     is_applied_otherwise: Option<String>,
+    has_validating_policies: bool,
 }
 
 /// What puts an object back as it was.
@@ -97,16 +98,17 @@ pub(crate) async fn service(
 /// The version in which the cluster serves MutatingAdmissionPolicies, if it does.
 pub(crate) async fn policy_version(cluster: &Inventory) -> Result<Option<&'static str>, String> {
     for version in ["v1", "v1beta1"] {
-        let served: Option<Value> =
-            cluster.get(&format!("/apis/admissionregistration.k8s.io/{version}")).await?;
-        if tree::list(&served.unwrap_or_default()["resources"])
-            .iter()
-            .any(|it| it["kind"] == super::POLICY_KINDS[0])
-        {
+        if serves(cluster, version, super::POLICY_KINDS[0]).await? {
             return Ok(Some(version));
         }
     }
     Ok(None)
+}
+
+async fn serves(cluster: &Inventory, version: &str, kind: &str) -> Result<bool, String> {
+    let path = format!("/apis/admissionregistration.k8s.io/{version}");
+    let served: Value = cluster.get(&path).await?.unwrap_or_default();
+    Ok(tree::list(&served["resources"]).iter().any(|it| it["kind"] == kind))
 }
 
 /// Of the kinds that the cluster has.
@@ -172,7 +174,8 @@ impl Live {
             }
             tree::drop_server_fields(object);
         }
-        Ok(Self { objects, service: service.into(), is_applied_otherwise })
+        let has_validating_policies = serves(cluster, "v1", "ValidatingAdmissionPolicy").await?;
+        Ok(Self { objects, service: service.into(), is_applied_otherwise, has_validating_policies })
     }
 
     /// Adds the certificate's Secret, and no other.
@@ -215,7 +218,13 @@ impl Live {
     }
 
     pub(super) fn args(&self, args: &Args) -> Args {
-        Args { service: Some(self.service.clone()), is_live: true, ..args.clone() }
+        let has_validating_policies = Some(self.has_validating_policies);
+        Args {
+            service: Some(self.service.clone()),
+            is_live: true,
+            has_validating_policies,
+            ..args.clone()
+        }
     }
 
     pub(super) fn check_removable(&self) -> Result<(), String> {

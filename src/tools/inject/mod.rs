@@ -14,6 +14,7 @@ mod discover;
 mod edit;
 mod listen;
 pub(crate) mod live;
+mod marking;
 mod mesh;
 mod neighbours;
 mod policies;

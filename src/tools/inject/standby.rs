@@ -9,7 +9,7 @@ use super::discover;
 use super::rbac::{self, metadata};
 use super::stream::Stream;
 use super::tree::{self, pod, push, set_or_remove, slot};
-use super::{listen, policies, sidecar};
+use super::{STANDBY_LABEL, listen, marking, policies, sidecar};
 use crate::cluster::pods::STANDBY_HOSTNAME;
 use crate::config::Config;
 use crate::tools::Error;
@@ -20,6 +20,8 @@ pub(super) struct Standby<'a> {
     /// Those that only its pods have.
     pub(super) labels: Value,
     pub(super) replicas: u8,
+    /// It may mark pods on lost nodes.
+    pub(super) marks: bool,
     pub(super) service: &'a Value,
     /// The webhook's workload, before the injection.
     pub(super) workload: &'a Value,
@@ -48,13 +50,12 @@ impl Standby<'_> {
         if let Some(theirs) = theirs {
             set_or_remove(&mut account, "imagePullSecrets", &theirs["imagePullSecrets"]);
         }
-        let mut objects = vec![account];
-        objects.extend(rbac::objects(
-            &rbac::grants(&self.config),
-            &self.name,
-            namespace,
-            pod(&deployment),
-        )?);
+        let (mut objects, mut grants) = (vec![account], rbac::grants(&self.config));
+        if let Some(namespace) = namespace.filter(|_| self.marks) {
+            objects.extend(marking::confinement(namespace, &self.name, self.service));
+            grants.extend(marking::grants());
+        }
+        objects.extend(rbac::objects(&grants, &self.name, namespace, pod(&deployment))?);
         objects.extend(policies::objects(
             stream,
             (self.service, self.workload),
@@ -134,9 +135,15 @@ impl Standby<'_> {
         ] {
             set_or_remove(&mut pod, key, &theirs[key]);
         }
-        if let Some(nodes) = theirs["affinity"].get("nodeAffinity") {
-            pod["affinity"] = json!({"nodeAffinity": nodes});
-        }
+        // So that what takes the webhook's pods down leaves a standby.
+        let not_standby = json!([{"key": STANDBY_LABEL, "operator": "DoesNotExist"}]);
+        let webhooks = json!({"matchLabels": self.service["spec"]["selector"], "matchExpressions": not_standby});
+        let apart = [("kubernetes.io/hostname", 100), ("topology.kubernetes.io/zone", 50)].map(|(key, weight)| {
+            json!({"weight": weight, "podAffinityTerm": {"topologyKey": key, "labelSelector": webhooks}})
+        });
+        pod["affinity"] =
+            json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}});
+        set_or_remove(&mut pod["affinity"], "nodeAffinity", &theirs["affinity"]["nodeAffinity"]);
         listen::permit(&mut pod, config.listen.port);
         pod
     }

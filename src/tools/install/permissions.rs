@@ -28,7 +28,9 @@ const TO_FOLLOW: [[&str; 3]; 10] = [
 ];
 
 const WRITES: [&str; 3] = ["create", "patch", "delete"];
-const USUALLY_WRITTEN: [&str; 10] = [
+const USUALLY_WRITTEN: [&str; 12] = [
+    "validatingadmissionpolicies",
+    "validatingadmissionpolicybindings",
     "configmaps",
     "serviceaccounts",
     "deployments",

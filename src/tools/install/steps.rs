@@ -1,5 +1,7 @@
 //! The order in which a plan is carried out, so that the Service always leads to pods that answer.
 
+use std::time::Duration;
+
 use http::Method;
 use serde_json::Value;
 
@@ -105,7 +107,15 @@ impl Run<'_> {
             (self.say)(&format!("Checking that the apiserver reaches port {port}"));
             for pod in self.pods_of(bridge).await? {
                 let place = [plan.live.namespace(), tree::name(&pod)];
-                match route::reach(self.cluster, place, port as u16).await {
+                let mut reach = route::reach(self.cluster, place, port as u16).await;
+                // The second container has no probe, which a firewall might fail too, so it may be starting.
+                for _ in 0..10 {
+                    if matches!(&reach, Reach::Blocked(why) if why.contains("refused")) {
+                        tokio::time::sleep(Duration::from_millis(500)).await;
+                        reach = route::reach(self.cluster, place, port as u16).await;
+                    }
+                }
+                match reach {
                     Reach::Reached => {}
                     Reach::Unknown(why) => return Err(format!("cannot check port {port}: {why}")),
                     Reach::Blocked(why) => {

@@ -123,6 +123,10 @@ fn notes(pods: &[Pod], rules: &[Rule]) -> Vec<String> {
     if known().any(|(_, status)| status.failing.iter().any(|it| it.partial)) {
         notes.push("A webhook that fails only in part is in no outage, so rules do not answer for it. To open one all the same, use `failopen override --even-if-answering`".into());
     }
+    let lost = known().flat_map(|(_, status)| &status.lost).map(|it| (&it.name, &it.node));
+    for (pod, node) in BTreeSet::from_iter(lost) {
+        notes.push(format!("Pod {pod} is marked unready, since its node {node} is lost"));
+    }
     for (pod, status) in known() {
         if status.webhook_state == "up" && !status.webhook_reason.is_empty() {
             notes.push(format!("In {pod}, {}", status.webhook_reason));

@@ -4,8 +4,10 @@
 //! To a caller, wrong DNS, a NetworkPolicy, a wrong CA or a mistyped port look like an outage. So a
 //! replica can be absent only if the proxy has reached it before and its packets still arrive.
 
+mod lost;
 mod readiness;
 mod summary;
+mod witness;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +19,7 @@ use tokio::time::{Instant, timeout};
 
 pub(super) use self::readiness::Readiness;
 pub(crate) use self::summary::{State, Summary};
+use self::witness::Node;
 use super::Failure;
 use super::endpoint::Endpoint;
 use crate::policy::Cause;
@@ -32,6 +35,9 @@ const FRESH_FOR: Duration = Duration::from_millis(100);
 const LONGEST_REFUSAL: Duration = Duration::from_secs(10);
 /// Within a cluster a connection takes far less, unless its packets are dropped.
 const LONGEST_DIAL: Duration = Duration::from_millis(200);
+
+/// A proxy that cannot read a silent pod's Lease stays in its Service for no longer than this.
+const LONGEST_WAIT_FOR_LEASE: Duration = Duration::from_secs(15);
 
 pub(super) struct Presence {
     /// It is in this pod, so no network lies between.
@@ -65,6 +71,10 @@ struct Facts {
     /// Kubernetes lists it as ready.
     is_listed: bool,
     dialing_since: Option<Instant>,
+    /// Since when no connection to it has been accepted or refused.
+    silent_since: Option<Instant>,
+    /// What its node's Lease has shown since then.
+    node: Node,
     readiness: Option<Arc<Readiness>>,
     /// When the latest readiness probe started, and its result.
     probed: Option<(Instant, Result<(), String>)>,
@@ -114,6 +124,17 @@ impl Presence {
 
     pub(super) fn is_reached(&self) -> bool {
         self.facts.lock().is_reached
+    }
+
+    pub(super) fn is_lost(&self) -> bool {
+        self.facts.lock().node == Node::Lost
+    }
+
+    /// It has fallen silent, and its node's Lease will soon show whether the node is lost.
+    fn awaits_lease(&self) -> bool {
+        let facts = self.facts.lock();
+        facts.node != Node::Alive
+            && facts.silent_since.is_some_and(|since| since.elapsed() < LONGEST_WAIT_FOR_LEASE)
     }
 
     pub(super) fn configure(&self, is_listed: bool, readiness: Option<Arc<Readiness>>) {
@@ -198,7 +219,7 @@ impl Presence {
 
     pub(super) fn note_accepted(&self) {
         let facts = &mut *self.facts.lock();
-        facts.dialing_since = None;
+        (facts.dialing_since, facts.silent_since, facts.node) = (None, None, Node::Unknown);
         if matches!(facts.contact, Contact::Refused(_)) {
             (facts.contact, facts.error) = (Contact::Open, String::new());
             self.changed.notify_one();
@@ -240,6 +261,11 @@ impl Presence {
         }
         if facts.contact == Contact::Good && contact != Contact::Good {
             self.check_now.notify_one();
+        }
+        if matches!(contact, Contact::Refused(_)) {
+            (facts.silent_since, facts.node) = (None, Node::Unknown);
+        } else if matches!(result, Err(Failure::Connect { .. })) {
+            facts.silent_since.get_or_insert(facts.dialing_since.unwrap_or_else(Instant::now));
         }
         facts.is_reached |= contact == Contact::Good;
         (facts.contact, facts.error, facts.dialing_since) = (contact, error, None);

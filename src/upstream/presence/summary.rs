@@ -163,12 +163,22 @@ fn of_pods(list: &List<Endpoint>, unlisted: Option<&str>, known: &Found) -> Foun
     let is_unchecked = |it: &std::sync::Arc<Replica<Endpoint>>| {
         it.transport.presence.facts.lock().contact == Contact::Unchecked
     };
+    let is_awaited = |it: &std::sync::Arc<Replica<Endpoint>>| {
+        it.transport.presence.awaits_lease()
+            && list.replicas.iter().any(|replica| replica.id == it.id)
+    };
     let (state, reason) = match unlisted {
         _ if list.is_empty => (State::Absent, Failure::NoReadyPod.to_string()),
         Some(why) if list.is_unknown => (State::Unreached, why.into()),
         _ if list.replicas.iter().any(is_in_contact) => (State::Up, String::new()),
         // A new pod's first handshake is a moment away, and leaving the Service would lose calls.
         _ if known.state != State::Starting && list.replicas.iter().any(is_unchecked) => {
+            return known.clone();
+        }
+        // If the pods' nodes are lost, this proxy is about to be all that the Service has.
+        _ if matches!(known.state, State::Up | State::Absent)
+            && list.watched.iter().any(|(it, _)| is_awaited(it)) =>
+        {
             return known.clone();
         }
         _ => {
