@@ -14,6 +14,7 @@ data:
         fallback: allow
       - name: shop
         match: {namespaces: [shop], scope: Namespaced}
+        except: {resources: [secrets, roles, rolebindings]}
         timeout: 2s
         fallback:
           action: allow

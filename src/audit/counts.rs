@@ -57,7 +57,7 @@ pub(super) fn add(event: &Event) {
             METRICS.rechecks.with_label_values(&[rule, result.as_str()]).inc();
         }
         Event::Overridden { rule, set } => {
-            METRICS.overrides.with_label_values(&[rule, set.action.as_str()]).inc()
+            METRICS.overrides.with_label_values(&[rule, set.terms.action.as_str()]).inc()
         }
         // Its gauge is read from the state at each scrape.
         Event::OverrideEnded { .. } => {}

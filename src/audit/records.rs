@@ -3,7 +3,6 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::wire::Set;
 use super::{Context, Ending, Event, Rechecked};
 use crate::admission::Metadata;
 use crate::config::value::Span;
@@ -90,11 +89,10 @@ pub(super) fn write(event: &Event) {
             let first = json!({"rule": rule, "verdict": result.as_str()});
             log::warn("recheck", record.between(first, json!({"message": note})));
         }
-        Event::Overridden { rule, set: Set { action, user, reason, until, even_if_answering } } => {
-            log::warn(
-                "override_set",
-                json!({"rule": rule, "action": action, "user": user, "reason": reason, "until": until, "evenIfAnswering": even_if_answering}),
-            );
+        Event::Overridden { rule, set } => {
+            let mut fields = json!({"rule": rule});
+            json_patch::merge(&mut fields, &json!(set));
+            log::warn("override_set", fields);
         }
         Event::OverrideEnded { rule, why } => {
             log::warn("override_ended", json!({"rule": rule, "reason": why}))

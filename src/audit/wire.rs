@@ -10,17 +10,22 @@ use crate::cluster::pods::PodOnNode;
 #[serde(tag = "ask", rename_all = "camelCase")]
 pub(crate) enum Request {
     Traffic,
-    /// This and the next two are answered with a [`Status`].
+    /// Answered with a [`Status`], as `Override` and `Clear` are.
     Status,
-    /// A length of time, and not its end, so that no two clocks have to agree.
+    /// Its name is new with its keys, since a proxy that ignored them would open too much.
+    #[serde(rename = "overrideWithin")]
     Override {
         rule: String,
-        action: Forced,
+        /// A length of time, and not its end, so that no two clocks have to agree.
         millis: u64,
-        user: String,
-        reason: String,
-        #[serde(default, rename = "evenIfAnswering")]
-        even_if_answering: bool,
+        #[serde(flatten)]
+        terms: Terms,
+    },
+    /// Until the time is up, a dry run that holds `token` is answered as in an outage. This is answered
+    /// with each [`Drilled`] so far.
+    Drill {
+        token: String,
+        millis: u64,
     },
     /// One rule's override, or all.
     Clear {
@@ -99,6 +104,8 @@ pub(crate) struct RuleStatus {
     pub(crate) breaker_open: Option<bool>,
     pub(crate) budget: Option<BudgetLeft>,
     pub(crate) rechecks_pending: usize,
+    #[serde(default)]
+    pub(crate) locked: bool,
     #[serde(rename = "override")]
     pub(crate) overridden: Option<Set>,
 }
@@ -113,17 +120,41 @@ pub(crate) struct BudgetLeft {
     pub(crate) ratio: f64,
 }
 
-/// An override that is in force.
+/// What an override does.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Set {
+pub(crate) struct Terms {
     pub(crate) action: Forced,
     /// As the command gave it. The apiserver's audit log has the proof.
     pub(crate) user: String,
     pub(crate) reason: String,
-    pub(crate) until: Timestamp,
     #[serde(default)]
     pub(crate) even_if_answering: bool,
+    #[serde(default)]
+    pub(crate) namespaces: Vec<String>,
+    #[serde(default)]
+    pub(crate) resources: Vec<String>,
+}
+
+/// An override that is in force.
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct Set {
+    #[serde(flatten)]
+    pub(crate) terms: Terms,
+    pub(crate) until: Timestamp,
+}
+
+/// A review that a drill has caused.
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct Drilled {
+    /// The number that followed the token.
+    pub(crate) write: usize,
+    pub(crate) path: String,
+    pub(crate) rule: Option<String>,
+    /// `None` if the call was deferred.
+    pub(crate) allowed: Option<bool>,
+    /// Why the rule's action was not taken.
+    pub(crate) reason: Option<String>,
 }
 
 impl Forced {
@@ -132,9 +163,14 @@ impl Forced {
     }
 }
 
-impl std::fmt::Display for Set {
+impl std::fmt::Display for Terms {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let scope = if self.even_if_answering { ", even if the webhook is answering," } else { "" };
-        write!(f, "{}{scope}", self.action.as_str())
+        f.write_str(self.action.as_str())?;
+        for (word, list) in [("for", &self.resources), ("in", &self.namespaces)] {
+            if !list.is_empty() {
+                write!(f, " {word} {}", list.join(","))?;
+            }
+        }
+        f.write_str(if self.even_if_answering { ", even if the webhook is answering," } else { "" })
     }
 }

@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod doctor;
 mod drain;
+mod drill;
 mod explain;
 mod inject;
 mod install;
@@ -67,6 +68,8 @@ enum Command {
     Inject(Box<inject::Args>),
     /// Check a live cluster's webhooks, with or without the proxy
     Doctor(doctor::Args),
+    /// Show what writes would get in an outage, by dry runs through the real apiserver
+    Drill(drill::Args),
     /// Show the live state of every proxy: its webhook, rules, budgets and overrides
     Status(status::Args),
     /// Replace one rule's action and budget for a time, at once and in every proxy
@@ -105,6 +108,7 @@ pub fn main() -> ExitCode {
         Command::Drain(args) => drain::run(&args),
         Command::Inject(args) => inject::run(&args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Drill(args) => drill::run(&args),
         Command::Status(args) => status::run(&args),
         Command::Override(args) => overrides::run(&args),
         Command::Recheck(args) => recheck::run(&args),

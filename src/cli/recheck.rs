@@ -8,9 +8,9 @@ use tokio::time::Instant;
 
 use super::{Outcome, Output, block_on, moment, output};
 use crate::cluster::{Access, Inventory};
-use crate::config::address::is_object_name;
-use crate::text::{self, counted};
-use crate::tools::recheck::{self, Finding, Findings, Options, Totals, Wanted};
+use crate::tools::input;
+use crate::tools::install::Run;
+use crate::tools::recheck::{self, Options, Totals, Wanted, restart};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
@@ -27,7 +27,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Only in this namespace
-    #[arg(long, short, value_parser = |text: &str| is_object_name(text).then(|| text.to_owned()).ok_or("give a namespace's name"))]
+    #[arg(long, short, value_parser = input::namespace)]
     namespace: Option<String>,
     /// The most reviews a second
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=10_000))]
@@ -35,6 +35,12 @@ pub(super) struct Args {
     /// The user to name in each review, where no report tells who wrote the object
     #[arg(long, value_name = "NAME", default_value = "failopen-recheck")]
     user: String,
+    /// Print the rollouts that would give pods the mutation that they missed
+    #[arg(long)]
+    restart: bool,
+    /// Make those rollouts, three at a time, and wait for them
+    #[arg(long, requires = "restart")]
+    yes: bool,
     /// Text for people, JSON for scripts
     #[arg(long, short, default_value = "text")]
     output: Output,
@@ -61,59 +67,27 @@ pub(super) fn run(args: &Args) -> Outcome {
             }
         };
         let findings = recheck::run(&cluster, &args.webhook, &options, &mut progress).await?;
-        match args.output {
-            Output::Json => output::print_json(&findings)?,
-            Output::Text => output::print(&render(&findings))?,
+        if args.output == Output::Text {
+            output::print(&recheck::render(&findings))?;
         }
-        Ok(findings.is_clear())
+        let mut restarts =
+            if args.restart { restart::plan(&cluster, &findings).await } else { Vec::new() };
+        if args.yes {
+            let run = Run {
+                cluster: &cluster,
+                say: &output::note,
+                timeout: Duration::from_secs(600),
+                is_dry: false,
+            };
+            restart::carry_out(&run, &mut restarts).await;
+        }
+        if args.output == Output::Json {
+            let mut all = serde_json::json!(findings);
+            all["restarts"] = serde_json::json!(restarts);
+            output::print_json(&all)?;
+        } else if args.restart {
+            output::print(&format!("\n{}", recheck::render_restarts(&restarts, args.yes)))?;
+        }
+        Ok(findings.is_clear() && restarts.iter().all(|it| it.failed.is_none()))
     })
-}
-
-fn render(findings: &Findings) -> String {
-    let Totals { listed, asked, allowed, denied, mutated, not_checked, as_updates, left_out } =
-        findings.totals;
-    let mut parts = vec![format!(
-        "Listed {}, and sent {}. Denied: {denied}. Would be mutated: {mutated}. Not checked: {not_checked}. Allowed: {allowed}.",
-        counted(listed, "object"),
-        counted(asked, "review"),
-    )];
-    parts.extend(findings.failures.iter().map(|why| format!("INCOMPLETE: {}", text::inert(why))));
-    for (title, last, count, list) in [
-        ("Denied", "MESSAGE", denied, &findings.denied),
-        ("Would be mutated", "AT", mutated, &findings.mutated),
-        ("Not checked", "WHY", not_checked, &findings.not_checked),
-    ] {
-        let row = |Finding { resource, namespace, name, owner, message, .. }: &Finding| {
-            vec![
-                resource.clone(),
-                namespace.clone(),
-                name.clone(),
-                owner.clone().unwrap_or("-".into()),
-                message.clone(),
-            ]
-        };
-        let rows =
-            text::table(&["RESOURCE", "NAMESPACE", "NAME", "OWNER", last], list.iter().map(row));
-        let more = count - list.len() as u64;
-        let more = if more > 0 { format!("\n  and {more} more") } else { String::new() };
-        parts.extend((count > 0).then(|| format!("{title} ({count}){rows}{more}")));
-    }
-    let mut notes = findings.notes.clone();
-    notes.extend((left_out > 0).then(|| {
-        format!(
-            "The webhook's operations, selectors or conditions leave out {}.",
-            counted(left_out, "changed object")
-        )
-    }));
-    notes.extend((as_updates > 0).then(|| {
-        format!(
-            "{as_updates} went as updates that change nothing, which some policies pass unseen."
-        )
-    }));
-    notes.push(
-        "This cannot see deletions, exec, objects that are gone, or what an object was before."
-            .into(),
-    );
-    parts.push(notes.join("\n"));
-    parts.join("\n\n")
 }

@@ -38,7 +38,9 @@ impl EventWriter {
         let for_now = |error: kube::Error| Unwritten::ForNow(text::chain(&error));
         let cluster = match &mut self.0 {
             Some(cluster) => cluster,
-            none => none.insert(Inventory(super::inventory::own_client().await.map_err(for_now)?)),
+            none => {
+                none.insert(Inventory::of(super::inventory::own_client().await.map_err(for_now)?))
+            }
         };
         let path = format!("/api/v1/namespaces/{namespace}/events");
         let sent = timeout(TIMEOUT, cluster.send(&path, Some(event.to_string().into()), 1 << 20));

@@ -25,7 +25,11 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(35);
 
 #[derive(Clone)]
-pub(crate) struct Inventory(pub(super) Client);
+pub(crate) struct Inventory {
+    client: Client,
+    /// Those that impersonate another user.
+    headers: Vec<(&'static str, String)>,
+}
 
 #[derive(clap::Args, Clone, Default)]
 #[command(about = None, long_about = None)]
@@ -72,7 +76,18 @@ impl Inventory {
         let unusable = |error: Box<dyn std::error::Error>| {
             format!("no cluster to look at: {}; name one with --kubeconfig", text::chain(&*error))
         };
-        connected.await.map(Self).map_err(unusable)
+        connected.await.map(Self::of).map_err(unusable)
+    }
+
+    pub(super) fn of(client: Client) -> Self {
+        Self { client, headers: Vec::new() }
+    }
+
+    /// For writes as this user, or with none as the caller.
+    pub(crate) fn as_user(&self, user: Option<&str>, groups: &[String]) -> Self {
+        let user = user.map(|user| ("impersonate-user", user.to_owned()));
+        let groups = groups.iter().map(|group| ("impersonate-group", group.clone()));
+        Self { client: self.client.clone(), headers: user.into_iter().chain(groups).collect() }
     }
 
     /// `path` is under the `proxy` of a Service or a pod.
@@ -141,7 +156,11 @@ impl Inventory {
         let answer = async {
             let request =
                 http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, media);
-            let (head, body) = self.0.send(request.body(body.into())?).await?.into_parts();
+            let request = self
+                .headers
+                .iter()
+                .fold(request, |request, (name, value)| request.header(*name, value));
+            let (head, body) = self.client.send(request.body(body.into())?).await?.into_parts();
             let body = Limited::new(body, most).collect().await?.to_bytes();
             Ok::<_, Box<dyn std::error::Error + Send + Sync>>(http::Response::from_parts(
                 head, body,
@@ -156,7 +175,7 @@ impl Inventory {
         [namespace, pod]: [&str; 2],
         port: u16,
     ) -> Result<impl AsyncRead + AsyncWrite + Unpin + use<>, String> {
-        let pods = Api::<Pod>::namespaced(self.0.clone(), namespace);
+        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
         let mut forwarder = pods.portforward(pod, &[port]).await.map_err(|error| {
             format!(
                 "{}; this needs the rights to get and create pods/portforward",
@@ -186,7 +205,7 @@ impl Inventory {
         command: &[&str],
         most: u64,
     ) -> Result<Vec<u8>, String> {
-        let pods = Api::<Pod>::namespaced(self.0.clone(), namespace);
+        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
         let read = async |stream: Option<Box<dyn AsyncRead + Unpin>>| {
             let mut bytes = Vec::new();
             stream?.take(most).read_to_end(&mut bytes).await.ok().map(|_| bytes)
@@ -225,12 +244,12 @@ impl Inventory {
 
     /// The object at an API path; `None` if there is none.
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, String> {
-        self.read(path, |request| self.0.request(request)).await
+        self.read(path, |request| self.client.request(request)).await
     }
 
     /// The same, for what is not an object, such as a log.
     pub(crate) async fn text(&self, path: &str) -> Result<Option<String>, String> {
-        self.read(path, |request| self.0.request_text(request)).await
+        self.read(path, |request| self.client.request_text(request)).await
     }
 
     async fn read<T, F: Future<Output = kube::Result<T>>>(

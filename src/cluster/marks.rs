@@ -35,7 +35,7 @@ pub(crate) enum Unread {
 impl Marker {
     pub(crate) async fn connect() -> Result<Self, String> {
         let client = inventory::own_client().await.map_err(|error| text::chain(&error))?;
-        Ok(Self(Inventory(client)))
+        Ok(Self(Inventory::of(client)))
     }
 
     /// The caller bounds the time.

@@ -11,6 +11,10 @@ const SINGULARS: &str = "clusterrole clusterrolebinding configmap cronjob daemon
     ingress job lease namespace networkpolicy node persistentvolume persistentvolumeclaim pod \
     replicaset role rolebinding secret service serviceaccount statefulset";
 
+pub(crate) fn is_singular(resource: &str) -> bool {
+    SINGULARS.split(' ').any(|it| it == resource)
+}
+
 /// Each warning's field and text.
 pub(crate) fn warnings(config: &Config) -> Vec<(String, String)> {
     let (mut found, mut earlier) = (Vec::new(), Earlier::default());
@@ -28,6 +32,20 @@ pub(crate) fn warnings(config: &Config) -> Vec<(String, String)> {
         } else if earlier.is_excepted(&rule.except, &rule.matcher) {
             warn("except", "is unreachable: `except` excludes everything that it matches");
         }
+        let is_reached = |part: &Matcher| {
+            earlier.covering(part).is_none() && !earlier.is_excepted(&rule.except, part)
+        };
+        let mut lasting = Vec::from_iter(
+            rule.matcher.lasting_parts().filter(|(_, part)| is_reached(part)).map(|it| it.0),
+        );
+        lasting.dedup();
+        if !rule.shadow && rule.fallback.action() == Action::Allow && !lasting.is_empty() {
+            let text = format!(
+                "admits writes to {}, whose effect outlasts the outage; name the `resources` that it is for, or deny these in an earlier rule",
+                lasting.join(", ")
+            );
+            warn("match", &text);
+        }
         if !rule.shadow && rule.except.is_empty() {
             earlier.add(&rule.matcher, rule.name.as_str());
         }
@@ -35,7 +53,7 @@ pub(crate) fn warnings(config: &Config) -> Vec<(String, String)> {
             [("match.resources", std::slice::from_ref(&rule.matcher)), ("except", &rule.except)]
         {
             let resources = matchers.iter().flat_map(|it| &it.resources).map(|it| &it.resource);
-            for name in resources.filter(|name| SINGULARS.split(' ').any(|it| it == *name)) {
+            for name in resources.filter(|name| is_singular(name)) {
                 warn(
                     key,
                     &format!(

@@ -14,8 +14,8 @@ use crate::words::words;
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct Matcher {
-    /// A built-in set of writes: control-plane, which Kubernetes needs to stay up; or own, which the
-    /// webhook needs to come back.
+    /// A built-in set of writes: control-plane, which Kubernetes needs to stay up; own, which the
+    /// webhook needs to come back; or repair, what an operator does to fix a cluster.
     preset: Option<Preset>,
     /// The URL path that the apiserver calls.
     paths: List<Glob>,

@@ -243,11 +243,12 @@ impl Config {
         }
     }
 
-    /// Tells the presets where the proxy runs.
+    /// Tells the rules where the proxy runs.
     pub(crate) fn set_home(&mut self, home: &Home) {
+        let home = std::sync::Arc::new(home.clone());
         for rule in &mut self.rules {
             for matcher in std::iter::once(&mut rule.matcher).chain(&mut rule.except) {
-                matcher.home = matcher.preset.map(|_| home.clone());
+                matcher.home = Some(home.clone());
             }
         }
     }

@@ -10,7 +10,7 @@ use super::fallback::{ActionOrFallback, Fallback, action_or_fallback};
 use super::invalid::{Checked, Invalid, each, positive, require, within};
 use super::matcher::Matcher;
 use super::value::{Count, Flag, List, Span, scalar};
-use crate::policy::{self, Pointer, Until, WholeMessage};
+use crate::policy::{self, Pointer, Preset, Until, WholeMessage};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq)]
 #[serde(deny_unknown_fields)]
@@ -34,6 +34,9 @@ pub(super) struct Rule {
     /// Only record what this rule would have done.
     #[serde(default)]
     shadow: Flag,
+    /// No override changes this rule.
+    #[serde(default)]
+    locked: Flag,
     /// Denials to turn into warnings.
     #[serde(default)]
     waive: List<Waiver>,
@@ -89,6 +92,14 @@ impl Rule {
             "write 1 to 63 characters on one line",
         )?;
         let matcher = within("match", self.matcher.compile())?;
+        let is_anyones = matcher.preset == Some(Preset::Repair)
+            && matcher.users.is_empty()
+            && matcher.groups.is_empty();
+        require(
+            !is_anyones,
+            "match.preset",
+            "`repair` would let any tenant do these things; add the `users` or `groups` who are on call",
+        )?;
         let except = each("except", self.except.0, |matcher| {
             let remedy = "is empty, so it would exclude everything; give it a key";
             require(matcher != Matcher::default(), "", remedy)?;
@@ -117,6 +128,7 @@ impl Rule {
             shadow: self.shadow.0,
             waive,
             protect: self.protect.0,
+            locked: self.locked.0,
             overridden: None,
         })
     }

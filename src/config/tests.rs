@@ -139,6 +139,18 @@ fn risky_and_unreachable_rules_are_warned_of() {
     for (rules, expected) in [
         ("{name: a, timeout: 1s, fallback: allow}", "allows everything"),
         (
+            "{name: a, timeout: 1s, fallback: allow}",
+            "admits writes to Namespaces, RBAC, Secrets, certificates, APIs,",
+        ),
+        (
+            "{name: a, match: {namespaces: x}, timeout: 1s, fallback: allow}",
+            "admits writes to Namespaces, RBAC, Secrets,",
+        ),
+        (
+            "{name: a, match: {apiGroups: constraints.gatekeeper.sh}, timeout: 1s, fallback: allow}",
+            "admits writes to constraints.gatekeeper.sh,",
+        ),
+        (
             "{name: a, match: {resources: '*', operations: '*'}, timeout: 1s, fallback: allow}",
             "allows everything",
         ),
@@ -173,6 +185,7 @@ fn risky_and_unreachable_rules_are_warned_of() {
             .1
             .iter()
             .map(|w| w.summary().to_owned())
+            .filter(|it| expected.contains("admits writes") == it.contains("admits writes"))
             .collect();
         assert!(
             warnings.len() == usize::from(!expected.is_empty())

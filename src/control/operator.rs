@@ -27,13 +27,11 @@ fn carry_out(admin: &Admin, request: Request) -> Result<Value, String> {
             return Ok(json!(TrafficAnswer { config, traffic: proxy.profile.traffic() }));
         }
         Request::Status => {}
-        Request::Override { rule, action, millis, user, reason, even_if_answering } => {
-            proxy.overrides.set(
-                &rule,
-                (action, even_if_answering),
-                Duration::from_millis(millis),
-                [&user, &reason],
-            )?;
+        Request::Override { rule, millis, terms } => {
+            proxy.overrides.set(&rule, terms, Duration::from_millis(millis))?;
+        }
+        Request::Drill { token, millis } => {
+            return Ok(json!(proxy.drills.set(token, Duration::from_millis(millis))?));
         }
         Request::Clear { rule, user } => proxy.overrides.clear(rule.as_deref(), &user)?,
     }

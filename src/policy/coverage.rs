@@ -3,7 +3,8 @@
 use std::cell::Cell;
 
 use super::Matcher;
-use super::pattern::{Glob, Operation, ResourcePattern, Scope};
+use super::lasting::is_named_as_a_policy;
+use super::pattern::{ApiGroup, Glob, Operation, ResourcePattern, Scope};
 
 /// Comparing rules takes quadratic time. This is enough for a thousand ordinary ones, and after
 /// it no rule is known to cover another.
@@ -116,6 +117,58 @@ impl Matcher {
         let resources =
             vec![ResourcePattern { resource: "namespaces".into(), sub_resource: String::new() }];
         is_open.then_some(Self { scope: Scope::Cluster, resources, ..me })
+    }
+
+    /// This matcher narrowed to each kind of lasting write that it can match, with a name for that kind.
+    pub(crate) fn lasting_parts(&self) -> impl Iterator<Item = (&str, Self)> {
+        const RBAC: &str = "rbac.authorization.k8s.io";
+        let (me, is_open) =
+            (self.without_stars(), self.preset.is_none() && self.dry_run != Some(true));
+        let policies = self
+            .resources
+            .iter()
+            .filter(|it| is_named_as_a_policy(&it.resource) && it.resource != "networkpolicies");
+        let policies =
+            policies.map(|it| (&*it.resource, Self { resources: vec![it.clone()], ..me.clone() }));
+        let groups =
+            self.api_groups.iter().filter(|it| is_named_as_a_policy(&it.0) && it.0.contains('.'));
+        let groups = groups.map(|it| (&*it.0, Self { api_groups: vec![it.clone()], ..me.clone() }));
+        let policies = Vec::from_iter(policies.chain(groups));
+        let kinds = [
+            ("Namespaces", "", "namespaces", Scope::Cluster),
+            ("RBAC", RBAC, "rolebindings", Scope::Namespaced),
+            ("RBAC", RBAC, "roles", Scope::Namespaced),
+            ("RBAC", RBAC, "clusterrolebindings", Scope::Cluster),
+            ("RBAC", RBAC, "clusterroles", Scope::Cluster),
+            ("Secrets", "", "secrets", Scope::Namespaced),
+            ("certificates", "certificates.k8s.io", "certificatesigningrequests", Scope::Cluster),
+            ("APIs", "apiextensions.k8s.io", "customresourcedefinitions", Scope::Cluster),
+            ("APIs", "apiregistration.k8s.io", "apiservices", Scope::Cluster),
+        ];
+        let built_in = kinds.into_iter().filter_map(move |(name, group, resource, scope)| {
+            let can_match = (me.api_groups.is_empty()
+                || me.api_groups.iter().any(|it| it.0 == group))
+                && (me.resources.is_empty()
+                    || me.resources.iter().any(|it| it.matches(resource, "")))
+                && (me.scope == Scope::Any || me.scope == scope)
+                && (me.namespaces.is_empty()
+                    || scope == Scope::Namespaced
+                    || resource == "namespaces");
+            let resources =
+                vec![ResourcePattern { resource: resource.into(), sub_resource: String::new() }];
+            can_match.then(|| {
+                (
+                    name,
+                    Self {
+                        api_groups: vec![ApiGroup(group.into())],
+                        resources,
+                        scope,
+                        ..me.clone()
+                    },
+                )
+            })
+        });
+        built_in.chain(policies).filter(move |_| is_open)
     }
 
     /// False if the matcher names its resources: any cluster-scoped ones are then intentional.

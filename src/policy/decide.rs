@@ -125,10 +125,7 @@ impl Case<'_> {
     fn on_failure(&self, cause: Cause, cleared: Result<Cleared, Reason>) -> Plan {
         let (fallback, trigger) = (&self.rule.fallback, Trigger::Failure(cause));
         // An `allow` override does not apply to a review in doubt. The configured rule decides it.
-        // A `deny` override does not apply to the command that would clear it.
         let forced = self.rule.overridden.as_ref();
-        let forced = forced
-            .filter(|it| it.allows || !self.rule.matcher.takes_as_operator_command(self.subject));
         let forced =
             forced.filter(|it| it.covers(fallback, cause) && (!it.allows || cleared.is_ok()));
         if !fallback.covers(cause) && forced.is_none() {

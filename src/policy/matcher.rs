@@ -2,6 +2,8 @@
 //!
 //! The keys shared with webhook configurations follow `webhook/predicates` in the apiserver.
 
+use std::sync::Arc;
+
 use super::pattern::{
     ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star,
 };
@@ -13,8 +15,7 @@ use crate::admission::{Request, Resource};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Matcher {
     pub(crate) preset: Option<Preset>,
-    /// Only set together with `preset`.
-    pub(crate) home: Option<Home>,
+    pub(crate) home: Option<Arc<Home>>,
     pub(crate) paths: Vec<Glob>,
     pub(crate) operations: Vec<Operation>,
     pub(crate) api_groups: Vec<ApiGroup>,
@@ -94,12 +95,6 @@ fn globs(list: &[Glob], value: &str) -> bool {
 }
 
 impl Matcher {
-    /// Whether the preset holds because this is the `pods/exec` of `status` or `override`.
-    pub(super) fn takes_as_operator_command(&self, subject: &Subject) -> bool {
-        self.preset == Some(Preset::ControlPlane)
-            && self.home.as_ref().is_some_and(|home| home.is_operator_command(subject.review))
-    }
-
     /// The keys that need the objects come last, so most reviews are never read that far.
     fn fit(&self, parsed: &Parsed) -> Fit {
         self.missed_in_envelope(&parsed.subject).map_or_else(|| self.fit_rest(parsed), Fit::Misses)
@@ -140,14 +135,16 @@ impl Matcher {
         {
             return Some("scope");
         }
-        if self.preset.is_some_and(|preset| !preset.holds(subject.review, self.home.as_ref())) {
-            return Some("preset");
-        }
         if !globs(&self.users, &user.username) {
             return Some("users");
         }
-        (!any(&self.groups, |glob| user.groups.iter().any(|group| glob.matches(group))))
-            .then_some("groups")
+        if !any(&self.groups, |glob| user.groups.iter().any(|group| glob.matches(group))) {
+            return Some("groups");
+        }
+        // Last, since a preset may read the objects of a small review.
+        self.preset
+            .is_some_and(|it| !it.holds(subject.review, self.home.as_deref()))
+            .then_some("preset")
     }
 
     fn fit_rest(&self, parsed: &Parsed) -> Fit {

@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Cause, Matcher, Mutate, Pointer, Require, Waiver};
+use super::lasting::is_lasting;
+use super::pattern::{Glob, ResourcePattern};
+use super::{Cause, Matcher, Mutate, Pointer, Preset, Require, Waiver};
+use crate::admission::Review;
 use crate::words::words;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +21,8 @@ pub(crate) struct Rule {
     pub(crate) shadow: bool,
     pub(crate) waive: Vec<Waiver>,
     pub(crate) protect: Vec<Pointer>,
+    /// No override changes it.
+    pub(crate) locked: bool,
     pub(crate) overridden: Option<Override>,
 }
 
@@ -27,6 +32,9 @@ pub(crate) struct Override {
     pub(crate) allows: bool,
     /// It needs no outage, like a rule with `confirm: false`.
     pub(crate) even_if_answering: bool,
+    /// Each narrows it, unless it is empty.
+    pub(crate) namespaces: Vec<Glob>,
+    pub(crate) resources: Vec<ResourcePattern>,
     /// Who set it, until when and why, for the caller.
     pub(crate) note: String,
 }
@@ -108,6 +116,26 @@ impl Rule {
             || self.fallback.remember().is_some()
             || self.fallback.covers(Cause::BadPatch)
             || self.fallback.covers(Cause::InternalError)
+    }
+
+    /// Whether it has an override that is not for this review.
+    pub(crate) fn is_outside_override(&self, review: &Review) -> bool {
+        let (Some(it), request) = (&self.overridden, &review.request) else { return false };
+        let (home, resource) = (self.matcher.home.as_deref(), &request.resource.resource);
+        let mut matching =
+            it.resources.iter().filter(|it| it.matches(resource, &request.sub_resource));
+        let is_within = (it.namespaces.is_empty()
+            || it.namespaces.iter().any(|it| it.matches(&request.namespace)))
+            && (it.resources.is_empty() || matching.clone().next().is_some());
+        let is_spared = match it.allows {
+            true => is_lasting(request, home) && !matching.any(|it| it.resource != "*"),
+            // It must not refuse the command that would clear it.
+            false => {
+                self.matcher.preset == Some(Preset::ControlPlane)
+                    && home.is_some_and(|it| it.is_operator_command(review))
+            }
+        };
+        !is_within || is_spared
     }
 
     /// Whether it acts only in an outage.

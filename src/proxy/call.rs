@@ -60,6 +60,12 @@ impl Call {
         if let Some(subject) = self.subject(not_parsed) {
             self.selection = Selection::of(&self.snapshot.config.rules, &subject);
         }
+        if let (Some(plain), Some(rule), Some(review)) =
+            (&self.snapshot.without_overrides, self.rule(), &self.review)
+            && rule.is_outside_override(review)
+        {
+            self.snapshot = plain.clone();
+        }
         self
     }
 

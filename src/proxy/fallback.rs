@@ -7,17 +7,21 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 
+use super::drills::{Drills, Ticket};
 use super::intake::Taken;
 use super::parser_thread::{LARGE_REVIEW_BYTES, ParserThread};
 use super::recheck::Rechecks;
 use super::state::Budgets;
 use super::{Call, Next, respond};
 use crate::admission::{Answer, Doubt};
+use crate::audit::wire::Drilled;
 use crate::audit::{self, Context, Ending, Event, Own, Profile};
 use crate::net::server::Response;
 use crate::policy::{
     Cause, OutageClock, Outcome, Plan, Reason, Rule, Selected, StateView, Subject, decide,
 };
+use crate::telemetry::log;
+use crate::text;
 use crate::upstream::{Answered, Asked, Called, Failed, Failure};
 
 /// The shared state that a decision updates.
@@ -25,6 +29,7 @@ pub(super) struct Ledger {
     pub(super) budgets: Arc<Budgets>,
     pub(super) rechecks: Arc<Rechecks>,
     pub(super) profile: Arc<Profile>,
+    pub(super) drills: Arc<Drills>,
 }
 
 pub(super) async fn fallback(
@@ -32,6 +37,13 @@ pub(super) async fn fallback(
     (call, refused): Taken,
     mut next: impl Next<Arc<Call>, Asked, Infallible>,
 ) -> Result<Response, Infallible> {
+    if let Some(ticket) = call.review.as_ref().and_then(|it| ledger.drills.ticket(it)) {
+        let (ledger, by) = (ledger.clone(), call.last_moment());
+        return Ok(Box::pin(
+            parser.run(by, move |not_parsed| drill(&ledger, &call, ticket, not_parsed)),
+        )
+        .await);
+    }
     let waiting = Waiting { ledger: ledger.clone(), call: call.clone(), has_ended: false };
     let unsent = |failed| Asked { called: Err(failed), is_outage: false };
     let asked = match refused {
@@ -76,7 +88,7 @@ fn is_heavy(call: &Call, called: &Called) -> bool {
 }
 
 fn conclude(
-    Ledger { budgets, rechecks, profile }: &Ledger,
+    Ledger { budgets, rechecks, profile, .. }: &Ledger,
     call: &Call,
     Asked { called, is_outage }: Asked,
     not_parsed: Option<Reason>,
@@ -115,6 +127,37 @@ fn conclude(
         rechecks.add(context, verdict, call.snapshot.config.limits);
     }
     respond::decided(subject.review, decision, called)
+}
+
+/// The answer that a hang would get. It is no fallback, so it is neither counted nor recorded as one.
+fn drill(
+    ledger: &Ledger,
+    call: &Call,
+    (token, write): Ticket,
+    not_parsed: Option<Reason>,
+) -> Response {
+    let cause = call
+        .rule()
+        .and_then(|rule| rule.deadline(call.caller_timeout))
+        .map_or(Cause::Timeout, |it| it.1);
+    let called = Err(Failure::Outage(cause).unsent());
+    let Some(subject) = call.subject(not_parsed) else { return respond::undecided(called) };
+    let (case, selected) = (
+        Case { budgets: &ledger.budgets, call, subject },
+        call.selection.deciding(outcome(&called)),
+    );
+    let plan = case.settle(selected, outcome(&called), cause == Cause::Timeout);
+    let Some(decision) = plan.decision else { return respond::undecided(called) };
+    let drilled = Drilled {
+        write,
+        path: text::clip(call.path(), 1024).into(),
+        rule: case.context(selected).rule.map(|rule| rule.name.clone()),
+        allowed: decision.verdict.as_ref().map(|verdict| verdict.allowed),
+        reason: decision.reason.map(|reason| reason.to_string()),
+    };
+    log::info("drill", serde_json::json!(drilled));
+    ledger.drills.note(&token, drilled);
+    respond::decided(subject.review, &decision, called)
 }
 
 fn outcome(called: &Called) -> Outcome<'_> {
@@ -309,7 +352,12 @@ mod tests {
     async fn responses<const N: usize>(keys: &str, webhook: [fn() -> Called; N]) -> Vec<String> {
         let rechecks = Arc::new(Rechecks::new(Arc::default()));
         let state = (
-            Arc::new(Ledger { budgets: Arc::default(), rechecks, profile: Arc::default() }),
+            Arc::new(Ledger {
+                budgets: Arc::default(),
+                rechecks,
+                profile: Arc::default(),
+                drills: Arc::default(),
+            }),
             ParserThread::default(),
         );
         let (call, mut responses) = (Call::for_test(keys), Vec::new());

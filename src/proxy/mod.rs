@@ -1,6 +1,7 @@
 //! The path of a request, as a stack of tower layers, and the state that those layers own.
 
 mod call;
+mod drills;
 mod fallback;
 mod intake;
 mod layer;
@@ -22,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tower::{ServiceBuilder, service_fn};
 
 use self::call::Call;
+use self::drills::Drills;
 use self::fallback::Ledger;
 use self::layer::{Next, layer};
 use self::overrides::Overrides;
@@ -42,6 +44,7 @@ pub(crate) struct Proxy {
     rechecks: Arc<Rechecks>,
     pub(crate) profile: Arc<Profile>,
     pub(crate) overrides: Overrides,
+    pub(crate) drills: Arc<Drills>,
 }
 
 impl Proxy {
@@ -55,6 +58,7 @@ impl Proxy {
             buffers,
             budgets: Arc::default(),
             profile: Arc::default(),
+            drills: Arc::default(),
         }
     }
 
@@ -65,6 +69,7 @@ impl Proxy {
             budgets: self.budgets.clone(),
             rechecks: self.rechecks.clone(),
             profile: self.profile.clone(),
+            drills: self.drills.clone(),
         });
         let shared = Arc::new((self.buffers.clone(), drain.cut.clone()));
         let upstream = service_fn(move |call: Arc<Call>| {

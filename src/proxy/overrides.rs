@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::Snapshot;
-use crate::audit::wire::{Forced, Set};
+use crate::audit::wire::{Forced, Set, Terms};
 use crate::audit::{self, Event};
 use crate::policy::Override;
 use crate::text;
@@ -48,27 +48,29 @@ impl Overrides {
         self.state.lock().loaded.clone()
     }
 
-    /// They outlast a reload, so that GitOps cannot revert them, unless their rule is gone.
+    /// They outlast a reload, so that GitOps cannot revert them, unless their rule is gone or locked.
     pub(super) fn load(&self, next: Arc<Snapshot>) {
         self.state.lock().loaded = next.clone();
-        self.end("its rule was removed", |name, _| next.rule(name).is_none_or(|rule| rule.shadow));
+        self.end("its rule was removed or locked", |name, _| {
+            next.rule(name).is_none_or(|rule| rule.shadow || rule.locked)
+        });
     }
 
-    pub(crate) fn set(
-        &self,
-        rule: &str,
-        (action, even_if_answering): (Forced, bool),
-        length: Duration,
-        [user, reason]: [&str; 2],
-    ) -> Result<(), String> {
+    pub(crate) fn set(&self, rule: &str, mut terms: Terms, length: Duration) -> Result<(), String> {
         let state = &mut *self.state.lock();
         check(&state.loaded, rule)?;
-        if length.is_zero() || length > LONGEST {
+        if state.loaded.rule(rule).is_some_and(|rule| rule.locked) {
+            return Err(format!(
+                "`{rule}` is locked; only a change to the configuration can open it"
+            ));
+        } else if length.is_zero() || length > LONGEST {
             return Err("--for must be more than zero and at most 24h".into());
         }
-        let [user, reason] =
-            [user, reason].map(|it| text::inert(&text::clip(it, 200)).into_owned());
-        let set = Set { action, user, reason, until: Timestamp::now() + length, even_if_answering };
+        for text in [&mut terms.user, &mut terms.reason] {
+            *text = text::inert(&text::clip(text, 200)).into_owned();
+        }
+        let set = Set { terms, until: Timestamp::now() + length };
+        compile(&set)?;
         audit::record(Event::Overridden { rule, set: &set });
         state.sets.insert(rule.into(), (set, Instant::now() + length));
         self.publish(state);
@@ -109,18 +111,24 @@ impl Overrides {
     fn publish(&self, State { loaded, sets }: &State) {
         let mut snapshot = loaded.clone();
         if !sets.is_empty() {
-            for rule in &mut Arc::make_mut(&mut snapshot).config.rules {
-                rule.overridden = sets.get(&rule.name).map(
-                    |(Set { action, user, reason, until, even_if_answering }, _)| Override {
-                        even_if_answering: *even_if_answering,
-                        allows: *action == Forced::Allow,
-                        note: format!("overridden by {user} until {until:.0}: {reason}"),
-                    },
-                );
+            let overridden = Arc::make_mut(&mut snapshot);
+            overridden.without_overrides = Some(loaded.clone());
+            for rule in &mut overridden.config.rules {
+                rule.overridden = sets.get(&rule.name).and_then(|(set, _)| compile(set).ok());
             }
         }
         self.in_force.store(snapshot);
     }
+}
+
+fn compile(Set { terms, until }: &Set) -> Result<Override, String> {
+    Ok(Override {
+        allows: terms.action == Forced::Allow,
+        even_if_answering: terms.even_if_answering,
+        namespaces: terms.namespaces.iter().map(|it| it.parse()).collect::<Result<_, _>>()?,
+        resources: terms.resources.iter().map(|it| it.parse()).collect::<Result<_, _>>()?,
+        note: format!("overridden by {} until {until:.0}: {}", terms.user, terms.reason),
+    })
 }
 
 fn check(snapshot: &Snapshot, rule: &str) -> Result<(), String> {

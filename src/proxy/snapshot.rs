@@ -17,6 +17,8 @@ use crate::upstream::{Claim, Upstream};
 pub(crate) struct Snapshot {
     pub(crate) config: Config,
     pub(crate) source: Arc<ConfigFile>,
+    /// If this has overrides: the same without them, for the reviews that they are not for.
+    pub(super) without_overrides: Option<Arc<Self>>,
     /// One for each of the configuration's rules.
     states: Vec<RuleState>,
     unmatched: RuleState,
@@ -84,6 +86,7 @@ impl Snapshot {
                 series: Series::declare(None),
             },
             config,
+            without_overrides: None,
             source: Arc::default(),
             certificate: None,
             server_tls: None,

@@ -16,6 +16,7 @@ impl Proxy {
                 .then(|| open.contains(&rule.name)),
             budget: (!rule.shadow).then(|| self.budgets.left(rule)).flatten(),
             rechecks_pending: pending.get(&rule.name).copied().unwrap_or(0),
+            locked: rule.locked,
             overridden: self.overrides.of(&rule.name),
         };
         self.snapshot().config.rules.iter().map(status).collect()
@@ -61,7 +62,10 @@ impl Proxy {
                 METRICS.budget_left.with_label_values(&[&name]).set(budget.ratio);
             }
             if let Some(set) = overridden {
-                METRICS.override_active.with_label_values(&[&name, set.action.as_str()]).set(1);
+                METRICS
+                    .override_active
+                    .with_label_values(&[&name, set.terms.action.as_str()])
+                    .set(1);
             }
         }
     }

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use super::Error;
+use crate::config::address::is_object_name;
 use crate::config::{Config, load_all};
 
 const MAX_INPUT_BYTES: u64 = 256 << 20;
@@ -46,4 +47,9 @@ pub(crate) fn one_config(name: &str, bytes: &[u8]) -> Result<(Config, String), E
                 .into())
         }
     }
+}
+
+/// Checks a flag's value.
+pub(crate) fn namespace(text: &str) -> Result<String, &'static str> {
+    is_object_name(text).then(|| text.into()).ok_or("give a namespace's name")
 }

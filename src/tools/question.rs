@@ -9,6 +9,7 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook;
 use serde_json::{Value, json};
 
 use super::resources::Resource;
+use crate::admission::tree::Allowance;
 use crate::admission::{Answer, Review, patch};
 use crate::cluster::{Inventory, status_message};
 use crate::policy::{Reason, Require, Subject};
@@ -27,8 +28,8 @@ pub(super) struct Asked<'a> {
 pub(super) enum Reply {
     Allowed,
     Denied(String),
-    /// With the places that its patch would change.
-    Mutated(String),
+    /// With the object as its patch leaves it.
+    Mutated(Value),
     /// The webhook has answered, but with no verdict.
     Unusable(String),
     Unanswered(String),
@@ -158,14 +159,14 @@ impl<'a> Asked<'a> {
         }
         let object =
             review.objects().and_then(|it| it.new.as_ref()).ok_or("the object cannot be read")?;
-        let Ok(places) = patch::changes(&object.json, b"", &verdict.patch) else {
-            return Ok(Reply::Unusable("its patch cannot be applied".into()));
-        };
-        Ok(if places.is_empty() {
-            Reply::Allowed
-        } else {
-            Reply::Mutated(text::clip(&places.join(", "), 300).into())
-        })
+        if verdict.patch.is_empty() {
+            return Ok(Reply::Allowed);
+        }
+        let object = Allowance::new(object.json.len() + verdict.patch.len()).node(&object.json);
+        let patched =
+            patch::apply(&verdict.patch, object).ok().and_then(|it| serde_json::to_vec(&it).ok());
+        let patched = patched.and_then(|text| serde_json::from_slice(&text).ok());
+        Ok(patched.map_or(Reply::Unusable("its patch cannot be applied".into()), Reply::Mutated))
     }
 }
 

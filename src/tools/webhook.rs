@@ -149,7 +149,11 @@ fn takes(rule: &RuleWithOperations, request: &Request) -> bool {
         )
 }
 
-fn selects(selector: &Option<LabelSelector>, labels: &Labels) -> bool {
+pub(super) fn labels_of(metadata: &serde_json::Value) -> Labels {
+    Deserialize::deserialize(&metadata["labels"]).unwrap_or_default()
+}
+
+pub(super) fn selects(selector: &Option<LabelSelector>, labels: &Labels) -> bool {
     config::selector(&json!(selector)).is_none_or(|selector| selector.matches(Some(labels)))
 }
 

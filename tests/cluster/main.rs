@@ -22,6 +22,7 @@ mod nodes;
 mod patches;
 mod picture;
 mod platforms;
+mod rehearsal;
 mod require;
 mod rollout;
 mod standby;

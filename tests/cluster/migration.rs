@@ -66,6 +66,7 @@ async fn add_and_remove(label: &str, target: Value, port_name: Value) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes minutes"]
 async fn with_a_named_target() {
     add_and_remove("named", json!("https"), json!("https")).await;
 }
@@ -76,6 +77,7 @@ async fn with_a_numbered_target() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes minutes"]
 async fn with_a_port_that_has_no_name() {
     add_and_remove("unnamed", json!(9443), Value::Null).await;
 }

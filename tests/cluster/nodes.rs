@@ -157,11 +157,7 @@ async fn a_lost_pod_leaves_the_service_in_seconds_and_rules_answer_only_when_bot
     for (pod, patch, refusal) in [
         (name(&pod), json!({"metadata": {"labels": {"a": "b"}}}), "only the Ready"),
         (name(&pod), json!({"metadata": {"labels": {"app": null}}}), "only the Ready"),
-        (
-            name(&pod),
-            json!({"status": {"podIP": "10.0.0.1", "podIPs": [{"ip": "10.0.0.1"}]}}),
-            "only the Ready",
-        ),
+        (name(&pod), json!({"status": {"podIP": "10.0.0.1", "podIPs": null}}), "only the Ready"),
         ("other", ready.clone(), "only the pods of its own Service"),
         (name(&pod), ready, ""),
     ] {

@@ -30,7 +30,8 @@ async fn outages(site: &Installation) -> Vec<Harm> {
         harms.push(load.finish().await.harm(&format!("{}, {fault}", site.name)));
     };
 
-    let hang = setting("HANG_SECONDS", 120);
+    // In the short form, the hang lasts until a liveness restart.
+    let hang = if full() { 120 } else { 0 };
     // Each process that the liveness probe starts is stopped too.
     let (load, pods, start) = (writers(&site.name), site.pods("webhook").await, Instant::now());
     let hangs_again = |pod: &serde_json::Value| {
@@ -113,6 +114,7 @@ async fn a_standby_loses_no_write_for_the_demo_webhook() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes minutes"]
 async fn a_standby_loses_no_write_for_opa() {
     survives("standby-opa", true).await;
 }

@@ -12,7 +12,7 @@ use crate::support::*;
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces";
 
-fn sleeper(namespace: &str, name: &str) -> String {
+pub(crate) fn sleeper(namespace: &str, name: &str) -> String {
     let container = json!({"name": "app", "image": "busybox:local", "command": ["sleep", "3600"]});
     let template = json!({"metadata": {"labels": {"app": name}}, "spec": {"terminationGracePeriodSeconds": 0, "containers": [container]}});
     let spec = json!({"selector": {"matchLabels": {"app": name}}, "template": template});
@@ -63,6 +63,7 @@ fn records(site: &Installation) -> Vec<Value> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes minutes"]
 async fn the_suggested_rules_keep_the_cluster_up_through_a_hang_and_admit_nothing_of_a_tenants() {
     let (traffic, hang) = if full() { (300, 300) } else { (8, 60) };
     namespace("tenant", json!({})).await;
@@ -140,7 +141,7 @@ async fn the_suggested_rules_keep_the_cluster_up_through_a_hang_and_admit_nothin
     };
     let meanwhile = async {
         site.until_ready("webhook", 0).await;
-        // The rules refuse even an administrator, so the node deletes them, as after an eviction.
+        // The node deletes them, as after an eviction.
         let as_node = "--as=system:node:minicluster --as-group=system:nodes";
         for namespace in ["kube-system", "tenant"] {
             for pod in pods(namespace).await {

@@ -15,7 +15,7 @@ fn check_warns_without_failing_and_fails_on_an_error() {
     let ran = failopen(&["check", "-"], risky);
     assert!(
         ran.err.starts_with("warning: standard input:4:")
-            && ran.ok().ends_with("ok, 1 rule, 1 warning\n")
+            && ran.ok().ends_with("ok, 1 rule, 2 warnings\n")
     );
     failopen(&["check", "--strict", "-"], risky).fails_with("allows everything");
     failopen(&["check", "-"], &risky.replace("tls", "tsl")).fails_with("2 | tsl: {certFile");

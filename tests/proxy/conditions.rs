@@ -9,6 +9,7 @@ const PRESET: &str = "{name: p, match: {preset: control-plane}, timeout: 1s, fal
 
 #[test]
 fn check_warns_of_rules_that_stop_heartbeats_or_open_more_than_they_seem_to() {
+    const LASTING: &str = "{resources: [secrets, roles, rolebindings]}";
     let allow = |keys: &str| format!("{{name: a, {keys}, timeout: 1s, fallback: allow}}");
     let selector = "namespaceSelector: {matchLabels: {team: a}}";
     for (rules, warning) in [
@@ -24,15 +25,19 @@ fn check_warns_of_rules_that_stop_heartbeats_or_open_more_than_they_seem_to() {
         ),
         ("{name: d, match: {resources: pods}, fallback: deny}".into(), ""),
         (allow(&format!("match: {{{selector}}}")), "also opens cluster-scoped objects"),
-        (allow(&format!("match: {{{selector}, scope: Namespaced}}")), ""),
+        (
+            allow(&format!("match: {{{selector}, scope: Namespaced}}")),
+            "admits writes to RBAC, Secrets,",
+        ),
+        (allow(&format!("match: {{{selector}, scope: Namespaced}}, except: {LASTING}")), ""),
         (allow(&format!("match: {{{selector}, resources: pods}}")), ""),
-        (allow(&format!("match: {{{selector}}}, except: {{scope: Cluster}}")), ""),
+        (allow(&format!("match: {{{selector}}}, except: [{{scope: Cluster}}, {LASTING}]")), ""),
         (allow("match: {namespaces: kube-system}"), "its Namespaces themselves"),
         (allow("match: {namespaces: 'team-*', resources: '*'}"), "its Namespaces themselves"),
         (allow("match: {namespaces: a, apiGroups: apps}"), ""),
         (
             format!(
-                "{{name: n, match: {{resources: namespaces}}}}, {}",
+                "{{name: n, match: {{resources: namespaces}}}}, {{name: l, match: {LASTING}}}, {}",
                 allow("match: {namespaces: a}")
             ),
             "",

@@ -249,8 +249,11 @@ fn the_pod_fits_openshift_quotas_registries_and_meshes() {
 #[test]
 fn risks_are_warned_of_only_where_they_apply() {
     let (plain, slow) = (shape("keys-named-in-args"), tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&slow, "rules: [{name: r, match: {users: u}, timeout: 3s, fallback: allow}]")
-        .unwrap();
+    std::fs::write(
+        &slow,
+        "rules: [{name: r, match: {users: u, resources: pods}, timeout: 3s, fallback: allow}]",
+    )
+    .unwrap();
     let config = format!("--config {}", slow.path().display());
     let calm = inject_bare(&config, &plain.replace("timeoutSeconds: 3", "timeoutSeconds: 5")).err;
     assert!(!calm.contains("warning"), "{calm}");

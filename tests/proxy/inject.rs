@@ -204,6 +204,24 @@ fn a_policy_changes_no_object_of_the_owners_and_cannot_fail_a_write() {
 }
 
 #[test]
+fn what_the_owner_has_changed_since_is_followed_and_not_put_back() {
+    let original = read("tests/manifests/numbered.yaml");
+    for target in [json!(7777), json!("other")] {
+        let mut objects = documents(&inject_bare("", &original).ok());
+        let service = objects.iter_mut().find(|it| it["kind"] == "Service").unwrap();
+        service["spec"]["ports"][0]["targetPort"] = target.clone();
+        let changed = String::from_iter(objects.iter().map(|it| format!("---\n{it}\n")));
+        let removed = failopen(&["inject", "--remove", "-"], &changed).ok();
+        assert_eq!(find(&removed, "Service")["spec"]["ports"][0]["targetPort"], target);
+    }
+
+    let printed = inject("--policy -n ops", &original).ok();
+    let upgraded = original.replace("9443", "7777").replace("serving-cert", "new-cert");
+    let again = inject("--policy -n ops", &format!("{upgraded}\n{printed}")).ok();
+    assert!(again.contains("127.0.0.1:7777") && !again.contains("serving-cert"), "{again}");
+}
+
+#[test]
 fn ambiguity_stops_it_and_names_the_flag() {
     let [numbered, named, unmounted] = ["numbered", "named", "unmounted"]
         .map(|name| read(&format!("tests/manifests/{name}.yaml")));

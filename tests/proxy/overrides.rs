@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn set(proxy: &Proxy, rule: &str, action: &str, millis: u64) -> Value {
-    proxy.channel(json!({"ask": "override", "evenIfAnswering": true, "rule": rule, "action": action, "millis": millis, "user": "sre", "reason": "INC-1\n\u{1b}[2J"}))
+    proxy.channel(json!({"ask": "overrideWithin", "evenIfAnswering": true, "rule": rule, "action": action, "millis": millis, "resources": ["*/*", "secrets"], "user": "sre", "reason": "INC-1\n\u{1b}[2J"}))
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -100,7 +100,10 @@ async fn it_ends_by_itself_or_with_its_rule_and_a_wrong_one_is_refused() {
     .await;
     set(&proxy, "rule", "allow", 600_000);
     proxy.configure("rules: []").await;
-    assert_eq!(proxy.until_events("override_ended", 2).await[1]["reason"], "its rule was removed");
+    assert_eq!(
+        proxy.until_events("override_ended", 2).await[1]["reason"],
+        "its rule was removed or locked"
+    );
     assert_eq!(metric_if_any(proxy.admin, "override_active", &[]).await, None);
 }
 
@@ -159,11 +162,33 @@ async fn a_webhook_that_fails_in_part_is_overridden_only_when_that_is_asked_for(
         refusal.contains("--even-if-answering") && !refusal.contains("this is an outage"),
         "{refusal}"
     );
-    proxy.channel(json!({"ask": "override", "rule": "r", "action": "allow", "millis": 600_000, "user": "sre", "reason": "x"}));
+    proxy.channel(json!({"ask": "overrideWithin", "rule": "r", "action": "allow", "millis": 600_000, "user": "sre", "reason": "x"}));
     assert_eq!(ask("hang").await.summary(), "denied by r deny timeout");
     set(&proxy, "r", "allow", 600_000);
     assert_eq!(
         [ask("hang").await.summary(), ask("deny").await.summary()],
         ["allowed by r allow timeout", "denied"]
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_drills_token_works_only_on_dry_runs_and_only_while_it_lasts() {
+    let rules =
+        "rules: [{name: r, timeout: 2s, fallback: {action: allow, budget: {allows: 1, per: 1h}}}]";
+    let ((_webhook, proxy), token) = (start(rules).await, "t".repeat(32));
+    let drill =
+        |millis: u64| proxy.channel(json!({"ask": "drill", "token": token, "millis": millis}));
+    let ask = async |is_dry: bool| {
+        let mut review = review_in("a", "deny");
+        review["request"]["dryRun"] = is_dry.into();
+        review["request"]["options"]["fieldManager"] = format!("{token}0007").into();
+        proxy.ask(&review).await.summary()
+    };
+    drill(600_000);
+    let allowed = "allowed by r allow timeout";
+    assert_eq!([ask(true).await, ask(true).await, ask(false).await], [allowed, allowed, "denied"]);
+    assert_eq!(drill(0).as_array().unwrap().iter().filter(|it| it["write"] == 7).count(), 2);
+    assert_eq!(ask(true).await, "denied");
+    assert_eq!(proxy.metric("budget_left_ratio", &[]).await, 1.0);
+    assert_eq!(proxy.events("fallback").len(), 0);
 }

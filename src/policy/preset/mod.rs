@@ -2,13 +2,14 @@
 
 pub(crate) mod control_plane;
 mod own;
+mod repair;
 
 pub(crate) use self::control_plane::{Actor, SYSTEM_NAMESPACES};
 pub(crate) use self::own::Home;
 use crate::admission::Review;
 use crate::words::words;
 
-words!(Preset { ControlPlane = "control-plane", Own = "own" });
+words!(Preset { ControlPlane = "control-plane", Own = "own", Repair = "repair" });
 
 impl Preset {
     /// `home` is `None` where the proxy does not know its own namespace.
@@ -21,6 +22,7 @@ impl Preset {
                     })
             }
             Self::Own => home.is_some_and(|home| home.needs(review)),
+            Self::Repair => repair::holds(review),
         }
     }
 }

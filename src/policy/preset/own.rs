@@ -78,7 +78,7 @@ impl Home {
     }
 
     fn is_standby(&self, name: &str) -> bool {
-        name.strip_suffix("-standby") == Some(&self.workload)
+        matches!(name.strip_prefix(&self.workload), Some("-standby" | "-failopen-bridge"))
     }
 
     /// Whether this is the `pods/exec` of `status`, `override` or `suggest`, which a webhook on every

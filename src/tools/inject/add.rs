@@ -32,6 +32,9 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
         let mut args = args.merged_over(&earlier["flags"]);
         args.image = args.image.or(earlier["image"].as_str().map(Into::into));
         args.earlier_port = earlier["port"].as_u64().and_then(|port| port.try_into().ok());
+        if args.config.is_none() {
+            args.earlier_settings = earlier["derived"].clone();
+        }
         return assemble::injection(stream, service, own, &args);
     };
     if args.policy.is_some() {

@@ -107,6 +107,10 @@ pub(crate) struct Args {
     #[arg(skip)]
     #[serde(skip)]
     pub(super) earlier_port: Option<u16>,
+    /// What an earlier injection took from the webhook into the stored configuration.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(super) earlier_settings: Value,
     /// Nothing has been injected before, so today's defaults apply.
     #[arg(skip)]
     #[serde(skip)]

@@ -42,7 +42,7 @@ pub(super) fn injection(
     let trusted_by: BTreeSet<String> = discover::callers(stream, &service)
         .map(|(of, _)| format!("{}/{}", tree::text(&of["kind"]).to_lowercase(), tree::name(of)))
         .collect();
-    let (mut config, text) = settings::for_pod(
+    let (mut config, text, derived) = settings::for_pod(
         pod(workload),
         &target,
         own.as_ref(),
@@ -93,7 +93,7 @@ pub(super) fn injection(
     for policy in discover::network_policies(stream, workload) {
         injection.extend_policy(&mut stream.objects[policy]);
     }
-    let mut added = vec![kept_config_map(&config_map, workload, text, &config, args)];
+    let mut added = vec![kept_config_map(&config_map, workload, (text, derived), &config, args)];
     if args.rbac || asks_replicas {
         let grants = if args.rbac { rbac::grants(&config) } else { rbac::for_replicas(&config) };
         added.extend(rbac::objects(&grants, &config_map, namespace, pod(workload))?);
@@ -129,7 +129,7 @@ pub(super) fn injection(
             summary.push("note: a ValidatingAdmissionPolicy confines the standby's right to mark pods on lost nodes. Before Kubernetes 1.30, set upstream.markLost: false".into());
         }
     }
-    match fits {
+    match fits.and_then(|()| bridge::check(stream, &before, &target)) {
         _ if args.job != Job::Install => {}
         Ok(()) => {
             let record = json!({"bridge": service["spec"]["ports"][target.service_port]["port"]});
@@ -189,7 +189,7 @@ pub(super) fn injection(
 fn kept_config_map(
     name: &str,
     workload: &Value,
-    text: String,
+    (text, derived): (String, Value),
     config: &Config,
     args: &Args,
 ) -> Value {
@@ -209,8 +209,7 @@ fn kept_config_map(
     }
     // The workload is not changed, so it has no mark to hold these.
     if args.policy.is_some() {
-        let earlier =
-            json!({"flags": args.given_flags(), "image": args.image, "port": config.listen.port});
+        let earlier = json!({"flags": args.given_flags(), "image": args.image, "port": config.listen.port, "derived": derived});
         json_patch::merge(&mut record, &earlier);
     }
     set_mark(&mut object, "", record);

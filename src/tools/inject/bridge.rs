@@ -6,6 +6,7 @@
 
 use serde_json::{Value, json};
 
+use super::discover::{self, Target};
 use super::listen;
 use super::standby::Standby;
 use super::stream::Stream;
@@ -18,6 +19,31 @@ pub(crate) const LABEL: &str = "failopen/bridge";
 const PORT: &str = "failopen-bridge";
 /// On a Service that leads to it: the port, and what that targeted before.
 const ANNOTATION: &str = "failopen/bridged";
+
+/// Fails if calls of the apiserver for another of the webhook's ports would lead to the bridge, where
+/// nothing listens on it. `running` has the Services as they are now.
+pub(super) fn check(stream: &Stream, running: &[Value], target: &Target) -> Result<(), String> {
+    let selects_it =
+        |it: &&Value| it["kind"] == "Service" && tree::selects(it, &running[target.workload]);
+    for service in running.iter().filter(selects_it) {
+        // A conversion webhook is in no configuration, and has the usual port.
+        let called = discover::callers(stream, service)
+            .map(|(_, it)| &it["clientConfig"]["service"]["port"]);
+        let called = Vec::from_iter(called);
+        let leads_astray = |port: &&Value| {
+            (port["port"] == 443 || called.contains(&&port["port"]))
+                && tree::target_port(port).as_u64().is_some_and(|it| it != u64::from(target.port))
+        };
+        if let Some(port) = tree::list(&service["spec"]["ports"]).iter().find(leads_astray) {
+            return Err(format!(
+                "port {} of {} targets a number, and would lead to a bridge too",
+                port["port"],
+                tree::title(service)
+            ));
+        }
+    }
+    Ok(())
+}
 
 /// `port` is the sidecar's.
 pub(super) fn objects(

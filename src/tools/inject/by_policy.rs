@@ -59,7 +59,16 @@ impl Policies<'_> {
                 "resources": [tree::resource(old)], "resourceNames": [name],
             });
             let differences = cel::differences(&with_targets(old), &with_targets(new));
-            (rule, differences.into_iter().map(|(_, mutation)| mutation).collect())
+            // Pods with other labels would get neither the sidecar nor the port names.
+            let labels = old["spec"]["selector"].as_object().filter(|_| kind == "service");
+            let selects = |(key, value)| {
+                Place::root().at("spec").at("selector").at(String::as_str(key)).is(value)
+            };
+            let guarded = |(_, mut mutation): (_, Mutation)| {
+                mutation.conditions.extend(labels.into_iter().flatten().map(selects));
+                mutation
+            };
+            (rule, differences.into_iter().map(guarded).collect())
         };
         spec["matchConstraints"]["resourceRules"] = json!([rule]);
         spec["mutations"] = mutations.iter().map(Mutation::to_json).collect();

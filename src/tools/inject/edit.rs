@@ -144,7 +144,8 @@ impl Injection<'_> {
                 "{title}: unchanged; its port name leads to old and new pods alike"
             ));
         }
-        let record = json!({"port": port["port"], "targetPort": port["targetPort"]});
+        let record =
+            json!({"port": port["port"], "targetPort": port["targetPort"], "to": port_name});
         port["targetPort"] = json!(port_name);
         set_mark(service, self.service, record);
         self.summary.push(match self.target.port_name {

@@ -131,6 +131,11 @@ fn change(
     })
 }
 
+/// The objects in a file of manifests, read as kubectl would.
+pub(crate) fn objects_in(name: &str, bytes: &[u8]) -> Result<Vec<Value>, Error> {
+    Ok(Stream::parse(name, bytes)?.objects.into_iter().filter(|it| !it.is_null()).collect())
+}
+
 /// Whether this ConfigMap was added by `inject` and its configuration has been edited since.
 pub(crate) fn is_edited(config_map: &Value) -> bool {
     tree::record(config_map)

@@ -178,7 +178,7 @@ fn retarget(
             &json!(name),
         );
         records.push(
-            json!({"port": port["port"], "protocol": protocol, "targetPort": port["targetPort"]}),
+            json!({"port": port["port"], "protocol": protocol, "targetPort": port["targetPort"], "to": name}),
         );
         summary.push(format!(
             "{title}: port {} now targets the name {name}, which the standby's pods lack",

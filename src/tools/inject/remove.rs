@@ -131,8 +131,13 @@ fn restore_object(object: &mut Value, record: &Value) {
         "Service" => {
             for port in each_mut(object, "/spec/ports") {
                 let mut changed = std::iter::once(record).chain(list(&record["otherPorts"]));
+                // A target that is not the name which was written is a later one of the owner's.
                 if let Some(was) = changed.find(|it| {
-                    it["port"] == port["port"] && ports::protocol(it) == ports::protocol(port)
+                    it["port"] == port["port"]
+                        && ports::protocol(it) == ports::protocol(port)
+                        && it
+                            .get("to")
+                            .map_or(port["targetPort"].is_string(), |to| *to == port["targetPort"])
                 }) {
                     set_or_remove(port, "targetPort", &was["targetPort"]);
                 }

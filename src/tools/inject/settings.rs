@@ -14,9 +14,13 @@ use crate::config::Config;
 use crate::config::document::Source;
 use crate::tools::{Error, input};
 
+/// The settings that follow from the webhook, and so change with it.
+const DERIVED: [[&str; 2]; 4] =
+    [["upstream", "url"], ["upstream", "readiness"], ["tls", "secret"], ["tls", "trustedBy"]];
 const OVERWRITTEN: &str = "# Edits here are LOST at the next helm upgrade or apply. Keep rules in a file, for inject --config.\n";
 
-/// Builds the proxy's configuration, checks it against the pod, and returns it with its text. `own`
+/// Builds the proxy's configuration, checks it against the pod, and returns it with its text and
+/// the settings that follow from the webhook. `own`
 /// is the name and content of the user's file. `trusted_by` lists the webhook configurations that
 /// call the Service.
 pub(super) fn for_pod(
@@ -25,7 +29,7 @@ pub(super) fn for_pod(
     own: Option<&(String, Vec<u8>)>,
     (certificate, trusted_by): (&Certificate, &[String]),
     args: &Args,
-) -> Result<(Config, String), Error> {
+) -> Result<(Config, String, Value), Error> {
     let webhook_port = target.port;
     let taken = listen::taken(pod, webhook_port);
     let is_free = |port: &u16| !taken.contains(port);
@@ -56,6 +60,7 @@ pub(super) fn for_pod(
             *slot(&mut generated, &path) = json!(format!("{}/{file}", sidecar::CLIENT_FOLDER));
         }
     }
+    let derived = Value::from_iter(DERIVED.map(|[of, key]| (key, generated[of][key].clone())));
     let (config, text) = match own {
         None => {
             let text =
@@ -67,7 +72,10 @@ pub(super) fn for_pod(
             };
             (Config::parse("the generated configuration", text.as_bytes())?.0, text)
         }
-        Some((name, bytes)) => given(name, bytes, generated)?,
+        Some((name, bytes)) => {
+            let renewed = without_outdated(name, bytes, [&args.earlier_settings, &derived]);
+            given(name, renewed.as_ref().map_or(bytes, String::as_bytes), generated)?
+        }
     };
     let (url, defaults) = (&config.upstream.url, crate::config::Tls::default());
     let file = own.map_or("--config", |(name, _)| name);
@@ -119,7 +127,19 @@ pub(super) fn for_pod(
     {
         return fix(field, "the sidecar would not have this file; only tls.crt, tls.key and ca.crt of the Secret can be mounted, in /etc/failopen/tls".into());
     }
-    Ok((config, text))
+    Ok((config, text, derived))
+}
+
+/// The stored configuration without what was derived from an earlier version of the webhook. `None` if
+/// it has nothing of that kind.
+fn without_outdated(name: &str, bytes: &[u8], [earlier, now]: [&Value; 2]) -> Option<String> {
+    let mut own = Source::new(name, bytes).ok()?.documents().ok()?.pop()?.value;
+    let is_outdated = |[of, key]: &[&str; 2]| {
+        !earlier[key].is_null() && own[of][key] == earlier[key] && earlier[key] != now[key]
+    };
+    let outdated = Vec::from_iter(DERIVED.into_iter().filter(is_outdated));
+    outdated.iter().for_each(|[of, key]| set_or_remove(&mut own[of], key, &Value::Null));
+    outdated.first().and(to_yaml(&own).ok())
 }
 
 /// Merges the user's file over the generated configuration, `complete`. The user's text and

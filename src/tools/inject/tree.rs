@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::MARK;
+use crate::cluster::collection;
 use crate::policy::Labels;
 
 pub(crate) const WORKLOADS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet"];
@@ -191,6 +192,11 @@ pub(crate) fn is_workload(object: &Value) -> bool {
     WORKLOADS.contains(&text(&object["kind"]))
 }
 
+/// Whether a change to this workload's template replaces no pod.
+pub(crate) fn is_frozen(workload: &Value) -> bool {
+    workload["spec"]["paused"] == true || workload["spec"]["updateStrategy"]["type"] == "OnDelete"
+}
+
 /// Whether an injection added it.
 pub(crate) fn is_added(object: &Value) -> bool {
     record(object).is_some_and(|record| record["added"] == true)
@@ -205,4 +211,23 @@ pub(crate) fn group_and_version(object: &Value) -> (&str, &str) {
 pub(crate) fn resource(object: &Value) -> String {
     let kind = kube::core::GroupVersionKind::gvk("", "", text(&object["kind"]));
     kube::core::ApiResource::from_gvk(&kind).plural
+}
+
+/// A pod as the workload's controller would create it.
+pub(crate) fn pod_of(workload: &Value) -> Value {
+    let mut pod = workload["spec"]["template"].clone();
+    *slot(&mut pod, &["metadata", "generateName"]) = json!(format!("{}-", name(workload)));
+    for claim in list(&workload["spec"]["volumeClaimTemplates"]) {
+        push(&mut pod["spec"], "volumes", json!({"name": name(claim), "emptyDir": {}}));
+    }
+    pod
+}
+
+/// In the API.
+pub(crate) fn path(object: &Value) -> String {
+    format!("{}/{}", list_path(object), name(object))
+}
+
+pub(crate) fn list_path(object: &Value) -> String {
+    collection(text(&object["apiVersion"]), namespace(object), &resource(object))
 }

@@ -1,10 +1,12 @@
 //! One object's change, and how it is written.
 
+use std::cell::Cell;
+
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::cluster::{Inventory, collection};
-use crate::tools::inject::tree::{self, list};
+use crate::cluster::Inventory;
+use crate::tools::inject::tree::{self, list, list_path, path};
 
 const MANAGER: &str = "failopen";
 
@@ -13,19 +15,25 @@ const MANAGER: &str = "failopen";
 pub(super) struct Change {
     pub(super) before: Value,
     pub(super) after: Value,
+    /// It has been sent, so an undo must take it back.
+    pub(super) is_made: Cell<bool>,
 }
 
 impl Change {
+    pub(super) fn new(before: Value, after: Value) -> Self {
+        Self { before, after, is_made: Cell::new(false) }
+    }
+
     /// Those that lead from one list of objects to another.
     pub(super) fn between(before: &[Value], after: &[Value]) -> Vec<Self> {
         let twin =
             |among: &[Value], object| among.iter().find(|it| tree::is_same(it, object)).cloned();
-        let kept = after.iter().filter(|it| !it.is_null()).map(|object| Self {
-            before: twin(before, object).unwrap_or_default(),
-            after: object.clone(),
-        });
+        let kept = after
+            .iter()
+            .filter(|it| !it.is_null())
+            .map(|object| Self::new(twin(before, object).unwrap_or_default(), object.clone()));
         let gone = before.iter().filter(|object| twin(after, object).is_none());
-        let gone = gone.map(|object| Self { before: object.clone(), after: Value::Null });
+        let gone = gone.map(|object| Self::new(object.clone(), Value::Null));
         kept.chain(gone).filter(|change| change.before != change.after).collect()
     }
 
@@ -42,6 +50,14 @@ impl Change {
     }
 
     pub(super) async fn make(&self, cluster: &Inventory) -> Result<(), String> {
+        // A merge patch replaces a whole list, such as the containers.
+        if tree::is_workload(&self.before) && !tree::is_added(&self.before) {
+            let now: Value = cluster.get(&path(&self.before)).await?.unwrap_or_default();
+            if tree::pod(&now) != tree::pod(&self.before) {
+                return Err(format!("{} has been changed meanwhile", tree::title(&self.before)));
+            }
+        }
+        self.is_made.set(true);
         let written = self.send(cluster, "").await?;
         if tree::is_added(self.object()) {
             return Ok(());
@@ -104,15 +120,7 @@ impl Change {
     }
 }
 
-pub(super) fn path(object: &Value) -> String {
-    format!("{}/{}", list_path(object), tree::name(object))
-}
-
-fn list_path(object: &Value) -> String {
-    collection(tree::text(&object["apiVersion"]), tree::namespace(object), &tree::resource(object))
-}
-
-/// RFC 7386. It leaves alone whatever else has changed since `before` was read.
+/// RFC 7386. Outside the lists that it changes, it keeps what others have changed since `before` was read.
 fn merge_patch(before: &Value, after: &Value) -> Value {
     let (Some(old), Some(new)) = (before.as_object(), after.as_object()) else {
         return after.clone();

@@ -100,7 +100,9 @@ impl Run<'_> {
     async fn present(&self, plan: &Plan) -> Result<bool, String> {
         (self.say)(&plan.describe());
         permissions::to_write(self.cluster, plan).await?;
-        for change in plan.changes.iter().chain(&plan.bridge) {
+        self.check_rollouts(plan).await?;
+        let bridge = if plan.needs_bridge { &plan.bridge[..] } else { &[] };
+        for change in plan.changes.iter().chain(bridge) {
             change.try_out(self.cluster).await?;
         }
         if self.is_dry {

@@ -3,7 +3,7 @@
 use http::Method;
 use serde_json::{Value, json};
 
-use super::change::{self, Change};
+use super::change::Change;
 use crate::cluster::Inventory;
 use crate::text::{self, sha256};
 use crate::tools::inject::live::Live;
@@ -115,10 +115,11 @@ impl Plan {
         if self.is_first() {
             return Self::to_uninstall(cluster, live, bridge).await;
         }
+        let made = self.changes.iter().filter(|change| change.is_made.get());
         let is_touched = |it: &Value| {
             is_bridge(it)
                 || live.is_its_service(it)
-                || self.changes.iter().any(|change| tree::is_same(change.object(), it))
+                || made.clone().any(|change| tree::is_same(change.object(), it))
         };
         let mut wanted = Vec::from_iter(live.objects.iter().filter(|it| !is_touched(it)).cloned());
         wanted.extend(
@@ -144,13 +145,13 @@ impl Plan {
             change.settle(cluster).await;
         }
         changes.retain(|change| change.before != change.after);
-        let rolls = changes.iter().any(|Change { before, after }| {
+        let rolls = changes.iter().any(|Change { before, after, .. }| {
             tree::is_workload(before)
                 && !tree::is_added(before)
                 && before["spec"]["template"] != after["spec"]["template"]
         });
         let twin = |object: &Value| standing.iter().find(|it| tree::is_same(it, object)).cloned();
-        let set_up = |after: Value| Change { before: twin(&after).unwrap_or_default(), after };
+        let set_up = |after: Value| Change::new(twin(&after).unwrap_or_default(), after);
         let bridge = if rolls { bridge.into_iter().map(set_up).collect() } else { Vec::new() };
         Self { live, wanted, changes, bridge, rolls, needs_bridge: false }
     }
@@ -167,7 +168,7 @@ impl Plan {
     pub(super) async fn finish(&self, cluster: &Inventory) -> Result<(), String> {
         if let Some(config_map) = self.config_map().filter(|_| self.is_first()) {
             let patch = json!({"metadata": {"annotations": {UNPROVEN: null}}});
-            cluster.write(Method::PATCH, &change::path(config_map), &patch).await?;
+            cluster.write(Method::PATCH, &tree::path(config_map), &patch).await?;
         }
         Ok(())
     }
@@ -221,8 +222,10 @@ async fn has_sidecars(cluster: &Inventory, live: &Live) -> Result<Vec<bool>, Str
 pub(super) fn is_leftover(revision: &Value, workload: &Value) -> bool {
     let is_owner =
         |it: &Value| it["kind"] == workload["kind"] && it["name"] == tree::name(workload);
-    let template =
-        [&revision["spec"]["template"], &revision["data"]].map(Value::to_string).concat();
+    // A ControllerRevision has its template under `data`.
+    let of = revision.get("data").unwrap_or(revision);
+    let template = of["spec"]["template"].to_string();
     list(&revision["metadata"]["ownerReferences"]).iter().any(is_owner)
-        && [RESTART, "failopen-config"].iter().any(|sign| template.contains(sign))
+        && (template.contains("failopen-config")
+            || (template.contains(RESTART) && tree::pod(of) == tree::pod(workload)))
 }

@@ -30,18 +30,17 @@ enum Stage {
 impl Run<'_> {
     pub(super) async fn carry_out(&self, plan: &Plan) -> Result<(), String> {
         let find = |all: &[Value]| all.iter().find(|it| plan.live.is_its_service(it)).cloned();
-        let mut service = Change {
-            before: find(&plan.live.objects).unwrap_or_default(),
-            after: find(&plan.wanted).unwrap_or_default(),
-        };
+        let mut service = Change::new(
+            find(&plan.live.objects).unwrap_or_default(),
+            find(&plan.wanted).unwrap_or_default(),
+        );
         self.make(plan, Stage::Support).await?;
-        match self.enter_bridge(plan, &service.before).await {
-            Ok(Some(bridged)) => service.before = bridged,
+        match self.enter_bridge(plan, &mut service.before).await {
             Err(why) if plan.needs_bridge => return Err(why),
             Err(why) => (self.say)(&format!(
                 "warning: the rollout can lose calls, since the bridge has failed: {why}"
             )),
-            Ok(None) => {}
+            Ok(()) => {}
         }
         self.make(plan, Stage::PodPolicies).await?;
         self.until_policies_apply(plan).await?;
@@ -50,12 +49,18 @@ impl Run<'_> {
             service.make(self.cluster).await?;
         }
         self.make(plan, Stage::Pods).await?;
-        for workload in plan::workloads(&plan.live) {
-            self.until_rolled_out(workload, &plan.live.service).await?;
+        // New rules must not wait for pods: the webhook may be down.
+        let has_new_pods = plan.rolls || plan.is_first() || service.before != service.after;
+        for workload in plan::workloads(&plan.live).filter(|_| has_new_pods) {
+            self.until_rolled_out(workload, Some(&plan.live.service)).await?;
         }
         self.make(plan, Stage::Neighbours).await?;
-        for standby in plan.wanted.iter().filter(|it| tree::is_workload(it) && tree::is_added(it)) {
-            self.until_rolled_out(standby, &plan.live.service).await?;
+        let is_standby = |it: &&Value| tree::is_workload(it) && tree::is_added(it);
+        let is_new = |it: &&Value| {
+            has_new_pods || plan.changes.iter().any(|change| tree::is_same(&change.after, it))
+        };
+        for standby in plan.wanted.iter().filter(is_standby).filter(is_new) {
+            self.until_rolled_out(standby, Some(&plan.live.service)).await?;
         }
         if service.before != service.after {
             (self.say)(&format!("Pointing {} at the new pods", title(&service.after)));
@@ -86,16 +91,16 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Returns the Service as it is then, if there is a bridge.
-    async fn enter_bridge(&self, plan: &Plan, service: &Value) -> Result<Option<Value>, String> {
+    /// `service` becomes what it may be afterwards, even if this fails.
+    async fn enter_bridge(&self, plan: &Plan, service: &mut Value) -> Result<(), String> {
         let Some(bridge) = plan.bridge.iter().map(Change::object).find(|it| tree::is_workload(it))
         else {
-            return Ok(None);
+            return Ok(());
         };
         for change in &plan.bridge {
             change.make(self.cluster).await?;
         }
-        self.until_rolled_out(bridge, &plan.live.service).await?;
+        self.until_rolled_out(bridge, Some(&plan.live.service)).await?;
         // The first container has the bridge's own port, and the second the sidecar's.
         let containers = list(&tree::pod(bridge)["containers"]).iter().take(if plan.needs_bridge {
             2
@@ -127,11 +132,11 @@ impl Run<'_> {
             }
         }
         (self.say)(&format!("Pointing {} at the bridge", title(service)));
-        let mut change = Change { before: service.clone(), after: service.clone() };
+        let mut change = Change::new(service.clone(), service.clone());
         bridge::enter(&mut change.after, bridge::service_port(bridge).unwrap_or_default());
+        *service = change.after.clone();
         change.make(self.cluster).await?;
-        self.until_routed(plan, true).await?;
-        Ok(Some(change.after))
+        self.until_routed(plan, true).await
     }
 
     /// Also one that an earlier run has left.
@@ -141,7 +146,7 @@ impl Run<'_> {
         objects.sort_by_key(|it| (!tree::is_workload(it), title(it)));
         objects.dedup_by(|a, b| tree::is_same(a, b));
         for object in objects {
-            Change { before: object.clone(), after: Value::Null }.make(self.cluster).await?;
+            Change::new(object.clone(), Value::Null).make(self.cluster).await?;
             if tree::is_workload(object) {
                 self.until_gone(object).await?;
             }

@@ -3,16 +3,15 @@
 use std::time::Duration;
 
 use http::Method;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::Run;
-use super::change;
 use super::plan::{self, Plan};
 use crate::audit::wire::{Request, Status};
 use crate::cluster::collection;
 use crate::tools::fleet::Fleet;
-use crate::tools::inject::tree::{self, list, push, text, title};
+use crate::tools::inject::tree::{self, list, text, title};
 use crate::tools::inject::{POLICY_KINDS, bridge};
 use crate::tools::route;
 
@@ -50,12 +49,33 @@ impl Run<'_> {
         Ok(None)
     }
 
-    pub(super) async fn until_rolled_out(
+    /// A rollout that cannot finish could not be undone either.
+    pub(super) async fn check_rollouts(&self, plan: &Plan) -> Result<(), String> {
+        for workload in plan::workloads(&plan.live).filter(|_| plan.rolls) {
+            let now: Value = self.cluster.get(&tree::path(workload)).await?.unwrap_or_default();
+            let [wanted, _, ready] = counts(&now);
+            let why = if tree::is_frozen(&now) {
+                "is paused, or replaces no pod by itself".into()
+            } else if ready < wanted && !plan.live.objects.iter().any(tree::is_added) {
+                format!("has only {ready} of its {wanted} pods available")
+            } else {
+                continue;
+            };
+            return Err(format!(
+                "nothing has changed, since {} {why}, so its rollout would not finish; mend that first",
+                title(workload)
+            ));
+        }
+        Ok(())
+    }
+
+    /// `service` is that of its proxies, if it has any.
+    pub(crate) async fn until_rolled_out(
         &self,
         workload: &Value,
-        service: &str,
+        service: Option<&str>,
     ) -> Result<(), String> {
-        let (title, path) = (title(workload), change::path(workload));
+        let (title, path) = (title(workload), tree::path(workload));
         let (list_path, name) = path.rsplit_once('/').unwrap_or_default();
         let stalled = self.until(async || {
             let found = self
@@ -64,12 +84,7 @@ impl Run<'_> {
                 .await?;
             let now = found.first().ok_or(format!("{title} has been deleted"))?;
             let (status, pods) = (&now["status"], self.pods_of(workload).await?);
-            let count =
-                |keys: [&str; 2]| keys.iter().find_map(|key| status[key].as_u64()).unwrap_or(0);
-            let wanted =
-                now["spec"]["replicas"].as_u64().unwrap_or(count(["desiredNumberScheduled"; 2]));
-            let new = count(["updatedReplicas", "updatedNumberScheduled"]);
-            let ready = count(["availableReplicas", "numberAvailable"]);
+            let [wanted, new, ready] = counts(now);
             let is_seen =
                 status["observedGeneration"].as_u64() >= now["metadata"]["generation"].as_u64();
             if is_seen && new == wanted && ready == wanted && pods.len() as u64 == wanted {
@@ -93,11 +108,16 @@ impl Run<'_> {
         }
     }
 
-    async fn why_unready(&self, workload: &Value, service: &str) -> Result<String, String> {
-        let proxies = Fleet::behind(self.cluster, service)
-            .await?
-            .ask::<Status>(self.cluster, &Request::Status)
-            .await;
+    async fn why_unready(&self, workload: &Value, service: Option<&str>) -> Result<String, String> {
+        let proxies = match service {
+            Some(service) => {
+                Fleet::behind(self.cluster, service)
+                    .await?
+                    .ask::<Status>(self.cluster, &Request::Status)
+                    .await
+            }
+            None => Vec::new(),
+        };
         let why = |pod: &Value| {
             let unmet = list(&pod["status"]["conditions"])
                 .iter()
@@ -173,15 +193,7 @@ impl Run<'_> {
             let policy = plan::policy_for(&plan.wanted, workload);
             let wanted = policy.and(plan.config_map()).and_then(tree::record);
             let wanted = wanted.as_ref().and_then(|it| it["image"].as_str());
-            let mut pod = workload["spec"]["template"].clone();
-            pod["metadata"]["generateName"] = json!(format!("{}-", tree::name(workload)));
-            for claim in list(&workload["spec"]["volumeClaimTemplates"]) {
-                push(
-                    &mut pod["spec"],
-                    "volumes",
-                    json!({"name": tree::name(claim), "emptyDir": {}}),
-                );
-            }
+            let pod = tree::pod_of(workload);
             let path = format!("{}?dryRun=All", collection("v1", plan.live.namespace(), "pods"));
             let stalled = self.until(async || {
                 let made = match self.cluster.write(Method::POST, &path, &pod).await {
@@ -204,6 +216,17 @@ impl Run<'_> {
         sleep(TO_SPREAD).await;
         Ok(())
     }
+}
+
+/// How many pods a workload wants, has updated, and has available.
+fn counts(workload: &Value) -> [u64; 3] {
+    let count =
+        |keys: [&str; 2]| keys.iter().find_map(|key| workload["status"][key].as_u64()).unwrap_or(0);
+    [
+        workload["spec"]["replicas"].as_u64().unwrap_or(count(["desiredNumberScheduled"; 2])),
+        count(["updatedReplicas", "updatedNumberScheduled"]),
+        count(["availableReplicas", "numberAvailable"]),
+    ]
 }
 
 /// Of the proxy in this pod.

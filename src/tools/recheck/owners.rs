@@ -6,35 +6,45 @@ use lru::LruCache;
 use serde_json::Value;
 
 use crate::cluster::Inventory;
+use crate::config::address::is_object_name;
+use crate::tools::inject::tree::{WORKLOADS, text};
 use crate::tools::resources;
 
 const LONGEST_CHAIN: usize = 8;
 
 /// By the uid of the nearest owner.
-pub(super) struct Owners(LruCache<String, String>);
+pub(super) struct Owners(LruCache<String, Vec<String>>);
 
 impl Owners {
     pub(super) fn new() -> Self {
         Self(LruCache::new(NonZero::new(1000).expect("not zero")))
     }
 
-    /// `Kind/name`, of the highest that can be read.
-    pub(super) async fn top(&mut self, cluster: &Inventory, metadata: &Value) -> Option<String> {
-        let mut owner = controller(metadata)?.clone();
-        let uid = owner["uid"].to_string();
+    /// Each as `Kind/name`, from the nearest to the highest that can be read.
+    pub(super) async fn of(&mut self, cluster: &Inventory, metadata: &Value) -> Vec<String> {
+        let mut next = controller(metadata).cloned();
+        let (uid, mut chain) =
+            (next.as_ref().map(|it| it["uid"].to_string()).unwrap_or_default(), Vec::new());
         if let Some(known) = self.0.get(&uid) {
-            return Some(known.clone());
+            return known.clone();
         }
-        for _ in 0..LONGEST_CHAIN {
-            let Some(higher) = above(cluster, &owner, metadata["namespace"].as_str()).await else {
-                break;
-            };
-            owner = higher;
+        while let Some(owner) = next.filter(|_| chain.len() < LONGEST_CHAIN) {
+            chain.push(format!("{}/{}", text(&owner["kind"]), text(&owner["name"])));
+            next = above(cluster, &owner, metadata["namespace"].as_str()).await;
         }
-        let title = format!("{}/{}", owner["kind"].as_str()?, owner["name"].as_str()?);
-        self.0.put(uid, title.clone());
-        Some(title)
+        self.0.put(uid, chain.clone());
+        chain
     }
+}
+
+/// The one of `chain` that `kubectl rollout restart` takes.
+pub(super) fn workload(chain: &[String]) -> Option<String> {
+    let is_it = |title: &&String| {
+        title
+            .split_once('/')
+            .is_some_and(|(kind, name)| WORKLOADS.contains(&kind) && is_object_name(name))
+    };
+    chain.iter().find(is_it).cloned()
 }
 
 fn controller(metadata: &Value) -> Option<&Value> {

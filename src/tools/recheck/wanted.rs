@@ -16,7 +16,7 @@ const LISTS: [&str; 4] = ["denied", "mutated", "neverRechecked", "leftToFailureP
 
 #[derive(Default)]
 pub(crate) struct Wanted {
-    since: Option<Timestamp>,
+    pub(super) since: Option<Timestamp>,
     /// By resource, namespace and name. The name is empty where it was yet to be generated.
     listed: Option<HashMap<[String; 3], Vec<Listed>>>,
     /// The report may lack some objects.
@@ -41,6 +41,7 @@ struct Listed {
 /// How an object came to be wanted.
 pub(super) struct Change<'a> {
     pub(super) is_new: bool,
+    pub(super) is_reported: bool,
     /// Only a report knows who made it. `None` if several did, since the webhook may exempt one of them.
     pub(super) user: Option<&'a str>,
 }
@@ -94,12 +95,8 @@ impl Wanted {
         self.listed.as_ref().is_none_or(|listed| listed.keys().any(|key| key[0] == resource.name))
     }
 
-    pub(super) fn change(
-        &self,
-        resource: &Resource,
-        namespace: &str,
-        metadata: &Value,
-    ) -> Option<Change<'_>> {
+    /// Whether the object has changed in the period, whatever a report lists.
+    pub(super) fn unreported(&self, metadata: &Value) -> Option<Change<'static>> {
         let time = |value: &Value| value.as_str()?.parse::<Timestamp>().ok();
         let created = time(&metadata["creationTimestamp"]);
         let writes = metadata["managedFields"]
@@ -112,12 +109,23 @@ impl Wanted {
         let is_recent = |at: Option<Timestamp>| {
             at.map(|it| it.as_second()) >= self.since.map(|it| it.as_second())
         };
-        if !is_recent(changed) {
-            return None;
-        }
-        let Some(listed) = &self.listed else {
-            return Some(Change { is_new: is_recent(created), user: None });
-        };
+        is_recent(changed).then(|| Change {
+            is_new: is_recent(created),
+            is_reported: false,
+            user: None,
+        })
+    }
+
+    pub(super) fn change(
+        &self,
+        resource: &Resource,
+        namespace: &str,
+        metadata: &Value,
+    ) -> Option<Change<'_>> {
+        let change = self.unreported(metadata)?;
+        let Some(listed) = &self.listed else { return Some(change) };
+        let created =
+            metadata["creationTimestamp"].as_str().and_then(|it| it.parse::<Timestamp>().ok());
         let name = metadata["name"].as_str()?;
         let named = |name: &str| {
             listed.get(&[&resource.name, namespace, name].map(String::from)).into_iter().flatten()
@@ -137,7 +145,11 @@ impl Wanted {
         let user = writes.first()?.user.as_str();
         // In GKE's audit log, a server-side apply that creates an object looks like an update.
         let is_new = writes.iter().any(|it| it.operation == "CREATE" || was_created_by(it));
-        Some(Change { is_new, user: writes.iter().all(|it| it.user == user).then_some(user) })
+        Some(Change {
+            is_new,
+            is_reported: true,
+            user: writes.iter().all(|it| it.user == user).then_some(user),
+        })
     }
 }
 

@@ -65,7 +65,8 @@ fn rule(total: &Rule, pods: &[Pod]) -> Vec<String> {
     let action = |rule: &RuleStatus| {
         rule.overridden
             .as_ref()
-            .map_or(rule.action.clone(), |set| format!("{} (override)", set.action.as_str()))
+            .map(|set| format!("{} (override)", set.terms.action.as_str()))
+            .unwrap_or(format!("{}{}", rule.action, if rule.locked { " (locked)" } else { "" }))
     };
     let actions = Vec::from_iter(rules.clone().map(action).collect::<BTreeSet<_>>());
     let breaker = match total.breakers_open {
@@ -106,8 +107,8 @@ fn notes(pods: &[Pod], rules: &[Rule]) -> Vec<String> {
             .max_by_key(|set| set.until);
         notes.extend(latest.map(|it| {
             format!(
-                "Rule {name} is overridden to {it} by {} until {:.0}: {}",
-                it.user, it.until, it.reason
+                "Rule {name} is overridden to {} by {} until {:.0}: {}",
+                it.terms, it.terms.user, it.until, it.terms.reason
             )
         }));
         notes.extend(

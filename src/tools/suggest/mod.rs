@@ -102,12 +102,14 @@ impl Observed {
         }
         if self.ignores {
             warnings.push(
-                "failurePolicy is Ignore: these rules deny what an outage lets in today, and requests are still admitted after a budget is spent; set failurePolicy to Fail"
+                "failurePolicy is Ignore: these rules deny what an outage lets in today, and what they defer is still admitted; set failurePolicy to Fail"
                     .into(),
             );
         }
         let is_kept = |name: &&str| {
-            ["heartbeats", "control-plane", "everything-else"].iter().any(|it| name.starts_with(it))
+            ["heartbeats", "control-plane", "webhook-itself", "on-call", "everything-else"]
+                .iter()
+                .any(|it| name.starts_with(it))
         };
         let lost: Vec<&str> = present
             .rules

@@ -1,17 +1,18 @@
 //! The rules to propose, as lines of YAML.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::json;
 
 use super::{Observed, comment};
+use crate::admission::Review;
 use crate::audit::profile::{Kind, Tally};
 use crate::config::address::is_object_name;
 use crate::config::value::Span;
-use crate::policy::deadline;
 use crate::policy::pattern::{ApiGroup, ResourcePattern};
 use crate::policy::preset::SYSTEM_NAMESPACES;
+use crate::policy::{deadline, is_lasting};
 
 /// A timeout is this many times the 99.9th percentile.
 const TAIL_FACTOR: u64 = 3;
@@ -30,22 +31,27 @@ const OTHERS: [u64; 2] = [2000, 30_000];
 
 pub(super) fn propose(observed: &Observed, warnings: &mut Vec<String>) -> Vec<String> {
     let note = |text: &str| comment("  ", &text.lines().map(String::from).collect::<Vec<_>>());
-    let control_plane = timeouts(observed, |kind| kind.meets_preset, CONTROL_PLANE, warnings);
-    let peak = observed.sum(|kind| kind.meets_preset && !is_heartbeat(kind)).peak;
-    let mut lines = note(
-        "Without these writes, nodes go NotReady and leaders step down, so the rule has no budget.\nThe preset matches pods/exec only for `failopen status` and `failopen override`.",
-    );
-    let heartbeats = [
-        "preset: control-plane".into(),
-        "resources: [leases, nodes, nodes/status, pods/exec]".into(),
-    ];
-    lines.extend(rules("heartbeats", &heartbeats, &control_plane, "fallback: allow"));
-
-    lines.extend(note(&format!(
-        "The rest of what Kubernetes needs to stay up. Its peak was {peak} a minute."
-    )));
-    let fallback = format!("fallback:\n  action: allow\n  {}", budget(peak, 1000));
-    lines.extend(rules("control-plane", &heartbeats[..1], &control_plane, &fallback));
+    let control_plane = timeout(observed, |kind| kind.meets_preset, CONTROL_PLANE, warnings);
+    let usual = timeout(observed, |kind| !kind.meets_preset, TENANTS, warnings);
+    let mut lines = Vec::new();
+    for (why, name, keys, timeout) in [
+        (
+            "Without these writes, nodes go NotReady and leaders step down.",
+            "control-plane",
+            "preset: control-plane",
+            control_plane,
+        ),
+        ("Without these, the webhook could not come back.", "webhook-itself", "preset: own", usual),
+        (
+            "Cordon, drain, delete a pod, scale, restart and exec. Put your on-call's groups here.",
+            "on-call",
+            "preset: repair, groups: [\"system:masters\", \"kubeadm:cluster-admins\"]",
+            usual,
+        ),
+    ] {
+        lines.extend(note(why));
+        lines.extend(rule(name, &[keys.into()], timeout, "fallback: allow"));
+    }
 
     for (index, option) in options(observed).into_iter().enumerate() {
         if index == 0 {
@@ -57,13 +63,9 @@ pub(super) fn propose(observed: &Observed, warnings: &mut Vec<String>) -> Vec<St
     }
 
     lines.extend(note("Everything else is refused promptly, with a message that says why."));
-    let rest = timeouts(observed, |kind| !kind.meets_preset, OTHERS, warnings);
-    lines.extend(rules("everything-else", &[], &rest, "fallback: deny"));
+    let rest = from_the_tail(observed, |kind| !kind.meets_preset, OTHERS);
+    lines.extend(rule("everything-else", &[], rest, "fallback: deny"));
     lines
-}
-
-fn is_heartbeat(kind: &Kind<String>) -> bool {
-    matches!(kind.resource.as_str(), "leases" | "nodes")
 }
 
 /// Optional allow rules, one for each of the busiest resources that the control-plane preset does
@@ -79,8 +81,8 @@ fn options(observed: &Observed) -> Vec<Vec<String>> {
             && is_object_name(&kind.resource)
             && kind.resource.parse::<ResourcePattern>().is_ok()
             // Never suggest opening these: they grant permissions or hold credentials.
-            && !matches!(kind.resource.as_str(), "namespaces" | "secrets" | "serviceaccounts")
-            && kind.group != "rbac.authorization.k8s.io"
+            && kind.resource != "serviceaccounts"
+            && !is_lasting(&Review::of_write("", "", &format!("{}/{}", kind.group, kind.resource), &kind.namespace).request, None)
     };
     let resources = observed.group(|kind| is_option(kind).then_some((&kind.group, &kind.resource)));
     let option = |(number, ((group, resource), tally)): (usize, ((&String, &String), Tally))| {
@@ -98,68 +100,61 @@ fn options(observed: &Observed) -> Vec<Vec<String>> {
             format!("namespaces: {}", json!(namespaces)),
         ];
         let fallback =
-            format!("fallback:\n  action: allow\n  recheck: true\n  {}", budget(tally.peak, 10));
-        let timeouts = timeouts(observed, is_it, TENANTS, &mut Vec::new());
+            format!("fallback:\n  action: allow\n  recheck: true\n  {}", budget(tally.peak));
+        let timeout = timeout(observed, is_it, TENANTS, &mut Vec::new());
         (!namespaces.is_empty())
-            .then(|| rules(&format!("tenants-{number}"), &keys, &timeouts, &fallback))
+            .then(|| rule(&format!("tenants-{number}"), &keys, timeout, &fallback))
     };
     (1..).zip(resources).filter_map(option).take(MAX_OPTIONS).collect()
 }
 
-fn budget(peak: u64, least: u64) -> String {
-    let allows = (peak * PEAK_FACTOR).clamp(least, 1_000_000).next_multiple_of(10);
+fn budget(peak: u64) -> String {
+    let allows = (peak * PEAK_FACTOR).clamp(10, 1_000_000).next_multiple_of(10);
     format!("budget: {{allows: {allows}, per: 1m}}")
 }
 
-/// Groups the paths by their suggested timeout. All share one timeout, except paths whose
-/// `timeoutSeconds` is too short for it.
-fn timeouts<'a>(
-    observed: &'a Observed,
+fn from_the_tail(
+    observed: &Observed,
     wanted: impl Fn(&Kind<String>) -> bool,
     [least, most]: [u64; 2],
-    warnings: &mut Vec<String>,
-) -> BTreeMap<Duration, Vec<&'a str>> {
-    let tails = observed.group(|kind| wanted(kind).then_some(kind.path.as_str()));
-    let tails: BTreeMap<&str, u64> =
-        tails.into_iter().map(|(path, it)| (path, it.quantile(0.999))).collect();
-    let slowest = tails.values().max().unwrap_or(&0);
-    let common =
-        Duration::from_millis((slowest * TAIL_FACTOR).next_multiple_of(500).clamp(least, most));
-    let mut timeouts = BTreeMap::<_, Vec<_>>::new();
-    for (path, caller) in &observed.paths {
-        let timeout = common.min(deadline::usable(*caller));
-        timeouts.entry(timeout).or_default().push(path.as_str());
-        if let Some(tail) =
-            tails.get(path.as_str()).filter(|tail| Duration::from_millis(**tail) > timeout)
-        {
-            warnings.push(format!(
-                "on {path} the webhook has taken up to {tail}ms but a rule can wait only {}, so some healthy reviews will fall back",
-                Span(timeout)
-            ));
-        }
-    }
-    if timeouts.is_empty() { [(common, Vec::new())].into() } else { timeouts }
+) -> Duration {
+    let slowest = tails(observed, wanted).map(|(_, tail)| tail).max().unwrap_or(0);
+    Duration::from_millis((slowest * TAIL_FACTOR).next_multiple_of(500).clamp(least, most))
 }
 
-/// One rule for each timeout. The last has the longest timeout and no `paths`, so it matches every
-/// remaining path.
-fn rules(
-    name: &str,
-    keys: &[String],
-    timeouts: &BTreeMap<Duration, Vec<&str>>,
-    rest: &str,
-) -> Vec<String> {
-    let mut lines = Vec::new();
-    for (index, (timeout, paths)) in timeouts.iter().enumerate() {
-        let (mut name, mut keys, timeout) = (name.to_owned(), keys.to_vec(), Span(*timeout));
-        if index + 1 < timeouts.len() {
-            name += &format!("-{timeout}");
-            keys.push(format!("paths: {}", json!(paths)));
-        }
-        lines.push(format!("  - name: {name}"));
-        lines.extend((!keys.is_empty()).then(|| format!("    match: {{{}}}", keys.join(", "))));
-        lines.push(format!("    timeout: {timeout}"));
-        lines.extend(rest.lines().map(|line| format!("    {line}")));
+/// For a rule that allows, whose timeout must fit in every path's `timeoutSeconds`.
+fn timeout(
+    observed: &Observed,
+    wanted: impl Fn(&Kind<String>) -> bool,
+    range: [u64; 2],
+    warnings: &mut Vec<String>,
+) -> Duration {
+    let limits = observed.paths.values().map(|caller| deadline::usable(*caller));
+    let timeout = limits.fold(from_the_tail(observed, &wanted, range), Duration::min);
+    for (path, tail) in
+        tails(observed, wanted).filter(|(_, tail)| Duration::from_millis(*tail) > timeout)
+    {
+        warnings.push(format!(
+            "on {path} the webhook has taken up to {tail}ms but a rule can wait only {}, so some healthy reviews will fall back",
+            Span(timeout)
+        ));
     }
+    timeout
+}
+
+/// Each path's 99.9th percentile, in milliseconds.
+fn tails(
+    observed: &Observed,
+    wanted: impl Fn(&Kind<String>) -> bool,
+) -> impl Iterator<Item = (&str, u64)> {
+    let paths = observed.group(|kind| wanted(kind).then_some(kind.path.as_str()));
+    paths.into_iter().map(|(path, tally)| (path, tally.quantile(0.999)))
+}
+
+fn rule(name: &str, keys: &[String], timeout: Duration, rest: &str) -> Vec<String> {
+    let mut lines = vec![format!("  - name: {name}")];
+    lines.extend((!keys.is_empty()).then(|| format!("    match: {{{}}}", keys.join(", "))));
+    lines.push(format!("    timeout: {}", Span(timeout)));
+    lines.extend(rest.lines().map(|line| format!("    {line}")));
     lines
 }

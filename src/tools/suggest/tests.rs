@@ -62,20 +62,14 @@ const WRITES: [(usize, u64, &str, &str, &str); 3] = [
 ];
 
 #[test]
-fn timeouts_follow_the_tail_and_each_paths_timeout_seconds_and_budgets_the_peak() {
+fn timeouts_follow_the_tail_and_each_paths_timeout_seconds() {
     let (text, warnings) = suggested(&[("/slow", 30), ("/tight", 1)], &WRITES);
     let brief = |rule: &Rule| {
         let allows = rule.fallback.budget().and_then(|budget| budget.allows).unwrap_or(0);
         format!("{} {} {allows}", rule.name, rule.timeout().unwrap().as_millis())
     };
-    let expected = [
-        "heartbeats-800ms 800 0",
-        "heartbeats 1000 0",
-        "control-plane-800ms 800 1500",
-        "control-plane 1000 1500",
-        "everything-else-800ms 800 0",
-        "everything-else 3500 0",
-    ];
+    let expected =
+        ["control-plane 800 0", "webhook-itself 800 0", "on-call 800 0", "everything-else 3500 0"];
     assert_eq!(rules_of(&text).iter().map(brief).collect::<Vec<_>>(), expected);
     let config = Config::parse("", text.as_bytes()).unwrap().0;
     let mismatches = |path, seconds| {
@@ -85,9 +79,9 @@ fn timeouts_follow_the_tail_and_each_paths_timeout_seconds_and_budgets_the_peak(
     };
     assert_eq!(
         [mismatches("/tight", 1), mismatches("/slow", 30), mismatches("/other", 1)],
-        [0, 0, 2]
+        [0, 0, 0]
     );
-    assert!(warnings.len() == 1 && warnings[0].contains("leaves out your rules old") && text.contains("840 reviews (800 by the control plane): rule old: admitted after 1s, but a proxy's budget is 5"), "{text}");
+    assert!(warnings.len() == 2 && warnings[0].contains("leaves out your rules old") && text.contains("840 reviews (800 by the control plane): rule old: admitted after 1s, but a proxy's budget is 5"), "{text}");
     assert!(
         suggested(&[("/slow", 1)], &WRITES).1[1].contains("some healthy reviews will fall back")
     );
@@ -110,9 +104,9 @@ fn tenants_are_opened_only_by_uncommenting() {
 #[test]
 fn no_traffic_and_no_text_in_a_request_breaks_it() {
     let (text, warnings) = suggested(&[], &[]);
-    assert!(rules_of(&text).len() == 3 && warnings[0].contains("little to go by"));
+    assert!(rules_of(&text).len() == 4 && warnings[0].contains("little to go by"));
     let forged = "x\nrules: [{name: forged}]\u{85}\u{2028}\u{ffff}\t\"";
     let (text, _) =
         suggested(&[("/slow", 10)], &[(9, 1, "a", forged, "team"), (9, 1, "a", "/pods", forged)]);
-    assert_eq!(rules_of(&text).len(), 3);
+    assert_eq!(rules_of(&text).len(), 4);
 }

@@ -1,0 +1,44 @@
+//! Finds a change of labels, in the period, that took an object out of a webhook's reach. The webhook
+//! might have refused that change, and is not asked about the object any more.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use serde_json::{Value, json};
+
+use crate::config;
+use crate::policy::Selector;
+use crate::tools::inject::tree::list;
+use crate::tools::webhook::labels_of;
+
+/// What has taken the object with this `metadata` out of `selector`. It is known to have changed in the
+/// period, and `is_new` if it was created in it.
+pub(super) fn how(
+    selector: &Option<LabelSelector>,
+    metadata: &Value,
+    since: Option<Timestamp>,
+    is_new: bool,
+) -> Option<String> {
+    let (Selector(tests), labels) = (config::selector(&json!(selector))?, labels_of(metadata));
+    let unmet =
+        tests.into_iter().filter(|test| !Selector(vec![test.clone()]).matches(Some(&labels)));
+    let describe = |(key, _): (String, _)| {
+        let is_set_lately = |entry: &Value| {
+            let time = entry["time"].as_str().and_then(|it| it.parse::<Timestamp>().ok());
+            entry["fieldsV1"]["f:metadata"]["f:labels"][format!("f:{key}")].is_object()
+                && time.map(|it| it.as_second()) >= since.map(|it| it.as_second())
+        };
+        match labels.get(&key) {
+            _ if key == "kubernetes.io/metadata.name" => None,
+            Some(value) if is_new => Some(format!("it has been given the label {key}={value}")),
+            // The time is that of the manager's last change, to any field.
+            Some(value) if list(&metadata["managedFields"]).iter().any(is_set_lately) => {
+                Some(format!("it has changed, and may have been given the label {key}={value}"))
+            }
+            // A removal leaves no trace.
+            None if !is_new => Some(format!("it has changed, and may have lost the label {key}")),
+            _ => None,
+        }
+    };
+    // If anything else keeps it out, it was out before.
+    Some(unmet.map(describe).collect::<Option<Vec<_>>>()?.join(", ")).filter(|how| !how.is_empty())
+}
