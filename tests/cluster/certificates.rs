@@ -46,10 +46,6 @@ async fn go_gives_the_sample_chains_their_recorded_verdicts() {
 async fn a_wrong_injection_stalls_the_rollout_fails_no_call_and_is_named() {
     let mut site = Installation::new("wrong", 2).await;
     site.add_probes();
-    // Without a token, `--secret` is mounted and not watched.
-    site.edit("Deployment", |it| {
-        it["spec"]["template"]["spec"]["automountServiceAccountToken"] = false.into()
-    });
     site.install(&site.manifests).await;
     site.store(
         "authority",
@@ -71,7 +67,7 @@ async fn a_wrong_injection_stalls_the_rollout_fails_no_call_and_is_named() {
         ),
         ("--secret absent", "No such file", "Secret absent does not exist"),
     ] {
-        apply(&site.injected(&format!("{flags} --standby=1"), ALLOWING));
+        apply(&site.injected(&format!("{flags} --mount-secret --standby=1"), ALLOWING));
         let is_new = |pod: &&Value| {
             let wanted = flags.split(' ').nth(1).unwrap();
             pod["metadata"]["deletionTimestamp"].is_null()

@@ -155,7 +155,7 @@ async fn from_the_cluster_it_checks_the_pair_prints_only_changes_and_can_be_undo
     site.store("other", &other, &other.issue("webhook.fetched.svc")).await;
     inject("--from-cluster fetched --secret other").fails_with("does not trust");
 
-    let changes = inject("--from-cluster fetched/webhook").ok();
+    let changes = inject("--from-cluster fetched/webhook --standby=0").ok();
     let kinds: Vec<Value> = sorted(&changes).iter().map(|it| it["kind"].clone()).collect();
     assert_eq!(
         kinds,

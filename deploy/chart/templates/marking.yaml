@@ -2,15 +2,18 @@
 {{- $replicas := dig "upstream" "replicas" dict (include "failopen.config" . | fromYaml) }}
 {{- $name := print .Release.Namespace "-" .Release.Name }}
 # RBAC cannot say which pods, or which fields: pods/status also changes labels and addresses.
+{{- $namespace := $replicas.namespace | default .Release.Namespace }}
+{{- /* Not a paramRef: if that Service were missing, the policy would refuse every kubelet's writes. */}}
+{{- $selector := dict }}
+{{- with $replicas.service }}{{ $selector = dig "spec" "selector" dict (lookup "v1" "Service" $namespace .) }}{{ end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: {{ $name | quote }}}
 spec:
   failurePolicy: Fail
-  {{- if $replicas.service }}
-  paramKind: {apiVersion: v1, kind: Service}
-  {{- end }}
   matchConstraints:
+    namespaceSelector:
+      matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ list .Release.Namespace $namespace | uniq | toJson }}}]
     resourceRules:
       - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods/status]}
   matchConditions:
@@ -21,9 +24,9 @@ spec:
       expression: |
         (request.namespace == '{{ .Release.Namespace }}'
           && [{{ include "failopen.labels" . | fromYaml | toJson }}].all(wanted, wanted.all(key, oldObject.metadata.?labels[?key] == optional.of(wanted[key]))))
-        {{- if $replicas.service }}
-        || (request.namespace == params.metadata.namespace
-          && params.spec.selector.all(key, oldObject.metadata.?labels[?key] == optional.of(params.spec.selector[key])))
+        {{- with $selector }}
+        || (request.namespace == '{{ $namespace }}'
+          && [{{ toJson . }}].all(wanted, wanted.all(key, oldObject.metadata.?labels[?key] == optional.of(wanted[key]))))
         {{- end }}
     - message: failopen may change only the Ready condition
       expression: |-
@@ -37,10 +40,4 @@ metadata: {name: {{ $name | quote }}}
 spec:
   policyName: {{ $name | quote }}
   validationActions: [Deny]
-  {{- if $replicas.service }}
-  paramRef:
-    name: {{ $replicas.service | quote }}
-    namespace: {{ $replicas.namespace | default .Release.Namespace | quote }}
-    parameterNotFoundAction: Deny
-  {{- end }}
 {{- end }}

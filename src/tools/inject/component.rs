@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::sidecar::TLS_VOLUME;
 use super::stream::{Stream, to_yaml};
 use super::tree::{self, list, pod, text};
-use crate::config::KEY;
+use crate::config::{Config, KEY};
 use crate::tools::Error;
 
 const HEAD: &str = "# Written by `failopen inject --kustomize`.";
@@ -28,7 +28,7 @@ pub(super) fn write(folder: &Path, before: &[Value], after: &[Value]) -> Result<
     }
     let mut component =
         json!({"apiVersion": "kustomize.config.k8s.io/v1alpha1", "kind": "Component"});
-    let (mut files, mut resources) = (Vec::new(), String::new());
+    let (mut files, mut resources, mut watched) = (Vec::new(), String::new(), None);
     for added in &after[before.len()..] {
         if added["kind"] == "ConfigMap" {
             // A hashed name would roll the pods on every edit, and the proxy reloads live.
@@ -37,7 +37,9 @@ pub(super) fn write(folder: &Path, before: &[Value], after: &[Value]) -> Result<
                 json!({"name": tree::name(added), "files": [KEY], "options": options});
             tree::set_or_remove(&mut generator, "namespace", &added["metadata"]["namespace"]);
             component["configMapGenerator"] = json!([generator]);
-            files.push((KEY, text(&added["data"][KEY]).to_owned()));
+            let config = text(&added["data"][KEY]);
+            watched = Config::parse(KEY, config.as_bytes())?.0.tls.secret.map(|it| it.name);
+            files.push((KEY, config.to_owned()));
         } else {
             resources += &format!("---\n{}", to_yaml(added)?);
         }
@@ -49,7 +51,8 @@ pub(super) fn write(folder: &Path, before: &[Value], after: &[Value]) -> Result<
     for (old, new) in before.iter().zip(after).filter(|(old, new)| old != new) {
         let mut target = json!({"kind": old["kind"], "name": regex::escape(tree::name(old))});
         tree::set_or_remove(&mut target, "namespace", &old["metadata"]["namespace"]);
-        let lines: String = operations(old, new).iter().map(|it| format!("- {it}\n")).collect();
+        let lines: String =
+            operations(old, new, watched.as_deref()).iter().map(|it| format!("- {it}\n")).collect();
         tree::push(&mut component, "patches", json!({"target": target, "patch": lines}));
     }
     let advice = "Your rules are in config.yaml, which it keeps.\n# Run it again when the webhook's manifests change. If a `test` below fails, they have.";
@@ -75,8 +78,9 @@ pub(super) fn standbys(folder: &Path) -> u8 {
 }
 
 /// A JSON Patch from `old` to `new`. It starts with `test` operations, so that if the manifests
-/// have changed it fails instead of editing the wrong container.
-fn operations(old: &Value, new: &Value) -> Vec<Value> {
+/// have changed it fails instead of editing the wrong container. `watched` is the Secret that the
+/// configuration names.
+fn operations(old: &Value, new: &Value, watched: Option<&str>) -> Vec<Value> {
     // Kustomize adds its own annotations to each object while it builds, so the patch must add to
     // that map and not replace it.
     let mut old = old.clone();
@@ -90,12 +94,13 @@ fn operations(old: &Value, new: &Value) -> Vec<Value> {
             tests.push(test);
         }
     };
-    // The proxy's volume repeats the name of the webhook's Secret, so the patch must fail if that
+    // The proxy's volume or configuration repeats the name of the webhook's Secret, so the patch must fail if that
     // Secret is renamed.
     let ours = list(&pod(new)["volumes"]).iter().find(|it| it["name"] == TLS_VOLUME);
+    let secret = watched.or(ours.and_then(|it| it["secret"]["secretName"].as_str()));
     for (index, volume) in list(&pod(&old)["volumes"]).iter().enumerate() {
         let name = &volume["secret"]["secretName"];
-        if ours.is_some_and(|ours| ours["secret"]["secretName"] == *name) {
+        if secret.is_some_and(|secret| name == secret) {
             test(format!("/spec/template/spec/volumes/{index}/secret/secretName"), name);
         }
     }

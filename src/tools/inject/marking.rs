@@ -29,7 +29,10 @@ pub(super) fn confinement(namespace: &str, account: &str, service: &Value) -> [V
     );
     let policy = json!({
         "failurePolicy": "Fail",
-        "matchConstraints": {"resourceRules": [{"operations": ["UPDATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods/status"]}]},
+        "matchConstraints": {
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+            "resourceRules": [{"operations": ["UPDATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods/status"]}],
+        },
         "matchConditions": [{"name": "standby", "expression": format!("request.userInfo.username == 'system:serviceaccount:{namespace}:{account}'")}],
         "validations": [
             {"expression": is_selected, "message": "failopen may mark only the pods of its own Service"},

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::{Value, json};
 
 use crate::config;
-use crate::policy::Selector;
+use crate::policy::{Labels, Selector};
 use crate::tools::inject::tree::list;
 use crate::tools::webhook::labels_of;
 
@@ -21,7 +21,9 @@ pub(super) fn how(
     let (Selector(tests), labels) = (config::selector(&json!(selector))?, labels_of(metadata));
     let unmet =
         tests.into_iter().filter(|test| !Selector(vec![test.clone()]).matches(Some(&labels)));
-    let describe = |(key, _): (String, _)| {
+    let describe = |test: (String, _)| {
+        let is_opt_out = Selector(vec![test.clone()]).matches(Some(&Labels::default()));
+        let key = test.0;
         let is_set_lately = |entry: &Value| {
             let time = entry["time"].as_str().and_then(|it| it.parse::<Timestamp>().ok());
             entry["fieldsV1"]["f:metadata"]["f:labels"][format!("f:{key}")].is_object()
@@ -29,13 +31,15 @@ pub(super) fn how(
         };
         match labels.get(&key) {
             _ if key == "kubernetes.io/metadata.name" => None,
+            // A removal leaves no trace.
+            _ if !is_opt_out => {
+                (!is_new).then(|| format!("it has changed, and may have lost the label {key}"))
+            }
             Some(value) if is_new => Some(format!("it has been given the label {key}={value}")),
             // The time is that of the manager's last change, to any field.
             Some(value) if list(&metadata["managedFields"]).iter().any(is_set_lately) => {
                 Some(format!("it has changed, and may have been given the label {key}={value}"))
             }
-            // A removal leaves no trace.
-            None if !is_new => Some(format!("it has changed, and may have lost the label {key}")),
             _ => None,
         }
     };
