@@ -63,7 +63,7 @@ pub(super) fn run(args: &Args) -> Outcome {
         (rule, ..) => Request::Clear { rule, user },
     };
     block_on(async {
-        let pods = overrides::send(&args.access, &args.webhook, request).await?;
+        let pods = overrides::send(&args.access, &args.webhook, &args.namespaces, request).await?;
         let rows = pods.iter().map(|(pod, answer)| {
             vec![
                 pod.clone(),
@@ -119,7 +119,7 @@ fn describe(rule: &str, terms: &Terms, length: Span) -> String {
     if terms.action == Forced::Allow {
         lines += &format!("\n{LASTING} stay as the rule has them, unless --resources names them.");
     }
-    lines
+    lines + "\nThis replaces any earlier override of that rule."
 }
 
 fn outcome(args: &Args, status: &Status) -> String {

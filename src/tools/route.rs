@@ -171,7 +171,7 @@ impl Endpoint {
             Reach::Blocked(why) => it.find(
                 "port",
                 format!("the apiserver does not reach port {port} of pod {pod}: {why}"),
-                "admit the control plane to that port in firewalls and network policies, unless the pod itself is hung",
+                "admit the control plane to that port in firewalls and network policies, unless the pod is hung or its node has just been lost",
             ),
             Reach::Unknown(why) => it.unchecked.push(format!("whether the apiserver reaches pod {pod}: {why}")),
         }

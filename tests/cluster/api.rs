@@ -3,7 +3,6 @@
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
-use tokio::net::{TcpListener, TcpStream};
 
 use crate::support::*;
 
@@ -168,36 +167,6 @@ impl Site {
         plan.upstream = ", warmUp: 0s".into();
         let webhook = Webhook::start(Some(plan.ca.issue(&format!("webhook.{name}.svc")).server()));
         Self { name, proxy: plan.start(&webhook, rules).await, webhook }
-    }
-
-    /// Makes its Service an ordinary one, which the apiserver's own proxy to a Service needs.
-    pub(crate) async fn give_endpoints(&self) {
-        let (listener, proxy) =
-            (TcpListener::bind("10.244.0.1:0").await.unwrap(), self.proxy.server.address);
-        let (name, port) = (self.name, listener.local_addr().unwrap().port());
-        tokio::spawn(async move {
-            while let Ok((mut from, _)) = listener.accept().await {
-                let mut to = TcpStream::connect(proxy).await.unwrap();
-                tokio::spawn(
-                    async move { tokio::io::copy_bidirectional(&mut from, &mut to).await },
-                );
-            }
-        });
-        let (core, metadata) = (format!("/api/v1/namespaces/{name}"), json!({"name": "webhook"}));
-        must("DELETE", &format!("{core}/services/webhook"), Value::Null).await;
-        must(
-            "POST",
-            &format!("{core}/services"),
-            json!({"metadata": metadata, "spec": {"ports": [{"port": proxy.port()}]}}),
-        )
-        .await;
-        let subsets = json!([{"addresses": [{"ip": "10.244.0.1"}], "ports": [{"port": port}]}]);
-        must(
-            "POST",
-            &format!("{core}/endpoints"),
-            json!({"metadata": metadata, "subsets": subsets}),
-        )
-        .await;
     }
 
     /// With the rules of one of `deploy/recipes`.

@@ -47,9 +47,8 @@ async fn it_finds_each_planted_fault_and_nothing_on_a_healthy_installation() {
         site.core("services/webhook"),
         site.core("configmaps/webhook-failopen"),
     );
-    let rules = |rules: &str| {
-        json!(format!("version: 1\nupstream: {{url: 'https://127.0.0.1:9443'}}\n{rules}"))
-    };
+    let stored = get(&config_map).await["data"]["config.yaml"].take();
+    let rules = |rules: &str| json!(stored.as_str().unwrap().replace(ALLOWING, rules));
     let own_pods = merged(
         get(&configuration).await["webhooks"][0].take(),
         &json!({"matchConditions": null, "rules": [rule("", "pods")]}),

@@ -209,6 +209,7 @@ async fn wildcard_a_drill_foretells_a_hang_in_which_on_call_can_work_and_an_over
         assert!(!gets_in(lasting), "{lasting}");
     }
     site.command(&format!("{opening} --namespaces=shut --resources=secrets"), "").ok();
+    site.command(&format!("{opening} --namespaces=shtu"), "").fails_with("no namespace shtu");
     let narrowed = [
         "-n shut create secret generic s",
         "-n shut create configmap other",
@@ -256,7 +257,7 @@ async fn wildcard_a_drill_foretells_a_hang_in_which_on_call_can_work_and_an_over
 
 #[tokio::test(flavor = "multi_thread")]
 async fn after_an_injectors_outage_recheck_restarts_what_it_can_and_then_finds_nothing() {
-    let site = Site::new("injected", &manual("## For an injector")).await;
+    let mut site = Installation::new("injector", 1).await;
     let exempt = json!({"matchLabels": null, "matchExpressions": [
         {"key": "kubernetes.io/metadata.name", "operator": "In", "values": ["injected", "escaped"]},
         {"key": "exempt", "operator": "DoesNotExist"},
@@ -270,33 +271,32 @@ async fn after_an_injectors_outage_recheck_restarts_what_it_can_and_then_finds_n
             "",
         )
     };
+    namespace("injected", json!({})).await;
     namespace("escaped", json!({"exempt": "yes"})).await;
     bare("injected", "bare");
     bare("escaped", "deny-hidden");
-    site.give_endpoints().await;
-    site.register(
-        "Mutating",
-        json!({"rules": [pods], "namespaceSelector": exempt, "matchConditions": null}),
-    )
-    .await;
-    site.webhook.script(|_| HANG);
+    site.edit("ValidatingWebhookConfiguration", |it| {
+        it["kind"] = "MutatingWebhookConfiguration".into();
+        let config = json!({"service": {"path": "/mutate"}});
+        let changes = json!({"clientConfig": config, "rules": [pods], "namespaceSelector": exempt, "matchConditions": null});
+        json_patch::merge(&mut it["webhooks"][0], &changes);
+    });
+    apply(&site.injected("", &manual("## For an injector")));
+    site.settle("webhook").await;
+    let tried = || try_kubectl("-n injected run p --image=none --dry-run=server -o yaml", "").out;
+    eventually("the mutation", async || tried().contains("example.com/mutated")).await;
+    let webhook = site.pods("webhook").await.remove(0);
+    set_fault(&webhook, "hang").await;
     for name in ["one", "two", "deny"] {
         apply(&sleeper("injected", name));
     }
     kubectl("-n injected wait deployments --all --for=condition=Available --timeout=120s", "");
-    site.webhook.script(|seen| {
-        let (metadata, now) = (&seen.request()["object"]["metadata"], format!("{:.0}", jiff::Timestamp::now()));
-        let labels = merged(metadata["labels"].clone(), &json!({"mesh": "yes"}));
-        match metadata.to_string().contains("deny") {
-            true => seen.deny("not this one"),
-            false => seen.patch(json!([{"op": "add", "path": "/metadata/labels", "value": labels}, {"op": "add", "path": "/metadata/annotations", "value": {"at": now}}])),
-        }
-    });
-    site.proxy.until_verdicts().await;
+    set_fault(&webhook, "none").await;
+    eventually("the recovery", async || tried().contains("example.com/mutated")).await;
 
     let recheck = |flags: &str| {
         failopen(
-            &Vec::from_iter(format!("recheck injected --since=1h {flags}").split_whitespace()),
+            &Vec::from_iter(format!("recheck injector --since=1h {flags}").split_whitespace()),
             "",
         )
     };
@@ -310,16 +310,19 @@ async fn after_an_injectors_outage_recheck_restarts_what_it_can_and_then_finds_n
     ] {
         assert!(plan.contains(line), "{line}");
     }
-    assert!(!plan.contains("restart Deployment/deny") && !plan.contains("/metadata/annotations"));
+    assert!(!plan.contains("restart Deployment/deny"));
     assert_eq!(recheck("--restart --yes").out.matches("Restarted").count(), 2);
-    assert_eq!(kubectl("-n injected get pods -l mesh=yes -o name", "").lines().count(), 2);
+    assert_eq!(
+        kubectl("-n injected get pods -l example.com/mutated -o name", "").lines().count(),
+        2
+    );
     kubectl("-n injected delete pod/bare deployment/deny --cascade=foreground", "");
     assert!(
         recheck("-n injected")
             .ok()
             .contains("Denied: 0. Would be mutated: 0. Not checked: 0. Allowed: 2.")
     );
-    kubectl("delete mutatingwebhookconfiguration injected", "");
+    kubectl("delete mutatingwebhookconfiguration injector", "");
     kubectl("-n injected delete deployments --all", "");
 }
 

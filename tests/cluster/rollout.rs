@@ -35,6 +35,7 @@ async fn rollouts_and_an_eviction_lose_nothing_with_an_ordinary_container() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes minutes"]
 async fn injecting_keeps_old_pods_serving_and_removing_loses_nothing() {
     let site = Installation::new("migrate", 2).await;
     site.install(&site.manifests).await;

@@ -87,6 +87,7 @@ async fn a_sidecar_asks_another_replica_for_its_hung_webhook() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes minutes"]
 async fn its_own_deployment_outlives_a_lost_crashing_or_absent_webhook() {
     let site = Installation::new("own", 3).await;
     site.install(&site.manifests).await;

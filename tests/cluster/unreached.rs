@@ -146,6 +146,7 @@ async fn a_chart_pod_needs_no_dns_and_is_not_ready_while_it_is_cut_off() {
         async |cause| assert_cut_off(&site, "proxy", ("proxy", 10250), cause).await;
     site.set_webhook("clientConfig/service/name", "proxy".into()).await;
     install("misspelt");
+    // This also takes the kubelet's writes, which the chart's policy must let through.
     assert_cut_off("may not exist").await;
 
     // This cluster has no DNS at all.

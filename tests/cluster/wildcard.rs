@@ -226,7 +226,7 @@ async fn an_override_opens_a_rule_everywhere_while_every_write_and_exec_goes_thr
     .ok();
     let took = start.elapsed();
     println!("{taken}figure: the override took {took:.2?}");
-    assert!(taken.starts_with("3 of 3 pods took it") && (!full() || took < ms(2000)));
+    assert!(taken.contains("\n3 of 3 pods took it") && (!full() || took < ms(2000)));
     for reply in join_all((0..30).map(|_| write())).await {
         assert!(
             reply.status == 201

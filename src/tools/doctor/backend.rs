@@ -62,7 +62,7 @@ impl Backend {
         // Pods with the same labels belong to one revision, so only one of them is checked.
         let revision = |pod: &Pod| pod.metadata.labels.clone();
         let (mut unready_proxies, mut ready_proxies) = (Vec::new(), Vec::new());
-        for pod in &pods {
+        for pod in pods.iter().filter(|pod| !pod.status.is_on_a_lost_node()) {
             if let Some((proxy, _)) = find_proxy(&pod.spec) {
                 unready_proxies.extend(UnreadyProxy::read(cluster, &base, pod, &proxy.name).await);
                 if pod.status.container(&proxy.name).is_some_and(|status| status.ready) {

@@ -44,6 +44,17 @@ impl Examination {
         self.check_certificate(webhook, backend);
         self.check_rollout(&backend.rollout);
         self.check_outage_coverage(backend);
+        for pod in backend.route.pods.iter().filter(|pod| pod.status.is_on_a_lost_node()) {
+            let problem = format!(
+                "pod {} is out of the Service, since its node is lost",
+                pod.metadata.name.as_deref().unwrap_or_default()
+            );
+            self.add_finding(
+                "lost-node",
+                problem,
+                "bring the node back, or delete it so that the pod is replaced",
+            );
+        }
         match &backend.only_place {
             Ok(None) => {}
             Ok(Some(place)) => self.warn(

@@ -190,7 +190,7 @@ impl Row {
         let answer = match worst {
             _ if went_around => Answer::Bypassed,
             Some(worst) => answer_to(worst),
-            None if elsewhere.is_some() && !called.is_empty() => Answer::Unknown,
+            None if elsewhere.is_some() => Answer::Unknown,
             None => Answer::NotCalled,
         };
         let (rule, reason) =

@@ -67,7 +67,7 @@ async fn checked_namespace(
     Ok(all.iter().find(is_checked).map_or("default", tree::name).into())
 }
 
-/// Each is made by the user who makes it in earnest.
+/// Each is made by the user who really makes it.
 async fn built_in(
     cluster: &Inventory,
     caller: Inventory,
@@ -127,7 +127,9 @@ async fn built_in(
         ),
     ] {
         if let Some(object) = cluster.get::<Value>(&path).await? {
-            let write = Write::new(title, writer.clone(), (Method::PATCH, path), resource, object);
+            // These users may patch only a status.
+            let method = if path.ends_with("/status") { Method::PATCH } else { Method::PUT };
+            let write = Write::new(title, writer.clone(), (method, path), resource, object);
             writes.push(Write { is_vital: true, body: json!({}), ..write });
         }
     }
@@ -261,6 +263,20 @@ impl Write {
     /// As a dry run. The apiserver passes `manager` on to webhooks.
     pub(super) async fn send(&self, manager: &str) -> Result<(), String> {
         let path = format!("{}?dryRun=All&fieldManager={manager}", self.path);
-        self.writer.write(self.method.clone(), &path, &self.body).await.map(drop)
+        if self.method != Method::PUT {
+            return self.writer.write(self.method.clone(), &path, &self.body).await.map(drop);
+        }
+        // It must carry the latest resourceVersion, and a lease is renewed every two seconds.
+        let put = async || {
+            let now: Value = self.writer.get(&self.path).await?.ok_or("it is gone")?;
+            self.writer.write(Method::PUT, &path, &now).await.map(drop)
+        };
+        for _ in 0..3 {
+            match put().await {
+                Err(why) if why.contains("has been modified") => {}
+                done => return done,
+            }
+        }
+        put().await
     }
 }

@@ -46,3 +46,18 @@ pub(super) fn how(
     // If anything else keeps it out, it was out before.
     Some(unmet.map(describe).collect::<Option<Vec<_>>>()?.join(", ")).filter(|how| !how.is_empty())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_namespace_escapes_only_by_a_label_that_exempts_it() {
+        let metadata = json!({"labels": {"team": "b"}});
+        for (operator, value, expected) in [("NotIn", "b", true), ("In", "a", false)] {
+            let test = json!({"key": "team", "operator": operator, "values": [value]});
+            let selector = serde_json::from_value(json!({"matchExpressions": [test]})).unwrap();
+            assert_eq!(how(&selector, &metadata, None, true).is_some(), expected, "{operator}");
+        }
+    }
+}

@@ -140,7 +140,7 @@ fn of_sidecar(local: &Replica<Endpoint>, list: &List<Endpoint>, known: &Found) -
         _ => (
             State::Up,
             format!(
-                "no rule that confirms can allow while another replica is out of reach: {unreached}"
+                "this is no outage, since a replica that is out of reach may be healthy: {unreached}"
             ),
         ),
     };
