@@ -1,7 +1,7 @@
 //! Identifies equivalent reviews ("siblings"), such as those for two pods of one ReplicaSet. They
 //! differ only in fields that Kubernetes generates.
 //!
-//! Those fields are listed under `remember` in docs/configuration.md. Keep that list in step.
+//! Those fields are listed under `remember` in docs/more.md. Keep that list in step.
 
 use aws_lc_rs::digest;
 

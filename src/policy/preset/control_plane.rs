@@ -274,7 +274,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_row() {
-        let page = include_str!("../../../docs/configuration.md");
+        let page = include_str!("../../../docs/more.md");
         let quoted = |words: &[&str]| format!("`{}`", words.join("`, `")).replace("``", "core");
         for Row { operations, groups, resources, is_confined, by } in &ROWS {
             let by = match by {

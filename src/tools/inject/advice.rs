@@ -43,7 +43,7 @@ pub(super) fn lines(
             })
     });
     let advice = [
-        (!unprotected.is_empty(), format!("warning: the pod also serves the webhook behind {unprotected}, which stays without a proxy; put the failopen Helm chart in front of that Service (docs/survival.md)")),
+        (!unprotected.is_empty(), format!("warning: the pod also serves the webhook behind {unprotected}, which stays without a proxy; put the failopen Helm chart in front of that Service (docs/more.md)")),
         (can_empty(workload), format!("warning: a rollout of {} can take down its last ready pod before a new one is ready, so a wrong injection would be an outage; try it elsewhere first", tree::title(workload))),
         (mesh::is_built_in(pod), format!("warning: a mesh's proxy is written into the pod; the mesh's policy must let the apiserver reach port {listen}")),
         (closed.is_some(), format!("warning: the apiserver will call port {listen} in place of {port}. On {}, every call fails until a firewall rule admits the control plane to it", closed.unwrap_or_default())),

@@ -119,7 +119,7 @@ pub(super) fn injection(
     let (mut summary, mut standbys) = (injection.summary, Vec::new());
     let fits = neighbours::check(stream, &service, workload);
     if standby.replicas > 0 {
-        fits.as_ref().map_err(|why| format!("a standby cannot work here, since {why}; the failopen Helm chart can (docs/survival.md)"))?;
+        fits.as_ref().map_err(|why| format!("a standby cannot work here, since {why}; the failopen Helm chart can (docs/more.md)"))?;
         let names = (reference.as_str(), tree::name(&service));
         summary.extend(neighbours::exclude_standby(stream, &target, names)?);
         standbys = standby.objects(stream, namespace)?;

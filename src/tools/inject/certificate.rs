@@ -375,7 +375,7 @@ impl Evidence<'_> {
             .filter(|it| !["", "false"].contains(&it.value.as_str()))
             .find(makes_it)?;
         Some(format!(
-            "judging by its {}, the webhook signs its own certificate and keeps it only in memory, where the proxy cannot get it. Give the webhook a certificate from a Secret first (docs/webhooks.md has the values for cert-manager, istiod and Vault), or put the failopen Helm chart in front of it (docs/survival.md)",
+            "judging by its {}, the webhook signs its own certificate and keeps it only in memory, where the proxy cannot get it. Give the webhook a certificate from a Secret first (docs/webhooks.md has the values for cert-manager, istiod and Vault), or put the failopen Helm chart in front of it (docs/more.md)",
             setting.name
         ))
     }

@@ -35,7 +35,7 @@ impl Injection<'_> {
             .flat_map(|key| list(&pod(workload)[key]))
             .any(|c| c["name"] == NAME)
         {
-            return Err(format!("{title} already has a container named {NAME}, and a pod takes one proxy. If that proxy serves another webhook in the pod, put the chart in front of this one (the failopen Helm chart, docs/survival.md); otherwise remove that container first").into());
+            return Err(format!("{title} already has a container named {NAME}, and a pod takes one proxy. If that proxy serves another webhook in the pod, put the chart in front of this one (the failopen Helm chart, docs/more.md); otherwise remove that container first").into());
         }
         let exempted = mesh::exempt(
             slot(workload, &["spec", "template"]),

@@ -9,7 +9,7 @@ use super::tree::{self, WORKLOADS, list, name, selects, target_port, text, title
 use crate::policy::Labels;
 
 pub(super) const USE_THE_CHART: &str =
-    "put the failopen Helm chart in front of the webhook instead (docs/survival.md)";
+    "put the failopen Helm chart in front of the webhook instead (docs/more.md)";
 
 /// The proxy cannot pass on the aggregator's client certificate, and does not stream watches.
 pub(super) fn check_api_services(

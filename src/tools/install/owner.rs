@@ -77,7 +77,7 @@ fn instead(live: &Live, args: &Args, owner: &Owner) -> String {
             flags.join(" ")
         ),
         Owner::Controller(_) => {
-            return "Put the failopen Helm chart in front of the webhook (docs/survival.md)".into();
+            return "Put the failopen Helm chart in front of the webhook (docs/more.md)".into();
         }
     };
     match config {
