@@ -3,12 +3,13 @@
 mod writes;
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook;
 use serde::Serialize;
 use serde_json::Value;
+use tokio::time::Instant;
 
 use self::writes::Write;
 use super::Error;

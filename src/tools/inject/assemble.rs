@@ -105,6 +105,7 @@ pub(super) fn injection(
 
     // A cluster too old for native sidecars is too old for that policy.
     let can_confine = args.has_validating_policies.unwrap_or(!args.no_native_sidecar);
+    let port_name = injection.port_name().to_owned();
     let standby = Standby {
         name: format!("{}-standby", tree::name(workload)),
         labels: json!({STANDBY_LABEL: tree::name(&service)}),
@@ -112,7 +113,7 @@ pub(super) fn injection(
         marks: config.upstream.mark_lost.0 && can_confine,
         service: &service,
         workload,
-        port_name: &injection.port_name().to_owned(),
+        port_name: &port_name,
         proxy: &proxy,
         config: config.clone().for_standby(tree::name(&service))?,
     };
