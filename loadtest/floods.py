@@ -50,7 +50,9 @@ def measure(binary: str, version: str, connections: int, streams: int, size: int
         (stage.folder / "driver/body").write_bytes(update("a", 0, size - 12_000))
         flags = "--h1" if version == "HTTP/1.1" else f"-m {streams}"
         command = f"h2load {flags} -c {connections} -D {SECONDS} -d driver/body https://127.0.0.1:{port}/hang"
-        flood = subprocess.Popen(command.split(), cwd=stage.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        flood = subprocess.Popen(
+            command.split(), cwd=stage.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
         stage.stack.callback(flood.wait)
         stage.stack.callback(flood.kill)
         verdicts = []
