@@ -68,8 +68,9 @@ async fn assert_cut_off(
 async fn a_standby_that_is_cut_off_leaves_the_service() {
     let mut site = Installation::new("cut", 1).await;
     site.add_probes();
-    site.install(&site.injected("--standby=1", "rules: [{name: r, timeout: 4s, fallback: allow}]"))
-        .await;
+    // It must still have a certificate when it loses its rights.
+    let rules = "rules: [{name: r, timeout: 4s, fallback: allow}]";
+    site.install(&site.injected("--standby=1 --mount-secret", rules)).await;
     site.settle("webhook-standby").await;
     let assert_cut_off =
         async |cause| assert_cut_off(&site, "webhook-standby", ("webhook", 9443), cause).await;
