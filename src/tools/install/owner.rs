@@ -60,6 +60,17 @@ fn instead(live: &Live, args: &Args, owner: &Owner) -> String {
             .into_iter()
             .filter(|it| !it.starts_with("--service=") && !it.starts_with("--namespace=")),
     );
+    // The owner's manifests may lack the webhook configuration, which tells the port.
+    let called = live.objects.iter().flat_map(|it| tree::list(&it["webhooks"]));
+    let mut called = called.map(|it| &it["clientConfig"]["service"]);
+    let is_it = |it: &&Value| {
+        format!("{}/{}", tree::text(&it["namespace"]), tree::text(&it["name"])) == live.service
+    };
+    if let Some(service) = called.find(is_it)
+        && !flags.iter().any(|it| it.starts_with("--service-port"))
+    {
+        flags.push(format!("--service-port={}", service["port"].as_u64().unwrap_or(443)));
+    }
     let commands = match owner {
         Owner::Helm(release) => {
             let upgrade = format!(
