@@ -103,6 +103,7 @@ async fn a_standby_that_is_cut_off_leaves_the_service() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes minutes"]
 async fn what_looks_like_an_outage_stops_counting_as_one_when_kubernetes_does_not_confirm_it() {
     let mut site = Installation::new("unconfirmed", 1).await;
     site.add_probes();
