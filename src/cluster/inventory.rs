@@ -90,6 +90,12 @@ impl Inventory {
         Self { client: self.client.clone(), headers: user.into_iter().chain(groups).collect() }
     }
 
+    /// For writes as the controller of this kind of object.
+    pub(crate) fn as_controller(&self, kind: &str) -> Self {
+        let name = kind.to_lowercase().replace("daemonset", "daemon-set");
+        self.as_user(Some(&format!("system:serviceaccount:kube-system:{name}-controller")), &[])
+    }
+
     /// `path` is under the `proxy` of a Service or a pod.
     pub(crate) async fn reach(&self, path: &str, seconds: u64) -> Reached {
         match tokio::time::timeout(Duration::from_secs(seconds), self.send(path, None, 1 << 20))

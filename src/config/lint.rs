@@ -32,11 +32,11 @@ pub(crate) fn warnings(config: &Config) -> Vec<(String, String)> {
         } else if earlier.is_excepted(&rule.except, &rule.matcher) {
             warn("except", "is unreachable: `except` excludes everything that it matches");
         }
-        let is_reached = |part: &Matcher| {
-            earlier.covering(part).is_none() && !earlier.is_excepted(&rule.except, part)
-        };
         let mut lasting = Vec::from_iter(
-            rule.matcher.lasting_parts().filter(|(_, part)| is_reached(part)).map(|it| it.0),
+            rule.matcher
+                .lasting_parts()
+                .filter(|(_, part)| earlier.leave(part, &rule.except))
+                .map(|it| it.0),
         );
         lasting.dedup();
         if !rule.shadow && rule.fallback.action() == Action::Allow && !lasting.is_empty() {
@@ -106,9 +106,7 @@ pub(crate) fn wide_matchers(rules: &[Rule]) -> Vec<(String, String)> {
     let (mut found, mut earlier) = (Vec::new(), Earlier::default());
     for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| !rule.shadow) {
         let opens = rule.fallback.can_allow() || !rule.waive.is_empty();
-        let is_reached = |part: &Matcher| {
-            earlier.covering(part).is_none() && !earlier.is_excepted(&rule.except, part)
-        };
+        let is_reached = |part: &Matcher| earlier.leave(part, &rule.except);
         for (key, part, what) in [
             ("namespaceSelector", rule.matcher.cluster_scoped_part(), CLUSTER),
             ("namespaces", rule.matcher.namespace_objects_part(), THEMSELVES),

@@ -38,6 +38,11 @@ impl<T> Earlier<T> {
         except.iter().any(|matcher| self.covers(&matcher.without_stars(), other))
     }
 
+    /// Whether neither these nor a rule's `except` is certain to take all of `part` from that rule.
+    pub(crate) fn leave(&self, part: &Matcher, except: &[Matcher]) -> bool {
+        self.covering(part).is_none() && !self.is_excepted(except, part)
+    }
+
     fn covers(&self, one: &Matcher, other: &Matcher) -> bool {
         let glob = |mine: &Glob, theirs: &Glob| mine.matches(theirs.as_str());
         self.spend(1)

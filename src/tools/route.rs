@@ -134,7 +134,7 @@ impl Route {
 
     fn judge_pods(&self, it: &mut Judgement) {
         let name = &self.name;
-        if bridge::leave(&mut json!(self.service)) {
+        if bridge::is_entered(&json!(self.service)) {
             it.find("unfinished", format!("Service {name} leads to the bridge of an install or uninstall that has not finished"), "run that command again");
         } else if self.endpoints.iter().all(|endpoint| endpoint.is_standby) {
             let but = if self.endpoints.is_empty() {

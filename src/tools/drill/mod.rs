@@ -178,7 +178,7 @@ impl Row {
                 None => Answer::Fails,
             }
         };
-        let worst = seen.iter().max_by_key(|it| answer_to(it) as u8);
+        let worst = seen.iter().max_by_key(|it| answer_to(it));
         let went_around = replies[..TRIES].iter().enumerate().any(|(attempt, reply)| {
             let was_seen = seen.iter().any(|it| it.write % TRIES == attempt);
             !was_seen

@@ -75,9 +75,6 @@ async fn built_in(
     namespace: &str,
 ) -> Result<Vec<Write>, String> {
     let (home, name) = service.split_once('/').unwrap_or_default();
-    let controller = |name: &str| {
-        cluster.as_user(Some(&format!("system:serviceaccount:kube-system:{name}-controller")), &[])
-    };
     let slices = collection("discovery.k8s.io/v1", home, "endpointslices");
     let slices: Vec<Value> =
         cluster.list(&format!("{slices}?labelSelector=kubernetes.io/service-name={name}")).await?;
@@ -117,7 +114,7 @@ async fn built_in(
         ),
         (
             "the webhook's endpoints",
-            &controller("endpointslice"),
+            &cluster.as_controller("EndpointSlice"),
             format!(
                 "{}/{}",
                 collection("discovery.k8s.io/v1", home, "endpointslices"),
@@ -151,7 +148,7 @@ async fn built_in(
         );
         let mut pod = tree::pod_of(&cluster.get(&path).await?.unwrap_or_default());
         pod["metadata"]["ownerReferences"] = json!([owner]);
-        let writer = controller(&kind.replace("daemonset", "daemon-set"));
+        let writer = cluster.as_controller(&kind);
         writes
             .push(Write { is_vital: true, ..creation("the webhook's own pod", writer, home, pod) });
     }
@@ -179,7 +176,7 @@ async fn built_in(
     let pod = json!({"spec": {"containers": [{"name": "app", "image": "registry.invalid/app:1", "securityContext": context}]}});
     writes.push(creation(
         &format!("an ordinary pod in {namespace}"),
-        controller("replicaset"),
+        cluster.as_controller("ReplicaSet"),
         namespace,
         pod,
     ));

@@ -103,6 +103,11 @@ pub(crate) fn enter(service: &mut Value, number: u64) {
     *slot(service, &["metadata", "annotations", ANNOTATION]) = json!(was.to_string());
 }
 
+/// Whether `service` leads to a bridge.
+pub(crate) fn is_entered(service: &Value) -> bool {
+    service["metadata"]["annotations"][ANNOTATION].is_string()
+}
+
 /// Undoes [`enter`]. Returns whether there was anything to undo.
 pub(crate) fn leave(service: &mut Value) -> bool {
     let Some(was) = service["metadata"]["annotations"][ANNOTATION].as_str() else { return false };

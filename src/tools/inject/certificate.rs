@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::clues::{self, Mount, Setting};
 use super::discover::{self, Target};
 use super::stream::Stream;
-use super::tree::{self, WORKLOADS, list, pod, text};
+use super::tree::{self, list, pod, text};
 use super::{Args, policies};
 use crate::config::address::is_object_name;
 use crate::net::tls::usual_keys;
@@ -261,7 +261,7 @@ impl Evidence<'_> {
             || self.is_issued_for_service(secret);
         let mounts_it = |it: &&Value| {
             let containers = list(&pod(it)["containers"]);
-            WORKLOADS.contains(&text(&it["kind"]))
+            tree::is_workload(it)
                 && self.is_in_namespace(it)
                 && containers
                     .iter()

@@ -85,7 +85,7 @@ pub(super) fn exclude_standby(
             }
         }
         if !pointers.is_empty() {
-            let is_workload = WORKLOADS.contains(&text(&object["kind"]));
+            let is_workload = tree::is_workload(object);
             let what = if is_workload { "its affinity and spread rules leave" } else { "leaves" };
             summary.push(format!("{}: {what} out the standby's pods", title(object)));
         }

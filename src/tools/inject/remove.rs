@@ -46,7 +46,7 @@ pub(super) fn all(stream: &mut Stream, service: Option<&str>) -> Result<Vec<Stri
             changed |= bridge::leave(object);
         }
         if let Some(record) = record(object, service)? {
-            let is_workload = WORKLOADS.contains(&text(&object["kind"]));
+            let is_workload = tree::is_workload(object);
             has_proxies |= record["container"].is_string();
             if record["added"] == true {
                 has_routes |= is_workload;

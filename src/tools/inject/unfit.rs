@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::discover::{self, Target};
 use super::stream::Stream;
-use super::tree::{self, WORKLOADS, list, name, selects, target_port, text, title};
+use super::tree::{self, list, name, selects, target_port, text, title};
 use crate::policy::Labels;
 
 pub(super) const USE_THE_CHART: &str =
@@ -70,7 +70,7 @@ pub(super) fn bundle(stream: &Stream) -> Option<String> {
 
 /// Why `service` leads to no workload that can be injected. `wanted` is the name that was given.
 pub(super) fn no_workload(stream: &Stream, service: &Value, wanted: Option<&str>) -> String {
-    let is_workload = |it: &&Value| WORKLOADS.contains(&text(&it["kind"]));
+    let is_workload = |it: &&Value| tree::is_workload(it);
     let selector = Labels::deserialize(&service["spec"]["selector"]).unwrap_or_default();
     let lacking = |labels: Labels| {
         let lacking = selector.iter().filter(|(key, value)| labels.get(*key) != Some(value));

@@ -45,7 +45,7 @@ impl Run<'_> {
         self.make(plan, Stage::PodPolicies).await?;
         self.until_policies_apply(plan).await?;
         // With no bridge, the Service must not wait for a port name that the new pods lack.
-        if plan.config_map().is_none() && !bridge::leave(&mut service.before.clone()) {
+        if plan.config_map().is_none() && !bridge::is_entered(&service.before) {
             service.make(self.cluster).await?;
         }
         self.make(plan, Stage::Pods).await?;

@@ -79,13 +79,7 @@ async fn restartable(cluster: &Inventory, namespace: &str, title: &str) -> Resul
         return Err("it is paused, or replaces no pod by itself".into());
     }
     // A policy may exempt the caller, so the pod is tried as its controller if the caller may do that.
-    let controller = match kind {
-        "Deployment" => "replicaset",
-        "StatefulSet" => "statefulset",
-        _ => "daemon-set",
-    };
-    let controller = cluster
-        .as_user(Some(&format!("system:serviceaccount:kube-system:{controller}-controller")), &[]);
+    let controller = cluster.as_controller(if kind == "Deployment" { "ReplicaSet" } else { kind });
     let (pod, path) =
         (tree::pod_of(&workload), format!("{}?dryRun=All", collection("v1", namespace, "pods")));
     let tried = match controller.write(Method::POST, &path, &pod).await {
