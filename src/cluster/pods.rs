@@ -1,9 +1,12 @@
 //! The webhook's pods, as a Service's EndpointSlices list them.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
+use tokio::time::Instant;
 
 /// The hostname that distinguishes a standby from the webhook pods in the same Service. An
 /// EndpointSlice has no pod labels, but it has the `hostname` of each pod whose `subdomain` is the
@@ -11,6 +14,9 @@ use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 pub(crate) const STANDBY_HOSTNAME: &str = "failopen-standby";
 
 pub(crate) const UNWATCHED: &str = "without upstream.replicas.service its pods are not known";
+
+/// A pod's move from one slice to another takes two writes, and far less time than this.
+const LONGEST_MOVE: Duration = Duration::from_secs(3);
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Pods {
@@ -48,6 +54,15 @@ pub(super) struct Slice {
     pods: Vec<Pod>,
 }
 
+/// The pods that were ready when last seen, each in a slice of its own.
+///
+/// When a Service's ports change, the controller moves its pods between slices, one write at a time
+/// (`finalize` in k8s.io/endpointslice/reconciler.go). For a moment a healthy pod can be in none. A
+/// pod that really leaves is first listed as unready or terminating, unless it is deleted by force.
+#[derive(Default)]
+pub(super) struct LastSeen(BTreeMap<IpAddr, (Instant, Arc<Slice>)>);
+
+#[derive(Clone)]
 struct Pod {
     ip: IpAddr,
     place: Option<PodOnNode>,
@@ -94,6 +109,25 @@ impl Slice {
                 .collect(),
             pods: slice.endpoints.iter().filter_map(pod).collect(),
         }
+    }
+}
+
+impl LastSeen {
+    /// Adds to `slices` the pods that may be moving between them.
+    pub(super) fn complete(&mut self, slices: &mut Vec<Arc<Slice>>, now: Instant) {
+        let mut moving = std::mem::take(&mut self.0);
+        moving.retain(|_, (seen, _)| now - *seen < LONGEST_MOVE);
+        for slice in slices.iter() {
+            for pod in &slice.pods {
+                moving.remove(&pod.ip);
+                if pod.is_ready {
+                    let alone = Slice { ports: slice.ports.clone(), pods: vec![pod.clone()] };
+                    self.0.insert(pod.ip, (now, Arc::new(alone)));
+                }
+            }
+        }
+        slices.extend(moving.values().map(|(_, slice)| slice.clone()));
+        self.0.extend(moving);
     }
 }
 
@@ -171,6 +205,28 @@ mod tests {
         let ports = json!([{"name": "metrics", "port": 8080}, {"name": "https", "port": 8443}]);
         let slice = json!({"addressType": "IPv4", "ports": ports, "endpoints": endpoints});
         Arc::new(Slice::of(serde_json::from_value(slice).unwrap()))
+    }
+
+    #[test]
+    fn a_pod_between_two_slices_is_not_an_outage_and_one_that_leaves_is() {
+        let pod =
+            |is_ready| json!([{"addresses": ["192.0.2.1"], "conditions": {"ready": is_ready}}]);
+        let (mut last_seen, start) = (LastSeen::default(), Instant::now());
+        for (second, endpoints, expected) in [
+            (0, pod(true), true),
+            (1, json!([]), true),
+            (2, json!([]), true),
+            (3, json!([]), false),
+            (4, pod(true), true),
+            (5, pod(false), false),
+            (6, json!([]), false),
+        ] {
+            let mut slices = vec![slice(endpoints)];
+            last_seen.complete(&mut slices, start + Duration::from_secs(second));
+            assert_eq!(any_ready(&slices, false), Ok(expected), "at {second} s");
+            let listed = listed(&slices, &Target::Named(Some("https".into())), None);
+            assert_eq!(listed.iter().any(|pod| pod.is_ready), expected, "at {second} s");
+        }
     }
 
     #[test]

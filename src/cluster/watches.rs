@@ -11,9 +11,10 @@ use k8s_openapi::api::core::v1::{Namespace, Secret, Service};
 use kube::Api;
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher;
+use tokio::time::Instant;
 
 use super::mirror::{Mirror, Plan};
-use super::pods::{self, Listed, Pods, Slice, Target};
+use super::pods::{self, LastSeen, Listed, Pods, Slice, Target};
 use crate::config::address::WebhookRef;
 use crate::config::{Config, SecretRef};
 use crate::net::tls::{Caller, Trust, usual_keys};
@@ -29,6 +30,7 @@ pub(crate) struct Watches {
     /// the caBundles that verify other replicas.
     all_bundles: Vec<(bool, Mirror<Vec<Caller>>)>,
     endpoints: Option<(ServiceRef, Mirror<Slice>)>,
+    last_seen: LastSeen,
     /// Those of the proxy's own Service, if that is another.
     peers: Option<(ServiceRef, Mirror<Slice>)>,
     /// The name of each of the webhook's Service's ports.
@@ -79,6 +81,7 @@ impl Watches {
             bundles: Vec::new(),
             all_bundles: Vec::new(),
             endpoints: None,
+            last_seen: LastSeen::default(),
             peers: None,
             port_names: None,
             namespaces: None,
@@ -116,8 +119,15 @@ impl Watches {
             ))
         });
         let by_name = config.upstream.replicas.iter().any(|of| of.service_port.is_some());
-        self.port_names = (service.clone().filter(|_| by_name))
-            .map(|wanted| reuse(&self.port_names, wanted, |service| self.watch_ports(service)));
+        self.port_names = match service.clone() {
+            Some(wanted) if by_name => {
+                Some(reuse(&self.port_names, wanted, |service| self.watch_ports(service)))
+            }
+            _ => None,
+        };
+        if self.endpoints.as_ref().map(|(watched, _)| watched) != service.as_ref() {
+            self.last_seen = LastSeen::default();
+        }
         self.endpoints = service
             .map(|wanted| reuse(&self.endpoints, wanted, |service| self.watch_endpoints(service)));
         self.peers = config.upstream.peers.clone().map(|service| {
@@ -174,7 +184,7 @@ impl Watches {
     }
 
     /// The pods of `upstream.replicas.service`, and the proxy's own peers.
-    pub(crate) fn pods(&self, config: &Config) -> Option<Pods> {
+    pub(crate) fn pods(&mut self, config: &Config) -> Option<Pods> {
         let webhooks = self.webhook_pods(config);
         let Some((_, peers)) = &self.peers else { return webhooks };
         let (slices, port) = (peers.all().unwrap_or_default(), config.listen.port);
@@ -185,7 +195,7 @@ impl Watches {
         Some(pods)
     }
 
-    fn webhook_pods(&self, config: &Config) -> Option<Pods> {
+    fn webhook_pods(&mut self, config: &Config) -> Option<Pods> {
         let (upstream, replicas) = (&config.upstream, config.upstream.replicas.as_ref()?);
         let ((namespace, service), mirror) = self.endpoints.as_ref()?;
         let target = match replicas.service_port.zip(self.port_names.as_ref()) {
@@ -194,7 +204,8 @@ impl Watches {
             ),
             None => Target::Number(replicas.port()),
         };
-        let slices = mirror.all().unwrap_or_default();
+        let mut slices = mirror.all().unwrap_or_default();
+        self.last_seen.complete(&mut slices, Instant::now());
         let found = pods::any_ready(&slices, upstream.is_standby).map_err(String::from);
         // A ready pod on a stale list is still worth trying. But "no pod is ready" counts only if
         // the list is known to be current.

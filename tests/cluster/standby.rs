@@ -119,6 +119,30 @@ async fn a_standby_loses_no_write_for_opa() {
     survives("standby-opa", true).await;
 }
 
+/// The webhook's pods and the standby's have different ports, so each change moves them between slices.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_change_to_the_services_ports_is_no_outage() {
+    let mut site = Installation::new("moved", 1).await;
+    let ports = json!([{"name": "https", "port": 443, "targetPort": 9443}, {"name": "control", "port": 9080}]);
+    site.edit("Service", |service| service["spec"]["ports"] = ports);
+    site.install(&site.injected("--standby=1", ALLOWING)).await;
+    site.settle("webhook-standby").await;
+    let changes =
+        || site.kubectl("logs deployment/webhook-standby").matches("webhook_state").count();
+    let before = changes();
+    for round in 0..12 {
+        let rename =
+            json!([{"op": "add", "path": "/spec/ports/0/name", "value": format!("https-{round}")}]);
+        must("PATCH", &site.core("services/webhook"), rename).await;
+        eventually("the slices to follow", async || {
+            let names = site.kubectl("get endpointslices -o jsonpath={..ports[*].name}");
+            names.matches(&format!("https-{round}")).count() == 2
+        })
+        .await;
+    }
+    assert_eq!(changes(), before, "the standby has seen the webhook come or go");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_webhook_that_gates_its_own_pods_starts_from_zero_and_conversions_pass() {
     let site = install("cold", false, "--standby=1").await;
