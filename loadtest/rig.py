@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def prepare(*tools: str, build_flags: Sequence[str] = ()) -> str:
+def prepare(*tools: str, build_flags: Sequence[str] = ("--image",)) -> str:
     """Installs the tools that are missing, and returns the proxy's binary."""
 
     def output(*command: str | Path) -> str:

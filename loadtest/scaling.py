@@ -129,7 +129,7 @@ async def beside_large_ones(stage: Rig, binary: str) -> bool:
 
 def main() -> bool:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    binary, met = prepare("haproxy"), True
+    binary, met = prepare("haproxy", build_flags=()), True
     row("CPU time", "Count", "ms", "ms at ten times the count", "Ratio", "", is_head=True)
     with rig() as stage:
         for title, size, job in jobs(stage, binary):

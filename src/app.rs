@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::audit::NOTICES;
+use crate::audit::KUBE_EVENTS;
 use crate::config::address::Listen;
 use crate::config::document::Problem;
 use crate::control::admin::Admin;
@@ -156,7 +156,7 @@ fn start(
     supervisor.task("tidy", prune_idle(proxy.clone()));
     let overridden = proxy.clone();
     supervisor.task("overrides", async move { overridden.overrides.expire().await });
-    supervisor.task("events", NOTICES.run());
+    supervisor.task("events", KUBE_EVENTS.run());
     supervisor.job("recheck", async move {
         drain.finished.run_until_cancelled(proxy.run_rechecks()).await
     });

@@ -2,6 +2,10 @@
 //!
 //! The product is the `failopen` command. `docs/architecture.md` maps these modules.
 
+// The image's build has no caller for what only the operator's commands use.
+#![cfg_attr(not(feature = "operator"), allow(dead_code, unused_imports))]
+#![forbid(unsafe_code)]
+
 mod admission;
 mod app;
 mod audit;
@@ -20,6 +24,7 @@ mod telemetry;
 mod text;
 mod tools;
 mod upstream;
+mod wire;
 mod words;
 
 pub use cli::main;

@@ -14,8 +14,9 @@ use regex::bytes::Regex;
 use serde_saphyr::DuplicateKeyPolicy;
 
 use super::fields::Fields;
-use super::review::Version;
-use super::{Review, Verdict, json, protobuf};
+use super::review::{Review, Version};
+use super::verdict::Verdict;
+use super::{json, protobuf};
 use crate::text;
 
 /// The most bytes that are decompressed, or parsed as YAML, to judge one answer.
@@ -87,8 +88,10 @@ impl Answer {
 
 /// How long the apiserver would wait before it called again (`client-go/rest/with_retry.go`).
 pub(crate) fn retry_after(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
-    let retries = matches!(status.as_u16(), 429 | 500..);
-    let seconds: i64 = headers.get(RETRY_AFTER).filter(|_| retries)?.to_str().ok()?.parse().ok()?;
+    if !matches!(status.as_u16(), 429 | 500..) {
+        return None;
+    }
+    let seconds: i64 = headers.get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
     Some(Duration::from_secs(seconds.clamp(0, 86_400).unsigned_abs()))
 }
 

@@ -11,7 +11,8 @@ use regex::bytes::Regex;
 use serde::de::IgnoredAny;
 
 use super::answer::{decode, inflate, is_json, pattern, verify};
-use super::{Review, Verdict};
+use super::review::Review;
+use super::verdict::Verdict;
 use crate::text;
 
 /// What is known about a failed call: either it holds no denial, or there is a [`Doubt`]. The field

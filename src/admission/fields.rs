@@ -10,8 +10,8 @@ use std::str::FromStr;
 use base64::Engine;
 use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
 
-use super::Verdict;
 use super::json::{self, Reader};
+use super::verdict::Verdict;
 
 /// An answer's fields, before the apiserver's checks on them.
 #[derive(Default)]

@@ -14,11 +14,11 @@ pub(crate) type Key<'a> = Cow<'a, [u8]>;
 /// Each method returns `None` where the text is not what it expects.
 pub(super) struct Reader<'a> {
     text: &'a [u8],
-    pub(super) place: Place,
+    pub(super) place: Cursor,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Place {
+pub(super) struct Cursor {
     pub(super) offset: usize,
     /// A bracket has just opened, so the next item has no comma before it.
     is_first: bool,
@@ -26,10 +26,10 @@ pub(super) struct Place {
 
 impl<'a> Reader<'a> {
     pub(super) fn new(text: &'a [u8]) -> Self {
-        Self::resume(text, Place::default())
+        Self::resume(text, Cursor::default())
     }
 
-    pub(super) fn resume(text: &'a [u8], place: Place) -> Self {
+    pub(super) fn resume(text: &'a [u8], place: Cursor) -> Self {
         Self { text, place }
     }
 
@@ -45,7 +45,7 @@ impl<'a> Reader<'a> {
 
     pub(super) fn take(&mut self, token: u8) -> Option<()> {
         self.peek().filter(|next| *next == token)?;
-        self.place = Place { offset: self.place.offset + 1, is_first: b"{[".contains(&token) };
+        self.place = Cursor { offset: self.place.offset + 1, is_first: b"{[".contains(&token) };
         Some(())
     }
 
@@ -53,7 +53,7 @@ impl<'a> Reader<'a> {
         let rest = &self.text[self.place.offset..];
         let mut values = serde_json::Deserializer::from_slice(rest).into_iter();
         let value = values.next()?.ok()?;
-        self.place = Place { offset: self.place.offset + values.byte_offset(), is_first: false };
+        self.place = Cursor { offset: self.place.offset + values.byte_offset(), is_first: false };
         Some(value)
     }
 
@@ -118,7 +118,7 @@ impl<'a> Reader<'a> {
             // Skipping refuses a bare control character, which reading as bytes does not.
             return serde_json::from_slice(self.skip()?).ok().map(|Unescaped(bytes)| bytes);
         }
-        self.place = Place { offset: self.place.offset + length + 2, is_first: false };
+        self.place = Cursor { offset: self.place.offset + length + 2, is_first: false };
         Some(rest[..length].into())
     }
 

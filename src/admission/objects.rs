@@ -4,8 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 
-use super::json::{self, Reader};
-use super::review::{ENVELOPE_KEYS, Rest};
+use super::json::{self, Cursor, Reader};
 
 /// The fields that need a pass over the whole review. Each `Bytes` is a slice of its body.
 pub(crate) struct Objects {
@@ -47,8 +46,10 @@ impl Objects {
         }
         let request = body.slice(rest.request..json.place.offset);
         while let Some(key) = json.next_key()? {
-            let is_again = rest.is_unseen && matches!(&*key, b"kind" | b"apiVersion" | b"request");
-            json.skip().filter(|_| !is_again)?;
+            if rest.is_unseen && matches!(&*key, b"kind" | b"apiVersion" | b"request") {
+                return None;
+            }
+            json.skip()?;
         }
         json.end()?;
         let dry_run = dry_run.flatten().unwrap_or(false);
@@ -125,4 +126,27 @@ fn nullable<'a, T>(
     read: impl FnOnce(&mut Reader<'a>) -> Option<T>,
 ) -> Option<Option<T>> {
     if json.peek()? == b'n' { json.skip().map(|_| None) } else { read(json).map(Some) }
+}
+
+/// The members of a request that [`Request`] is made of.
+pub(super) const ENVELOPE_KEYS: [&[u8]; 8] = [
+    b"uid",
+    b"resource",
+    b"subResource",
+    b"requestResource",
+    b"name",
+    b"namespace",
+    b"operation",
+    b"userInfo",
+];
+
+/// Where to resume reading after the envelope.
+#[derive(Clone, Copy)]
+pub(super) struct Rest {
+    /// The offset of the request's opening brace.
+    pub(super) request: usize,
+    /// A position just before a member of the request.
+    pub(super) place: Cursor,
+    /// Reading stopped at `place`, so a duplicate key further on may still contradict the envelope.
+    pub(super) is_unseen: bool,
 }

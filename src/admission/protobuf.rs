@@ -5,9 +5,9 @@
 
 use prost::Message;
 
-use super::Verdict;
 use super::fields::{Fields, Response};
 use super::review::Version;
+use super::verdict::Verdict;
 
 pub(super) const MAGIC: &[u8] = b"k8s\0";
 

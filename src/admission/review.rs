@@ -7,21 +7,8 @@ use bytes::Bytes;
 use compact_str::CompactString;
 use serde::Deserialize;
 
-use super::Objects;
-use super::json::{self, Place, Reader};
-use super::objects::{self, once};
-
-/// The members of a request that [`Request`] is made of.
-pub(super) const ENVELOPE_KEYS: [&[u8]; 8] = [
-    b"uid",
-    b"resource",
-    b"subResource",
-    b"requestResource",
-    b"name",
-    b"namespace",
-    b"operation",
-    b"userInfo",
-];
+use super::json::{self, Reader};
+use super::objects::{self, Objects, Rest, once};
 
 /// Far more than any authenticator produces. A request with more is forwarded as a non-review.
 const MAX_GROUPS: usize = 65_536;
@@ -34,17 +21,6 @@ pub(crate) struct Review {
     body: Bytes,
     rest: Rest,
     objects: OnceLock<Option<Box<Objects>>>,
-}
-
-/// Where to resume reading after the envelope.
-#[derive(Clone, Copy)]
-pub(super) struct Rest {
-    /// The offset of the request's opening brace.
-    pub(super) request: usize,
-    /// A position just before a member of the request.
-    pub(super) place: Place,
-    /// Reading stopped at `place`, so a duplicate key further on may still contradict the envelope.
-    pub(super) is_unseen: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]

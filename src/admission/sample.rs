@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::Review;
+use super::review::Review;
 use super::tree::Allowance;
 
 /// The name of the object, the container and the user in a probe.

@@ -248,7 +248,10 @@ impl<'a> Node<'a> {
 
 /// A list index as RFC 6901 spells it: digits, with no leading zero.
 pub(crate) fn index(segment: &str) -> Option<usize> {
-    segment.parse().ok().filter(|_| segment == "0" || !segment.starts_with(['0', '+']))
+    if segment != "0" && segment.starts_with(['0', '+']) {
+        return None;
+    }
+    segment.parse().ok()
 }
 
 /// As [`Node::is_same`], but `1` is not `1.0`.

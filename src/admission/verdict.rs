@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use serde_json::json;
 
-use super::Review;
+use super::review::Review;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Verdict {

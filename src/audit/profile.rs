@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Context, Own};
+use super::context::Context;
+use super::outcome::Own;
 use crate::net::peer::{Holdings, Origin};
 use crate::policy::Actor;
 use crate::policy::preset::control_plane;

@@ -1,79 +1,14 @@
 //! Events as log records.
 
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Context, Ending, Event, Rechecked};
-use crate::admission::Metadata;
+use super::context::Context;
+use super::event::Event;
+use super::identity::Record;
+use super::outcome::{Conclusion, Rechecked};
 use crate::config::value::Span;
-use crate::net::peer::{Origin, Peer};
 use crate::policy::{Cause, Decision, Trigger, deadline};
 use crate::telemetry::log::{self, Level};
-use crate::text;
-
-/// What identifies a review in every record about it.
-#[derive(Clone, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Record {
-    uid: String,
-    path: String,
-    operation: String,
-    api_group: String,
-    resource: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    sub_resource: String,
-    namespace: String,
-    name: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    generate_name: String,
-    user: String,
-    dry_run: bool,
-    peer: Peer,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trace_id: Option<String>,
-}
-
-impl Record {
-    pub(crate) fn of(&Context { review, head, peer, .. }: &Context) -> Self {
-        let request = &review.request;
-        let metadata = review.objects().and_then(|objects| objects.metadata().next());
-        // Names are not validated until after admission, so they can be of any length.
-        let short = |text: &str| text::clip(text, 512).into_owned();
-        Self {
-            uid: short(&request.uid),
-            path: short(head.uri.path()),
-            operation: short(&request.operation),
-            api_group: short(&request.resource.group),
-            resource: short(&request.resource.resource),
-            sub_resource: short(&request.sub_resource),
-            namespace: short(&request.namespace),
-            name: short(&review.name().unwrap_or_default()),
-            generate_name: short(&metadata.map(Metadata::generate_name).unwrap_or_default()),
-            user: short(&request.user_info.username),
-            dry_run: review.is_dry_run(),
-            peer,
-            trace_id: trace_id(&head.headers),
-        }
-    }
-
-    pub(super) fn origin(&self) -> Origin {
-        self.peer.on(self.path.as_str())
-    }
-
-    /// The fields of a log record: `first`, then this, then those of `last` that are set.
-    fn between(&self, first: Value, last: Value) -> Value {
-        let members =
-            |value| if let Value::Object(members) = value { members } else { Default::default() };
-        let last = members(last).into_iter().filter(|(_, value)| !value.is_null());
-        members(first).into_iter().chain(members(json!(self))).chain(last).collect()
-    }
-}
-
-/// The trace id of a W3C `traceparent` header.
-fn trace_id(headers: &http::HeaderMap) -> Option<String> {
-    let id = headers.get("traceparent")?.to_str().ok()?.split('-').nth(1)?;
-    (id.len() == 32 && id.bytes().all(|b| b.is_ascii_hexdigit())).then(|| id.into())
-}
 
 pub(super) fn write(event: &Event) {
     match event {
@@ -100,7 +35,7 @@ pub(super) fn write(event: &Event) {
     }
 }
 
-fn write_review(context: &Context, ending: &Ending) {
+fn write_review(context: &Context, ending: &Conclusion) {
     let (rule, elapsed) = (context.rule.map(|rule| &rule.name), context.elapsed.as_millis() as u64);
     let fields = |first, last| Record::of(context).between(first, last);
     let decided = |decision: &Decision, detail: Option<&String>, recheck: bool| {
@@ -118,16 +53,16 @@ fn write_review(context: &Context, ending: &Ending) {
         )
     };
     match ending {
-        Ending::Own(own) if log::is_debug() => {
+        Conclusion::Own(own) if log::is_debug() => {
             let first = json!({"rule": rule, "outcome": own.as_str()});
             log::emit(Level::Debug, "review", fields(first, json!({"elapsedMs": elapsed})));
         }
-        Ending::Own(_) => {}
-        Ending::Fallback { decision, detail, recheck } => {
+        Conclusion::Own(_) => {}
+        Conclusion::Fallback { decision, detail, recheck } => {
             log::warn("fallback", decided(decision, detail.as_ref(), *recheck));
         }
-        Ending::Shadow(decision) => log::warn("shadow", decided(decision, None, false)),
-        Ending::Abandoned => {
+        Conclusion::Shadow(decision) => log::warn("shadow", decided(decision, None, false)),
+        Conclusion::Abandoned => {
             let hint = hint(context, context.elapsed >= deadline::usable(context.caller_timeout));
             log::warn(
                 "abandoned",

@@ -1,6 +1,7 @@
 //! `failopen channel`: what the operator's commands run in a proxy's container.
 
-use super::{Outcome, block_on, output};
+use super::output;
+use super::runtime::{Exit, block_on};
 use crate::net::channel::Channel;
 
 #[derive(clap::Args)]
@@ -11,7 +12,7 @@ pub(super) struct Args {
     request: String,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     block_on(async {
         let answer = Channel::ask(args.port, args.request.as_bytes()).await.map_err(|error| {
             format!("cannot reach a proxy with the admin port {} from here: {error}", args.port)

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::{Outcome, output};
+use super::output;
+use super::runtime::Exit;
 use crate::config::load_all;
 use crate::text::counted;
 use crate::tools::input;
@@ -16,7 +17,7 @@ pub(super) struct Args {
     strict: bool,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     let (name, bytes) = input::read(&args.file)?;
     let mut clean = true;
     for ((config, warnings), _) in load_all(&name, &bytes)? {

@@ -1,7 +1,8 @@
 //! `failopen demo`.
 
-use super::{Outcome, block_on, output};
-use crate::tools::demo::{tour, webhook};
+use super::output;
+use super::runtime::{Exit, block_on};
+use crate::tools::demo::webhook;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -19,9 +20,12 @@ enum Mode {
     Webhook(webhook::Args),
 }
 
-pub(super) fn run(args: Args) -> Outcome {
+pub(super) fn run(args: Args) -> Exit {
     match args.mode {
         Some(Mode::Webhook(args)) => block_on(webhook::run(args, output::print)),
-        None => block_on(tour::run(args.keep, output::print)),
+        #[cfg(feature = "operator")]
+        None => block_on(crate::tools::demo::tour::run(args.keep, output::print)),
+        #[cfg(not(feature = "operator"))]
+        None => super::runtime::left_out("demo"),
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::Method;
 use tokio::time::{sleep, timeout};
 
-use super::{Outcome, block_on};
+use super::runtime::{Exit, block_on};
 use crate::config::value::Span;
 use crate::tools::client;
 
@@ -19,7 +19,7 @@ pub(super) struct Args {
     timeout: Span,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     let address = match args.admin.trim_start_matches("http://").trim_end_matches('/') {
         port if port.trim_start_matches(':').parse::<u16>().is_ok() => {
             format!("127.0.0.1:{}", port.trim_start_matches(':'))

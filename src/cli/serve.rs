@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::{Outcome, block_on, output};
+use super::output;
+use super::runtime::{Exit, block_on};
 use crate::app::{self, Placement};
 use crate::telemetry::log;
 
@@ -21,7 +22,7 @@ pub(super) struct Args {
     log_format: log::Format,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     let log_writer = log::start(args.log_level, args.log_format);
     let outcome = block_on(async {
         Ok(app::run(&args.config, args.placement.clone(), log_writer).await.map(|()| true)?)

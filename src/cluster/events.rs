@@ -6,7 +6,7 @@ use http::header::WARNING;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::{Inventory, status_message};
+use super::inventory::{Inventory, status_message};
 use crate::text;
 
 /// A hung webhook may hold the write for as long as this.

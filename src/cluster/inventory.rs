@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
-use http::Method;
 use http::header::CONTENT_TYPE;
+use http::{Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::AttachParams;
@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
+use super::error::ApiError;
 use crate::text;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -139,13 +140,15 @@ impl Inventory {
         method: Method,
         path: &str,
         body: &Value,
-    ) -> Result<Value, String> {
+    ) -> Result<Value, ApiError> {
         let is_deletion = method == Method::DELETE;
-        let answer = self.try_write(method, path, body).await?;
+        let answer = self.try_write(method, path, body).await.map_err(ApiError::Unanswered)?;
         if answer.status().is_success() || (is_deletion && answer.status() == 404) {
             return Ok(serde_json::from_slice(answer.body()).unwrap_or_default());
         }
-        Err(status_message(answer.body()).unwrap_or(format!("HTTP {}", answer.status())))
+        let status = answer.status();
+        let message = status_message(answer.body()).unwrap_or(format!("HTTP {status}"));
+        Err(ApiError::Refused { status, message })
     }
 
     async fn exchange(
@@ -250,28 +253,39 @@ impl Inventory {
 
     /// The object at an API path; `None` if there is none.
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, String> {
+        Ok(self.try_get(path).await?)
+    }
+
+    /// The same, for a caller that tells failures apart.
+    pub(crate) async fn try_get<T: DeserializeOwned>(
+        &self,
+        path: &str,
+    ) -> Result<Option<T>, ApiError> {
         self.read(path, |request| self.client.request(request)).await
     }
 
     /// The same, for what is not an object, such as a log.
     pub(crate) async fn text(&self, path: &str) -> Result<Option<String>, String> {
-        self.read(path, |request| self.client.request_text(request)).await
+        Ok(self.read(path, |request| self.client.request_text(request)).await?)
     }
 
     async fn read<T, F: Future<Output = kube::Result<T>>>(
         &self,
         path: &str,
         send: impl FnOnce(http::Request<Vec<u8>>) -> F,
-    ) -> Result<Option<T>, String> {
-        let request = http::Request::get(path)
-            .body(Vec::new())
-            .map_err(|error| format!("{path}: {error}"))?;
+    ) -> Result<Option<T>, ApiError> {
+        let unanswered = |why: String| ApiError::Unanswered(format!("{path}: {why}"));
+        let request = http::Request::get(path).body(Vec::new());
+        let request = request.map_err(|error| unanswered(error.to_string()))?;
         match tokio::time::timeout(TIMEOUT, send(request)).await {
             Ok(Ok(object)) => Ok(Some(object)),
             Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(None),
-            Ok(Err(kube::Error::Api(status))) => Err(status.message),
-            Ok(Err(error)) => Err(format!("{path}: {}", text::chain(&error))),
-            Err(_) => Err(format!("{path}: no answer in {} s", TIMEOUT.as_secs())),
+            Ok(Err(kube::Error::Api(status))) => Err(ApiError::Refused {
+                status: StatusCode::from_u16(status.code).unwrap_or_default(),
+                message: status.message,
+            }),
+            Ok(Err(error)) => Err(unanswered(text::chain(&error))),
+            Err(_) => Err(unanswered(format!("no answer in {} s", TIMEOUT.as_secs()))),
         }
     }
 

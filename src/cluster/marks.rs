@@ -7,8 +7,9 @@ use http::header::DATE;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::error::ApiError;
+use super::inventory::{self, Inventory, status_message};
 use super::pods::PodOnNode;
-use super::{Inventory, inventory, status_message};
 use crate::text;
 
 /// In the pod's `Ready` condition. It tells our mark from the kubelet's and the node controller's.
@@ -69,8 +70,8 @@ impl Marker {
         &self,
         pod: &PodOnNode,
         is_lost: bool,
-    ) -> Result<Option<String>, String> {
-        let Some(found) = self.0.get::<Value>(&path(pod)).await? else { return Ok(None) };
+    ) -> Result<Option<String>, ApiError> {
+        let Some(found) = self.0.try_get::<Value>(&path(pod)).await? else { return Ok(None) };
         let ready = condition(&found, "Ready");
         let is_true = |kind: &str| condition(&found, kind)["status"] == "True";
         let mut gates = found["spec"]["readinessGates"].as_array().into_iter().flatten();

@@ -59,7 +59,7 @@ struct Task {
 }
 
 /// What to watch, and who to tell of a change.
-pub(super) struct Plan {
+pub(super) struct Subscription {
     /// For logs and metrics.
     pub(super) label: String,
     pub(super) selection: watcher::Config,
@@ -93,7 +93,7 @@ impl<T> Mirror<T> {
 
 impl<T: Send + Sync + 'static> Mirror<T> {
     pub(super) fn watch<K>(
-        plan: Plan,
+        subscription: Subscription,
         api: impl Fn(Client) -> Api<K> + Send + 'static,
         keep: impl Fn(K) -> T + Send + 'static,
     ) -> Self
@@ -105,8 +105,8 @@ impl<T: Send + Sync + 'static> Mirror<T> {
             last_contact: Mutex::default(),
             relist: Notify::new(),
         });
-        let (label, runtime) = (plan.label.clone(), plan.runtime.clone());
-        let handle = runtime.spawn(follow(plan, api, keep, shared.clone())).abort_handle();
+        let (label, runtime) = (subscription.label.clone(), subscription.runtime.clone());
+        let handle = runtime.spawn(follow(subscription, api, keep, shared.clone())).abort_handle();
         Self { shared, task: Arc::new(Task { label, handle }) }
     }
 }
@@ -125,14 +125,14 @@ impl Drop for Task {
 }
 
 async fn follow<K, T>(
-    plan: Plan,
+    subscription: Subscription,
     api: impl Fn(Client) -> Api<K>,
     keep: impl Fn(K) -> T,
     shared: Arc<Shared<T>>,
 ) where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let up = || METRICS.api_watch_up.with_label_values(&[&plan.label]);
+    let up = || METRICS.api_watch_up.with_label_values(&[&subscription.label]);
     let (mut failures, mut delays) = (0, BACK_OFF.build());
     let mut is_up = false;
     'attempts: loop {
@@ -143,7 +143,7 @@ async fn follow<K, T>(
             Ok(client) => {
                 // The short timeout bounds how long a dead connection can go unnoticed.
                 let mut events =
-                    pin!(watcher::watcher(api(client), plan.selection.clone().timeout(60)));
+                    pin!(watcher::watcher(api(client), subscription.selection.clone().timeout(60)));
                 let (mut known, mut is_listed) = (BTreeMap::new(), false);
                 let mut relist = pin!(sleep(RELIST_EVERY).then(|()| shared.relist.notified()));
                 loop {
@@ -166,7 +166,7 @@ async fn follow<K, T>(
                         Some(Ok(Event::InitDone)) => {
                             up().set(1);
                             if !is_up {
-                                log::info("watching", json!({"watch": plan.label}));
+                                log::info("watching", json!({"watch": subscription.label}));
                             }
                             (is_up, is_listed) = (true, true);
                         }
@@ -180,7 +180,7 @@ async fn follow<K, T>(
                     (failures, delays) = (0, BACK_OFF.build());
                     shared.objects.store(Some(Arc::new(known.clone())));
                     *shared.last_contact.lock() = (Some(Instant::now()), None);
-                    let _ = plan.changed.try_send(());
+                    let _ = subscription.changed.try_send(());
                 }
             }
         };
@@ -189,7 +189,7 @@ async fn follow<K, T>(
         if failures % 20 == 0 {
             log::warn(
                 "watch_failed",
-                json!({"watch": plan.label, "error": error, "effect": "the last known state stays in force"}),
+                json!({"watch": subscription.label, "error": error, "effect": "the last known state stays in force"}),
             );
         }
         failures += 1;

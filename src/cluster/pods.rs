@@ -51,7 +51,7 @@ pub(crate) struct PodOnNode {
 pub(super) struct Slice {
     /// The name of each Service port, and the pod port that it targets.
     ports: Vec<(String, u16)>,
-    pods: Vec<Pod>,
+    pods: Vec<SlicePod>,
 }
 
 /// The pods that were ready when last seen, each in a slice of its own.
@@ -63,7 +63,7 @@ pub(super) struct Slice {
 pub(super) struct LastSeen(BTreeMap<IpAddr, (Instant, Arc<Slice>)>);
 
 #[derive(Clone)]
-struct Pod {
+struct SlicePod {
     ip: IpAddr,
     place: Option<PodOnNode>,
     is_ready: bool,
@@ -72,7 +72,7 @@ struct Pod {
     is_this_pod: bool,
 }
 
-pub(super) enum Target {
+pub(super) enum TargetPort {
     Number(u16),
     /// The Service's port of this name; `None` if the port is not known.
     Named(Option<String>),
@@ -89,7 +89,7 @@ impl Slice {
                 let (pod, node) = (endpoint.target_ref.clone()?, endpoint.node_name.clone()?);
                 Some(PodOnNode { namespace: pod.namespace?, name: pod.name?, node })
             };
-            Some(Pod {
+            Some(SlicePod {
                 ip,
                 place: place(),
                 is_ready: is_ready(endpoint),
@@ -133,19 +133,24 @@ impl LastSeen {
 
 /// The pods, each with the port that `target` stands for. This pod is left out if it is a standby, or
 /// if the port is `own_port`, on which it is itself or calls its webhook.
-pub(super) fn listed(slices: &[Arc<Slice>], target: &Target, own_port: Option<u16>) -> Vec<Listed> {
+pub(super) fn listed(
+    slices: &[Arc<Slice>],
+    target: &TargetPort,
+    own_port: Option<u16>,
+) -> Vec<Listed> {
     let mut listed = Vec::new();
     for slice in slices {
         let port = match target {
-            Target::Number(port) => Some(*port),
-            Target::Named(wanted) => slice
+            TargetPort::Number(port) => Some(*port),
+            TargetPort::Named(wanted) => slice
                 .ports
                 .iter()
                 .find(|(name, _)| Some(name) == wanted.as_ref())
                 .map(|port| port.1),
         };
         let Some(port) = port else { continue };
-        let is_self = |pod: &Pod| pod.is_this_pod && (pod.is_standby || own_port == Some(port));
+        let is_self =
+            |pod: &SlicePod| pod.is_this_pod && (pod.is_standby || own_port == Some(port));
         listed.extend(slice.pods.iter().filter(|pod| !is_self(pod)).map(|pod| Listed {
             address: SocketAddr::new(pod.ip, port),
             ports: slice.ports.iter().map(|(_, port)| *port).collect(),
@@ -176,11 +181,11 @@ pub(super) fn any_ready(slices: &[Arc<Slice>], for_standby: bool) -> Result<bool
             "it does not list this pod as a standby; the pod needs the labels that the Service selects, and the Service's name as its `subdomain`",
         )
     } else {
-        Ok(pods().any(Pod::serves))
+        Ok(pods().any(SlicePod::serves))
     }
 }
 
-impl Pod {
+impl SlicePod {
     fn serves(&self) -> bool {
         self.is_ready && !self.is_standby
     }
@@ -224,7 +229,7 @@ mod tests {
             let mut slices = vec![slice(endpoints)];
             last_seen.complete(&mut slices, start + Duration::from_secs(second));
             assert_eq!(any_ready(&slices, false), Ok(expected), "at {second} s");
-            let listed = listed(&slices, &Target::Named(Some("https".into())), None);
+            let listed = listed(&slices, &TargetPort::Named(Some("https".into())), None);
             assert_eq!(listed.iter().any(|pod| pod.is_ready), expected, "at {second} s");
         }
     }
@@ -238,19 +243,19 @@ mod tests {
         ]));
         let this = slice(json!([{"addresses": ["127.0.0.1"], "hostname": STANDBY_HOSTNAME}]));
         let all = [others, this, slice(json!([{"addresses": ["192.0.2.4"]}]))];
-        let addresses = |target: &Target, wanted: fn(&Listed) -> bool| {
+        let addresses = |target: &TargetPort, wanted: fn(&Listed) -> bool| {
             let listed = listed(&all, target, None).into_iter().filter(wanted);
             format!("{:?}", Vec::from_iter(listed.map(|pod| pod.address)))
         };
         for (target, expected) in [
-            (Target::Number(9443), "[192.0.2.4:9443]"),
-            (Target::Named(Some("https".into())), "[192.0.2.4:8443]"),
-            (Target::Named(None), "[]"),
+            (TargetPort::Number(9443), "[192.0.2.4:9443]"),
+            (TargetPort::Named(Some("https".into())), "[192.0.2.4:8443]"),
+            (TargetPort::Named(None), "[]"),
         ] {
             assert_eq!(addresses(&target, |pod| pod.is_ready && !pod.is_proxy), expected);
         }
-        assert_eq!(addresses(&Target::Number(1), |pod| pod.is_terminating), "[192.0.2.3:1]");
-        assert_eq!(addresses(&Target::Number(1), |pod| pod.is_proxy), "[192.0.2.1:1]");
+        assert_eq!(addresses(&TargetPort::Number(1), |pod| pod.is_terminating), "[192.0.2.3:1]");
+        assert_eq!(addresses(&TargetPort::Number(1), |pod| pod.is_proxy), "[192.0.2.1:1]");
         assert_eq!([any_ready(&all, true), any_ready(&all[..2], true)], [Ok(true), Ok(false)]);
         assert_eq!(any_ready(&all[..1], false), Ok(false));
         assert!(any_ready(&all[..1], true).is_err() && any_ready(&[], false).is_err());

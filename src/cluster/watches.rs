@@ -13,11 +13,11 @@ use kube::core::PartialObjectMeta;
 use kube::runtime::watcher;
 use tokio::time::Instant;
 
-use super::mirror::{Mirror, Plan};
-use super::pods::{self, LastSeen, Listed, Pods, Slice, Target};
+use super::mirror::{Mirror, Subscription};
+use super::pods::{self, LastSeen, Listed, Pods, Slice, TargetPort};
 use crate::config::address::WebhookRef;
 use crate::config::{Config, SecretRef};
-use crate::net::tls::{Caller, Trust, usual_keys};
+use crate::net::tls::{CallerTrust, Trust, usual_keys};
 use crate::policy::Labels;
 
 pub(crate) struct Watches {
@@ -25,10 +25,10 @@ pub(crate) struct Watches {
     runtime: tokio::runtime::Handle,
     changed: SyncSender<()>,
     secret: Option<(SecretRef, Mirror<SecretPair>)>,
-    bundles: Vec<(WebhookRef, Mirror<Vec<Caller>>)>,
+    bundles: Vec<(WebhookRef, Mirror<Vec<CallerTrust>>)>,
     /// Watches on all webhook configurations: mutating (`true`) and validating (`false`), for
     /// the caBundles that verify other replicas.
-    all_bundles: Vec<(bool, Mirror<Vec<Caller>>)>,
+    all_bundles: Vec<(bool, Mirror<Vec<CallerTrust>>)>,
     endpoints: Option<(ServiceRef, Mirror<Slice>)>,
     last_seen: LastSeen,
     /// Those of the proxy's own Service, if that is another.
@@ -99,17 +99,22 @@ impl Watches {
                 reuse(&self.bundles, wanted, |named| {
                     watch_bundles(
                         named.mutating,
-                        self.plan(named.to_string(), by_name(&named.name)),
+                        self.subscription(named.to_string(), by_name(&named.name)),
                     )
                 })
             })
             .collect();
-        let kinds = [(true, "mutating"), (false, "validating")].into_iter();
+        let kinds: &[_] = if config.upstream.trusts_bundles() {
+            &[(true, "mutating"), (false, "validating")]
+        } else {
+            &[]
+        };
         self.all_bundles = kinds
-            .filter(|_| config.upstream.trusts_bundles())
-            .map(|(mutating, kind)| {
-                let plan = self.plan(format!("{kind}webhookconfigurations"), Default::default());
-                reuse(&self.all_bundles, mutating, |_| watch_bundles(mutating, plan))
+            .iter()
+            .map(|&(mutating, kind)| {
+                let subscription =
+                    self.subscription(format!("{kind}webhookconfigurations"), Default::default());
+                reuse(&self.all_bundles, mutating, |_| watch_bundles(mutating, subscription))
             })
             .collect();
         let service = config.upstream.replicas.as_ref().and_then(|replicas| {
@@ -155,7 +160,7 @@ impl Watches {
 
     /// The webhooks of each configuration in `tls.trustedBy`. `None` until all have been listed,
     /// and while none of them exists.
-    pub(crate) fn callers(&self) -> Option<Vec<Arc<Vec<Caller>>>> {
+    pub(crate) fn callers(&self) -> Option<Vec<Arc<Vec<CallerTrust>>>> {
         let all: Vec<_> =
             self.bundles.iter().map(|(_, mirror)| mirror.all()).collect::<Option<_>>()?;
         Some(all.concat()).filter(|found| !found.is_empty())
@@ -188,7 +193,7 @@ impl Watches {
         let webhooks = self.webhook_pods(config);
         let Some((_, peers)) = &self.peers else { return webhooks };
         let (slices, port) = (peers.all().unwrap_or_default(), config.listen.port);
-        let peers = pods::listed(&slices, &Target::Number(port), Some(port)).into_iter();
+        let peers = pods::listed(&slices, &TargetPort::Number(port), Some(port)).into_iter();
         let mut pods =
             webhooks.unwrap_or(Pods { listed: Vec::new(), any_ready: Err(pods::UNWATCHED.into()) });
         pods.listed.extend(peers.map(|peer| Listed { is_proxy: true, ..peer }));
@@ -199,10 +204,10 @@ impl Watches {
         let (upstream, replicas) = (&config.upstream, config.upstream.replicas.as_ref()?);
         let ((namespace, service), mirror) = self.endpoints.as_ref()?;
         let target = match replicas.service_port.zip(self.port_names.as_ref()) {
-            Some((port, (_, names))) => Target::Named(
+            Some((port, (_, names))) => TargetPort::Named(
                 names.get(service).and_then(|names| names.get(&port.0.into()).cloned()),
             ),
-            None => Target::Number(replicas.port()),
+            None => TargetPort::Number(replicas.port()),
         };
         let mut slices = mirror.all().unwrap_or_default();
         self.last_seen.complete(&mut slices, Instant::now());
@@ -227,17 +232,22 @@ impl Watches {
         self.namespaces.as_ref().map(|(_, mirror)| mirror.clone())
     }
 
-    fn plan(&self, label: String, selection: watcher::Config) -> Plan {
-        Plan { label, selection, runtime: self.runtime.clone(), changed: self.changed.clone() }
+    fn subscription(&self, label: String, selection: watcher::Config) -> Subscription {
+        Subscription {
+            label,
+            selection,
+            runtime: self.runtime.clone(),
+            changed: self.changed.clone(),
+        }
     }
 
     fn watch_secret(&self, secret: &SecretRef) -> Mirror<SecretPair> {
         let SecretRef { name, namespace, .. } = secret.clone();
         let namespace = namespace.unwrap_or_else(|| self.own_namespace.clone());
-        let plan = self.plan(format!("secret/{name}"), by_name(&name));
+        let subscription = self.subscription(format!("secret/{name}"), by_name(&name));
         let (secret, name) = (secret.clone(), format!("{namespace}/{name}"));
         Mirror::watch(
-            plan,
+            subscription,
             move |client| Api::namespaced(client, &namespace),
             move |found: Secret| {
                 SecretPair::of(&name, found, secret.cert_key.as_deref(), secret.key_key.as_deref())
@@ -248,16 +258,16 @@ impl Watches {
     fn watch_endpoints(&self, (namespace, service): &ServiceRef) -> Mirror<Slice> {
         let selection =
             watcher::Config::default().labels(&format!("kubernetes.io/service-name={service}"));
-        let (plan, namespace) =
-            (self.plan(format!("endpointslices/{service}"), selection), namespace.clone());
-        Mirror::watch(plan, move |client| Api::namespaced(client, &namespace), Slice::of)
+        let (subscription, namespace) =
+            (self.subscription(format!("endpointslices/{service}"), selection), namespace.clone());
+        Mirror::watch(subscription, move |client| Api::namespaced(client, &namespace), Slice::of)
     }
 
     fn watch_ports(&self, (namespace, name): &ServiceRef) -> Mirror<BTreeMap<i32, String>> {
-        let (plan, namespace) =
-            (self.plan(format!("service/{name}"), by_name(name)), namespace.clone());
+        let (subscription, namespace) =
+            (self.subscription(format!("service/{name}"), by_name(name)), namespace.clone());
         Mirror::watch(
-            plan,
+            subscription,
             move |client| Api::namespaced(client, &namespace),
             |service: Service| {
                 let ports = service.spec.and_then(|spec| spec.ports).into_iter().flatten();
@@ -267,20 +277,20 @@ impl Watches {
     }
 
     fn watch_namespaces(&self) -> Mirror<Labels> {
-        let plan = self.plan("namespaces".into(), watcher::Config::default());
-        Mirror::watch(plan, Api::all, |namespace: PartialObjectMeta<Namespace>| {
+        let subscription = self.subscription("namespaces".into(), watcher::Config::default());
+        Mirror::watch(subscription, Api::all, |namespace: PartialObjectMeta<Namespace>| {
             namespace.metadata.labels.unwrap_or_default()
         })
     }
 }
 
-fn watch_bundles(mutating: bool, plan: Plan) -> Mirror<Vec<Caller>> {
+fn watch_bundles(mutating: bool, subscription: Subscription) -> Mirror<Vec<CallerTrust>> {
     if mutating {
-        Mirror::watch(plan, Api::all, |found: MutatingWebhookConfiguration| {
+        Mirror::watch(subscription, Api::all, |found: MutatingWebhookConfiguration| {
             found.webhooks.iter().flatten().map(|webhook| caller(&webhook.client_config)).collect()
         })
     } else {
-        Mirror::watch(plan, Api::all, |found: ValidatingWebhookConfiguration| {
+        Mirror::watch(subscription, Api::all, |found: ValidatingWebhookConfiguration| {
             found.webhooks.iter().flatten().map(|webhook| caller(&webhook.client_config)).collect()
         })
     }
@@ -303,7 +313,7 @@ fn by_name(name: &str) -> watcher::Config {
     watcher::Config::default().fields(&format!("metadata.name={name}"))
 }
 
-pub(crate) fn caller(client: &WebhookClientConfig) -> Caller {
+pub(crate) fn caller(client: &WebhookClientConfig) -> CallerTrust {
     let by_service = client
         .service
         .as_ref()
@@ -320,7 +330,7 @@ pub(crate) fn caller(client: &WebhookClientConfig) -> Caller {
                 .to_owned(),
         )
     };
-    Caller {
+    CallerTrust {
         name: by_service.or_else(by_url).and_then(|name| name.try_into().ok()),
         trust: client.ca_bundle.as_ref().and_then(|bundle| Trust::from_pem(&bundle.0).ok()),
     }

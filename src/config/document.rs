@@ -16,12 +16,12 @@ use crate::words::unknown;
 pub(crate) struct Document<'a> {
     pub(crate) value: Value,
     source: &'a Source,
-    places: Places,
+    places: Positions,
 }
 
 /// The children of a map or a list: each one's key, if it has one, where it was written, and its own.
 #[derive(Default)]
-struct Places(Vec<(String, Place, Places)>);
+struct Positions(Vec<(String, LineColumn, Positions)>);
 
 /// A file's name and text.
 pub(crate) struct Source {
@@ -42,7 +42,7 @@ pub(crate) struct Problem {
 }
 
 /// A line and a column, both from 1.
-type Place = (usize, usize);
+type LineColumn = (usize, usize);
 
 /// About 25,000 rules.
 const MAX_NODES: usize = 250_000;
@@ -110,7 +110,7 @@ impl Source {
         self.problem(error.location().map(place), &message, true)
     }
 
-    fn problem(&self, place: Option<Place>, message: &str, shows_line: bool) -> Problem {
+    fn problem(&self, place: Option<LineColumn>, message: &str, shows_line: bool) -> Problem {
         let Some((line, column)) = place.filter(|(line, _)| *line > 0) else {
             return Problem::new(&self.name, message);
         };
@@ -160,9 +160,9 @@ impl Document<'_> {
     }
 }
 
-impl Places {
+impl Positions {
     /// Where `field` was written, or else its nearest parent.
-    fn nearest(&self, field: &str) -> Option<Place> {
+    fn nearest(&self, field: &str) -> Option<LineColumn> {
         let indexed = || {
             let (index, rest) = field.strip_prefix('[')?.split_once(']')?;
             Some((self.0.get(index.parse::<usize>().ok()?)?, rest))
@@ -225,7 +225,7 @@ impl fmt::Display for Problem {
 
 impl std::error::Error for Problem {}
 
-fn place(location: serde_saphyr::Location) -> Place {
+fn place(location: serde_saphyr::Location) -> LineColumn {
     (location.line() as usize, location.column() as usize)
 }
 
@@ -236,7 +236,7 @@ enum Node {
 }
 
 impl Node {
-    fn split(self) -> (Value, Places) {
+    fn split(self) -> (Value, Positions) {
         let mut places = Vec::new();
         let mut child = |key: String, at, node: Node| {
             let (value, own) = node.split();
@@ -252,7 +252,7 @@ impl Node {
                 .map(|(key, node)| (key.value.clone(), child(key.value, key.defined, node)))
                 .collect(),
         };
-        (value, Places(places))
+        (value, Positions(places))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Config;
+use super::settings::Config;
 use crate::policy::{Action, Cause, Earlier, HEARTBEATS, Matcher, Rule, Taken, deadline};
 
 /// kubectl takes these, but reviews have only plurals. A custom resource's plural can be any word,
@@ -81,7 +81,7 @@ pub(crate) fn warnings(config: &Config) -> Vec<(String, String)> {
 fn refused_heartbeats(rules: &[Rule]) -> Option<(String, String)> {
     let refused = HEARTBEATS.iter().filter_map(|heartbeat| {
         let (action, index) = heartbeat.under(rules, "/");
-        index.filter(|_| action != Taken::Allow).zip(Some(heartbeat.what))
+        (action != Taken::Allow).then_some((index?, heartbeat.what))
     });
     let refused: Vec<(usize, &str)> = refused.collect();
     let index = refused.first()?.0;
@@ -153,7 +153,8 @@ fn risks(rule: &Rule, warn: &mut impl FnMut(&str, &str)) {
             warn("fallback.causes", &text);
         }
     }
-    if let Some(timeout) = rule.timeout().filter(|_| fallback.can_allow())
+    if fallback.can_allow()
+        && let Some(timeout) = rule.timeout()
         && timeout > deadline::usable(deadline::DEFAULT)
     {
         let needed = deadline::seconds_needed(timeout);

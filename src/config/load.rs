@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::document::{Document, Problem, Source};
-use super::{Config, lint, validate};
+use super::settings::{Config, File};
+use super::{lint, validate};
 
 /// The key of the configuration in the ConfigMaps that this project ships and injects.
 pub(crate) const KEY: &str = "config.yaml";
@@ -20,6 +21,15 @@ pub(crate) const WARNINGS_SHOWN: usize = 100;
 type Loaded = (Config, Vec<Problem>);
 
 impl Config {
+    /// The JSON Schema, for editors.
+    pub(crate) fn schema() -> schemars::Schema {
+        let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+        let mut schema = generator.into_root_schema_for::<File>();
+        schema.insert("patternProperties".into(), serde_json::json!({"^x-": true}));
+        allow_blanks(schema.pointer_mut(""));
+        schema
+    }
+
     /// Reads a bare configuration.
     pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Loaded, Problem> {
         let source = Source::new(name, bytes)?;
@@ -169,7 +179,7 @@ fn drop_blanks(value: &mut Value, top: bool) -> Result<(), String> {
 }
 
 /// Lets a JSON Schema of the file take the blanks that [`drop_blanks`] drops.
-pub(super) fn allow_blanks(schema: Option<&mut Value>) {
+fn allow_blanks(schema: Option<&mut Value>) {
     let Some(Value::Object(schema)) = schema else { return };
     let allow = |of: Option<&mut Value>, keys: &[&str]| {
         let properties = of.and_then(Value::as_object_mut).into_iter().flatten();

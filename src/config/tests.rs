@@ -2,8 +2,9 @@
 
 use proptest::prelude::*;
 
+use super::load::load_all;
+use super::settings::Config;
 use super::value::Span;
-use super::{Config, load_all};
 use crate::fixtures;
 
 const CLEAN: &str = "\

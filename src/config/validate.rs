@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::address::is_object_name;
 use super::invalid::{Checked, each, positive, require, within};
-use super::{Config, File, Replicas, Upstream};
+use super::settings::{Config, File, Replicas, Upstream};
 
 pub(super) fn compile(file: File, pattern_room: &mut usize) -> Checked<Config> {
     check_settings(&file)?;

@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::net::drain::Drain;
-use crate::net::server::Response;
+use crate::net::handler::Response;
 use crate::net::{ConnectionGuard, Connections, Listener};
 use crate::proxy::Proxy;
 use crate::telemetry::metrics::METRICS;

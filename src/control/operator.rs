@@ -6,8 +6,8 @@ use prometheus::core::Collector;
 use serde_json::{Value, json};
 
 use super::admin::Admin;
-use crate::audit::wire::{Request, Status, TrafficAnswer};
 use crate::telemetry::metrics::METRICS;
+use crate::wire::{Request, Status, TrafficAnswer};
 
 /// JSON in, JSON out. A failure is `{"error": TEXT}`.
 pub(crate) fn answer(admin: &Admin, request: &[u8]) -> Vec<u8> {

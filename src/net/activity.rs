@@ -7,18 +7,23 @@ use std::cmp::Reverse;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::peer::Peer;
 
-/// A connection younger than this is assumed to be about to send its first request.
-pub(super) const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
+/// A caller opens a connection for a call that is on its way, and never repeats a call that is lost.
+/// So for this long, and as long again after its handshake, no drain or crash closes a connection
+/// that has had no request, and it is the last idle one to be evicted.
+pub(super) const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(2500);
 
 const SAMPLE: Duration = Duration::from_millis(2500);
 const LONGEST_HEAD: Duration = Duration::from_secs(10);
@@ -31,6 +36,8 @@ pub(crate) struct Activity {
     pub(crate) peer: Peer,
     /// It has sent a whole request.
     proven: AtomicBool,
+    /// When [`FIRST_REQUEST_GRACE`] ends.
+    first_request_due: Mutex<Option<Instant>>,
     idle_seconds: AtomicU64,
     begun: AtomicU64,
     ended: AtomicU64,
@@ -65,23 +72,35 @@ pub(super) struct Busy(pub(super) Arc<Activity>);
 
 impl Activity {
     pub(super) fn of(peer: Peer) -> Self {
-        Self { peer, ..Self::default() }
+        let activity = Self { peer, ..Self::default() };
+        activity.start_grace();
+        activity
+    }
+
+    /// Returns when it ends.
+    pub(super) fn start_grace(&self) -> Instant {
+        *self.first_request_due.lock().insert(Instant::now() + FIRST_REQUEST_GRACE)
+    }
+
+    /// Whether its first request is still expected.
+    pub(super) fn is_new(&self) -> bool {
+        !self.is_proven() && self.first_request_due.lock().is_some_and(|due| Instant::now() < due)
     }
 
     pub(crate) fn prove(&self) {
         self.proven.store(true, Relaxed);
     }
 
-    pub(super) fn is_proven(&self) -> bool {
+    fn is_proven(&self) -> bool {
         self.proven.load(Relaxed)
     }
 
-    pub(super) fn need(&self, age: Duration) -> Need {
+    pub(super) fn need(&self) -> Need {
         let is_idle = self.begun.load(Relaxed) == self.ended.load(Relaxed);
         match self.is_proven() {
             true if is_idle => Need::Idle(Reverse(self.idle_seconds.load(Relaxed))),
             true => Need::Busy,
-            false if age < FIRST_REQUEST_GRACE => Need::New,
+            false if self.is_new() => Need::New,
             false => Need::Stalled,
         }
     }
@@ -98,10 +117,9 @@ impl Activity {
             && !self.mid_write.load(Relaxed)
     }
 
-    /// Closes the connection if it has had no request since this was last called. A new one gets
-    /// longer, counted from the end of its handshake: a busy caller opened it for a call that is on its way.
+    /// Closes the connection if it has had no request since this was last called.
     pub(super) fn leave_if_idle(&self) {
-        if !self.is_proven() && !self.is_quiet() {
+        if self.is_new() {
             return;
         }
         let begun = self.begun.load(Relaxed);
@@ -174,7 +192,9 @@ impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {
                 Poll::Ready(Ok(()))
             }
         };
-        if let Some(activity) = self.activity.as_ref().filter(|_| read.is_ready()) {
+        if read.is_ready()
+            && let Some(activity) = self.activity.as_ref()
+        {
             activity.mid_head.store(true, Relaxed);
         }
         read
@@ -218,7 +238,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Watched<T> {
 
 #[cfg(test)]
 mod tests {
-    use tokio::time::{Instant, timeout};
+    use tokio::time::timeout;
 
     use super::*;
 

@@ -2,11 +2,12 @@
 //!
 //! hyper's buffers grow with the largest request and never shrink. So only a limited number of
 //! connections get large buffers, and an idle connection is taken back from hyper, which frees
-//! them, until its next byte arrives.
+//! them, until its next byte arrives. Without that, 4,000 idle connections keep
+//! 158 MiB and not 55, which leaves too little of a 256 MiB limit for the reviews.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
@@ -21,14 +22,13 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncBufRead, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 use tokio_rustls::server::TlsStream;
 
-use super::activity::{FIRST_REQUEST_GRACE, Watched};
+use super::READ_BUFFER;
+use super::activity::{Activity, Watched};
 use super::drain::Drain;
-use super::server::{Handler, Response};
-use super::wake::WakeFilter;
-use super::{Activity, READ_BUFFER};
+use super::handler::{Handler, Response};
 
 /// How many connections may have a buffer of [`READ_BUFFER`] at once.
 const MAX_LARGE_BUFFERS: usize = 256;
@@ -42,7 +42,7 @@ const MAX_STREAMS: u32 = 64;
 /// The connection's window holds those of all its streams, so one that waits for room blocks no other.
 const STREAM_WINDOW: u32 = 64 << 10;
 
-pub(super) type Stream = Box<TlsStream<TcpStream>>;
+pub(super) type CallerStream = Box<TlsStream<TcpStream>>;
 
 /// What all of a listener's connections use.
 pub(super) struct Shared<H> {
@@ -60,43 +60,37 @@ impl<H> Shared<H> {
 }
 
 /// Runs a connection until it ends or stalls.
-pub(super) async fn serve(shared: &Shared<impl Handler>, stream: Stream, activity: &Arc<Activity>) {
+pub(super) async fn serve(
+    shared: &Shared<impl Handler>,
+    stream: CallerStream,
+    activity: &Arc<Activity>,
+) {
     let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     let io = Watched::new(stream, activity.clone(), !is_h2);
-    let mut serving = pin!(async {
+    let serving = async {
         match is_h2 {
             true => Box::pin(serve_h2(shared, io, activity)).await,
             false => serve_h1(shared, io, activity).await,
         }
-    });
-    let mut watching = pin!(watch(&shared.drain, activity));
-    // Each future has its own wake filter. `watch` is rarely ready, and polling it takes locks that
-    // all connections share, while hyper wakes itself for every request body.
-    let (watch_wakes, own_wakes) = (WakeFilter::new(), WakeFilter::new());
-    poll_fn(|task| {
-        let stalled = watch_wakes.poll(task, |cx| {
-            own_wakes.wake();
-            watching.as_mut().poll(cx)
-        });
-        if stalled.is_ready() {
-            stalled
-        } else {
-            own_wakes.poll(task, |cx| serving.as_mut().poll(cx))
-        }
-    })
-    .await;
+    };
+    tokio::select! {
+        biased;
+        () = watch(&shared.drain, activity) => {}
+        () = serving => {}
+    }
 }
 
 /// Returns when the connection has stalled. It sets flags in `activity` without waking anything, so
 /// the connection must be polled after each poll of this future.
 async fn watch(drain: &Drain, activity: &Activity) {
-    let first_request_due = Instant::now() + FIRST_REQUEST_GRACE;
+    let first_request_due = activity.start_grace();
     let closing = async {
         tokio::select! {
             () = activity.leave.notified() => {}
-            () = drain.closing.cancelled() => if !activity.is_proven() {
-                drain.cut.run_until_cancelled(sleep_until(first_request_due)).await;
-            }
+            () = drain.closing.cancelled() => {}
+        }
+        if activity.is_new() {
+            drain.cut.run_until_cancelled(sleep_until(first_request_due)).await;
         }
         activity.closing.store(true, Relaxed);
         std::future::pending().await
@@ -107,7 +101,11 @@ async fn watch(drain: &Drain, activity: &Activity) {
     }
 }
 
-async fn serve_h2(shared: &Shared<impl Handler>, io: Watched<Stream>, activity: &Arc<Activity>) {
+async fn serve_h2(
+    shared: &Shared<impl Handler>,
+    io: Watched<CallerStream>,
+    activity: &Arc<Activity>,
+) {
     let service = session(shared.handler.clone(), activity.clone(), true);
     let mut connection = http2::Builder::new(TokioExecutor::new())
         .auto_date_header(false)
@@ -124,7 +122,7 @@ async fn serve_h2(shared: &Shared<impl Handler>, io: Watched<Stream>, activity: 
 
 async fn serve_h1(
     shared: &Shared<impl Handler>,
-    mut io: Watched<Stream>,
+    mut io: Watched<CallerStream>,
     activity: &Arc<Activity>,
 ) {
     loop {
@@ -147,9 +145,9 @@ async fn serve_h1(
 /// buffers are running out.
 async fn serve_until_at_rest(
     shared: &Shared<impl Handler>,
-    io: Watched<Stream>,
+    io: Watched<CallerStream>,
     activity: &Arc<Activity>,
-) -> Option<Watched<Stream>> {
+) -> Option<Watched<CallerStream>> {
     let large_buffer = shared.large_buffers.try_acquire().ok();
     let mut connection = http1::Builder::new()
         .auto_date_header(false)

@@ -4,18 +4,22 @@
 //! while after the pod is deleted. So responses first ask callers to disconnect, and the proxy
 //! closes connections itself only afterwards.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::activity::FIRST_REQUEST_GRACE;
 use crate::config::Shutdown;
 use crate::telemetry::log;
 
 /// The drain polls the counters at this interval, so that requests never have to notify it.
 const SAMPLE: Duration = Duration::from_millis(10);
+/// Long enough for an answer that is ready to be written.
+const LAST_WRITE: Duration = Duration::from_millis(500);
 
 /// Each token is a phase, entered once and in this order.
 #[derive(Default)]
@@ -61,7 +65,7 @@ impl Drain {
             until(|| self.ended.load(Relaxed) == self.arrived.load(Relaxed)).await;
             self.closing.cancel();
             // Only a connection that is stuck mid-request outlasts this.
-            let _ = timeout(Duration::from_secs(2), until(|| open() == 0)).await;
+            let _ = timeout(FIRST_REQUEST_GRACE + LAST_WRITE, until(|| open() == 0)).await;
         };
         let complete = matches!(
             timeout(settings.timeout.0, self.cut.run_until_cancelled(orderly)).await,
@@ -71,8 +75,7 @@ impl Drain {
             for phase in [&self.cut, &self.stop_accepting, &self.closing] {
                 phase.cancel();
             }
-            // Long enough for the fallbacks to be written.
-            let _ = timeout(Duration::from_millis(500), until(|| open() == 0)).await;
+            let _ = timeout(LAST_WRITE, until(|| open() == 0)).await;
         }
         log::info(
             "drained",

@@ -12,11 +12,9 @@ use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
 
-use super::activity::Need;
+use super::activity::{Activity, Need};
 use super::peer::{Holdings, Peer};
-use super::{Activity, is_out_of_descriptors};
 use crate::config::address::Listen;
 use crate::telemetry::metrics::METRICS;
 
@@ -33,7 +31,6 @@ pub(crate) struct Connections(Mutex<BTreeMap<u64, Entry>>);
 struct Entry {
     task: Option<JoinHandle<()>>,
     activity: Arc<Activity>,
-    born: Instant,
 }
 
 /// Counts one connection as open, until it is dropped.
@@ -94,10 +91,7 @@ impl Listener {
             }
             let _ = tcp.set_nodelay(true);
             let activity = Arc::new(Activity::of(peer));
-            connections.0.lock().insert(
-                number,
-                Entry { task: None, activity: activity.clone(), born: Instant::now() },
-            );
+            connections.0.lock().insert(number, Entry { task: None, activity: activity.clone() });
             let task = tokio::spawn(serve(
                 tcp,
                 ConnectionGuard { connections: connections.clone(), number, activity },
@@ -123,10 +117,10 @@ impl Connections {
     /// It is that with the lowest `Need`, the oldest on a tie. False if there is none.
     async fn evict(&self, newcomer: Option<Peer>) -> bool {
         let task = {
-            let (mut entries, now) = (self.0.lock(), Instant::now());
+            let mut entries = self.0.lock();
             let held = Holdings::from_iter(entries.values().map(|it| (it.activity.peer, 1)));
             let spare = entries.values_mut().filter_map(|entry| {
-                let (peer, need) = (entry.activity.peer, entry.activity.need(now - entry.born));
+                let (peer, need) = (entry.activity.peer, entry.activity.need());
                 let newcomer = newcomer.unwrap_or(peer);
                 let excess = match need {
                     _ if held.yields(peer, newcomer) => held.of(peer),
@@ -150,4 +144,9 @@ impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         self.connections.0.lock().remove(&self.number);
     }
+}
+
+/// `ENFILE` or `EMFILE`, which have no `ErrorKind`.
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(23 | 24))
 }

@@ -1,13 +1,8 @@
 //! The TLS listener that the apiserver calls.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::Request;
-use http_body_util::Full;
-use hyper::body::Incoming;
 use rustls::{AlertDescription, ServerConfig};
 use serde_json::json;
 use tokio::net::TcpStream;
@@ -15,39 +10,15 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 
-use super::connection::{self, Shared, Stream};
+use super::connection::{self, CallerStream, Shared};
 use super::drain::Drain;
-use super::{Activity, ConnectionGuard, Listener};
+use super::handler::Handler;
+use super::listener::{ConnectionGuard, Listener};
 use crate::telemetry::log::{self, Level};
 use crate::telemetry::metrics::METRICS;
 use crate::words::words;
 
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(10);
-
-/// A request, and the connection that it came on.
-pub(crate) type Arrival<B = Incoming> = (Request<B>, Arc<Activity>);
-pub(crate) type Response = http::Response<Full<Bytes>>;
-
-/// What answers the requests.
-pub(crate) trait Handler:
-    tower::Service<Arrival, Response = Response, Error = Infallible, Future: Send>
-    + Clone
-    + Send
-    + Sync
-    + Unpin
-    + 'static
-{
-}
-
-impl<S> Handler for S where
-    S: tower::Service<Arrival, Response = Response, Error = Infallible, Future: Send>
-        + Clone
-        + Send
-        + Sync
-        + Unpin
-        + 'static
-{
-}
 
 words!(
     /// Why a caller's handshake failed.
@@ -87,7 +58,7 @@ async fn accept(
     mut config: Arc<ServerConfig>,
     tcp: TcpStream,
     http2: &Semaphore,
-) -> std::io::Result<(Stream, Option<SemaphorePermit<'_>>)> {
+) -> std::io::Result<(CallerStream, Option<SemaphorePermit<'_>>)> {
     let start = LazyConfigAcceptor::new(Default::default(), tcp).await?;
     let asks = start.client_hello().alpn().is_some_and(|mut all| all.any(|it| it == b"h2"));
     let permit = asks.then(|| http2.try_acquire().ok()).flatten();
@@ -101,7 +72,7 @@ async fn handshake(
     config: Option<Arc<ServerConfig>>,
     tcp: TcpStream,
     http2: &Semaphore,
-) -> Option<(Stream, Option<SemaphorePermit<'_>>)> {
+) -> Option<(CallerStream, Option<SemaphorePermit<'_>>)> {
     let peer = tcp.peer_addr().ok();
     let (reason, error) = match config {
         None => (HandshakeFailure::NoCertificate, None),

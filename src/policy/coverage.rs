@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use super::Matcher;
 use super::lasting::is_named_as_a_policy;
+use super::matcher::Matcher;
 use super::pattern::{ApiGroup, Glob, Operation, ResourcePattern, Scope};
 
 /// Comparing rules takes quadratic time. This is enough for a thousand ordinary ones, and after

@@ -2,21 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Action, Cause, Rule};
+use super::outcome::Cause;
+use super::rule::{Action, Rule};
 
 /// The apiserver's default `timeoutSeconds`.
 pub(crate) const DEFAULT: Duration = Duration::from_secs(10);
-
-/// The apiserver never waits longer than 30 s. This only keeps arithmetic from overflowing.
-const LONGEST: Duration = Duration::from_secs(3600);
-
-/// The caller's `?timeout=`.
-pub(crate) fn of_caller(query: Option<&str>) -> Duration {
-    let value = query.unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("timeout="));
-    let value = value.filter(|value| !value.is_empty());
-    let span = value.and_then(|value| value.parse::<kube::core::Duration>().ok());
-    span.filter(|span| !span.is_negative()).map_or(DEFAULT, |span| LONGEST.min(span.into()))
-}
 
 /// What is left of the caller's time after a margin for the answer's way back. The margin is
 /// wide because the apiserver rounds its timeout up and starts its clock before it dials.
@@ -53,33 +43,18 @@ mod tests {
 
     #[test]
     fn the_deadline_is_the_lesser_of_the_rules_and_the_callers() {
-        for (keys, query, expected) in [
-            ("timeout: 2s, fallback: allow", None, Some((2000, Cause::Timeout))),
-            (
-                "timeout: 2s, fallback: allow",
-                Some("timeout=1s"),
-                Some((800, Cause::CallerDeadline)),
-            ),
-            (
-                "timeout: 2s, fallback: allow",
-                Some("a=b&timeout=2s"),
-                Some((1600, Cause::CallerDeadline)),
-            ),
-            (
-                "timeout: 2s, fallback: allow",
-                Some("timeout=100ms"),
-                Some((0, Cause::CallerDeadline)),
-            ),
-            ("timeout: 9s, fallback: allow", Some("timeout=soon"), Some((9000, Cause::Timeout))),
-            ("fallback: deny", Some("timeout=30s"), Some((29000, Cause::Timeout))),
-            ("fallback: defer", Some("timeout=1s"), None),
+        for (keys, caller, expected) in [
+            ("timeout: 2s, fallback: allow", 10_000, Some((2000, Cause::Timeout))),
+            ("timeout: 2s, fallback: allow", 1000, Some((800, Cause::CallerDeadline))),
+            ("timeout: 2s, fallback: allow", 2000, Some((1600, Cause::CallerDeadline))),
+            ("timeout: 2s, fallback: allow", 100, Some((0, Cause::CallerDeadline))),
+            ("timeout: 9s, fallback: allow", 10_000, Some((9000, Cause::Timeout))),
+            ("fallback: deny", 30_000, Some((29000, Cause::Timeout))),
+            ("fallback: defer", 1000, None),
         ] {
-            let deadline = fixtures::rule(keys).deadline(of_caller(query));
-            assert_eq!(
-                deadline.map(|(after, cause)| (after.as_millis(), cause)),
-                expected,
-                "{keys} {query:?}"
-            );
+            let deadline = fixtures::rule(keys).deadline(Duration::from_millis(caller));
+            let deadline = deadline.map(|(after, cause)| (after.as_millis(), cause));
+            assert_eq!(deadline, expected, "{keys} {caller}");
         }
     }
 

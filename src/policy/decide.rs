@@ -2,12 +2,13 @@
 
 use jiff::Timestamp;
 
-use super::decision::own_message;
+use super::decision::{Decision, Taken, Trigger, own_message};
+use super::outcome::{Cause, Outcome, Reason};
+use super::protect;
+use super::rule::{Action, Refusal, Rule};
+use super::selection::Selected;
 use super::sibling::{Identity, Key, Remembered};
-use super::{
-    Action, Cause, Decision, Outcome, Reason, Refusal, Rule, Selected, Subject, Taken, Trigger,
-    protect,
-};
+use super::subject::Subject;
 use crate::admission::Verdict;
 use crate::admission::patch::{self, PatchError};
 
@@ -62,7 +63,7 @@ pub(crate) fn decide(
         let defer = |cause| Decision::defer(Trigger::Failure(cause), Some(Reason::NoRule));
         return Plan { decision: outcome.cause().map(defer), ..Plan::default() };
     };
-    let case = Case { rule, doubt, subject, state };
+    let case = Matched { rule, doubt, subject, state };
     let plan = match outcome {
         Outcome::Verdict(verdict) => case.on_verdict(verdict),
         Outcome::NoVerdict(cause) => case.if_outage(cause),
@@ -79,7 +80,7 @@ pub(crate) fn decide(
 }
 
 /// One review, and the rule that decides it.
-struct Case<'a> {
+struct Matched<'a> {
     rule: &'a Rule,
     /// Why it is not certain that this is the review's rule.
     doubt: Option<Reason>,
@@ -92,7 +93,7 @@ struct Case<'a> {
 #[derive(Clone, Copy)]
 struct Cleared;
 
-impl Case<'_> {
+impl Matched<'_> {
     fn clear(&self) -> Result<Cleared, Reason> {
         self.doubt.map_or_else(|| self.subject.objects_to_parse().map(|_| Cleared), Err)
     }
@@ -186,8 +187,8 @@ impl Case<'_> {
 
     fn within_budget(&self, decision: Decision) -> Decision {
         let fallback = &self.rule.fallback;
-        let Some((budget, reason)) =
-            fallback.budget().zip(self.state.spent).filter(|_| decision.admits())
+        let (true, Some(budget), Some(reason)) =
+            (decision.admits(), fallback.budget(), self.state.spent)
         else {
             return decision;
         };
@@ -196,7 +197,10 @@ impl Case<'_> {
     }
 
     fn if_required(&self, decision: Decision) -> Decision {
-        let require = self.rule.fallback.require().filter(|_| decision.admits());
+        if !decision.admits() {
+            return decision;
+        }
+        let require = self.rule.fallback.require();
         let Some(reason) = require.and_then(|require| require.check(self.subject).err()) else {
             return decision;
         };
@@ -228,8 +232,10 @@ impl Case<'_> {
         if verdict.allowed {
             return self.protect(verdict);
         }
-        let mut waivers = self.rule.waive.iter().filter(|_| self.subject.not_parsed.is_none());
-        waivers.find(|waiver| waiver.applies(&verdict.message, self.state.date))?;
+        if self.subject.not_parsed.is_some() {
+            return None;
+        }
+        self.rule.waive.iter().find(|waiver| waiver.applies(&verdict.message, self.state.date))?;
         let Cleared = self.clear().ok()?;
         let what = format!("waived the webhook's denial: {}", verdict.message);
         let waived = Verdict { allowed: true, ..verdict.clone() };

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::subject::Parsed;
-use super::{Cause, Override, Reason, Refusal, Rule, Subject};
+use super::outcome::{Cause, Reason};
+use super::rule::{Override, Refusal, Rule};
+use super::subject::{Parsed, Subject};
 use crate::admission::{Review, Verdict};
 use crate::text;
 use crate::words::words;

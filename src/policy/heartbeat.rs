@@ -2,7 +2,13 @@
 
 use std::time::Duration;
 
-use super::{Cause, Labels, Outcome, Rule, Selection, StateView, Subject, Taken, decide};
+use super::decide::{StateView, decide};
+use super::decision::Taken;
+use super::outcome::{Cause, Outcome};
+use super::rule::Rule;
+use super::selection::Selection;
+use super::selector::Labels;
+use super::subject::Subject;
 use crate::admission::Review;
 
 /// A write whose loss takes a node or a controller down within a minute.

@@ -1,6 +1,6 @@
 //! Writes whose effect outlasts an outage: they change who is checked, or who may do what.
 
-use super::Home;
+use super::preset::Home;
 use crate::admission::Request;
 
 pub(crate) const LASTING: &str = "Namespaces, RBAC, Secrets and policy objects";

@@ -4,11 +4,14 @@
 
 use std::sync::Arc;
 
+use super::outcome::Reason;
 use super::pattern::{
     ApiGroup, ApiVersion, Glob, Operation, ResourcePattern, Scope, equals_or_star,
 };
-use super::subject::Parsed;
-use super::{Home, Pointer, Preset, Reason, Rule, Selector, Subject};
+use super::pointer::Pointer;
+use super::preset::{Home, Preset};
+use super::selector::Selector;
+use super::subject::{Parsed, Subject};
 use crate::admission::{Request, Resource};
 
 /// Every key that is set must match. A list matches if any entry does, or if it is empty.
@@ -41,24 +44,6 @@ pub(crate) enum Fit {
     Unknown(Reason),
 }
 
-impl Rule {
-    pub(crate) fn fit(&self, subject: &Subject) -> Fit {
-        self.fit_parsed(&Parsed::new(subject))
-    }
-
-    pub(super) fn fit_parsed(&self, parsed: &Parsed) -> Fit {
-        let mut fit = self.matcher.fit(parsed);
-        for except in self.except.iter() {
-            fit = fit.and(|| match except.fit(parsed) {
-                Fit::Holds => Fit::Misses("except"),
-                Fit::Misses(_) => Fit::Holds,
-                unknown => unknown,
-            });
-        }
-        fit
-    }
-}
-
 impl Fit {
     fn of(key: &'static str, holds: Result<bool, Reason>) -> Self {
         holds
@@ -66,7 +51,7 @@ impl Fit {
     }
 
     /// Three-valued AND: `Misses` wins over `Unknown`.
-    fn and(self, next: impl FnOnce() -> Self) -> Self {
+    pub(super) fn and(self, next: impl FnOnce() -> Self) -> Self {
         match self {
             Self::Misses(_) => self,
             Self::Holds => next(),
@@ -96,7 +81,7 @@ fn globs(list: &[Glob], value: &str) -> bool {
 
 impl Matcher {
     /// The keys that need the objects come last, so most reviews are never read that far.
-    fn fit(&self, parsed: &Parsed) -> Fit {
+    pub(super) fn fit(&self, parsed: &Parsed) -> Fit {
         self.missed_in_envelope(&parsed.subject).map_or_else(|| self.fit_rest(parsed), Fit::Misses)
     }
 

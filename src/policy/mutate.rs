@@ -6,7 +6,8 @@
 use json_patch::PatchOperation;
 use serde_json::json;
 
-use super::{Labels, Reason};
+use super::outcome::Reason;
+use super::selector::Labels;
 use crate::admission::patch::{self, Operation, PatchError};
 use crate::admission::tree::{Allowance, Content, Node};
 use crate::admission::{Request, Review};
@@ -74,7 +75,7 @@ impl<'a> Draft<'a> {
             .flat_map(Node::members)
             .map(|(key, value)| key.len() + value.as_str().map_or(0, |text| text.len()));
         let fits = self.operations.is_empty() || sizes.sum::<usize>() <= MAX_ANNOTATION_BYTES;
-        patch::encode(&self.operations).filter(|_| fits)
+        if fits { patch::encode(&self.operations) } else { None }
     }
 
     fn push(&mut self, operation: Operation<'a>) -> Option<()> {

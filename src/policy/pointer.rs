@@ -63,9 +63,11 @@ impl FromStr for Pointer {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let pointer = json_patch::jsonptr::Pointer::parse(text)
-            .ok()
-            .filter(|_| !text.is_empty() && !text.ends_with('/'));
+        let pointer = if text.is_empty() || text.ends_with('/') {
+            None
+        } else {
+            json_patch::jsonptr::Pointer::parse(text).ok()
+        };
         let pointer = pointer.ok_or_else(|| {
             format!("`{text}` is not a JSON pointer; write it like /spec/nodeSelector, with ~1 for a `/` inside a key")
         })?;

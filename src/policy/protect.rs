@@ -3,7 +3,9 @@
 //! The patch is applied, the protected values are put back, and the difference from the user's
 //! object becomes the new patch. So it does not matter how an operation reached them.
 
-use super::{Pointer, Reason, Subject};
+use super::outcome::Reason;
+use super::pointer::Pointer;
+use super::subject::Subject;
 use crate::admission::patch::{self, PatchError};
 use crate::admission::tree::{self, Allowance, Content, Node};
 
@@ -92,7 +94,7 @@ fn restore<'a>(
     }
     let before = original.and_then(|node| node.get(segment));
     let wanted = before.and_then(|node| node.at(rest));
-    match original.filter(|_| wanted.is_some()) {
+    match wanted.and(original) {
         Some(original) if original.is_object() && !current.is_object() => {
             *current = original.allowance().node(b"{}");
         }

@@ -6,8 +6,15 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::lasting::is_lasting;
+use super::matcher::{Fit, Matcher};
+use super::mutate::Mutate;
+use super::outcome::Cause;
 use super::pattern::{Glob, ResourcePattern};
-use super::{Cause, Matcher, Mutate, Pointer, Preset, Require, Waiver};
+use super::pointer::Pointer;
+use super::preset::Preset;
+use super::require::Require;
+use super::subject::{Parsed, Subject};
+use super::waiver::Waiver;
 use crate::admission::Review;
 use crate::words::words;
 
@@ -106,6 +113,22 @@ words!(
 );
 
 impl Rule {
+    pub(crate) fn fit(&self, subject: &Subject) -> Fit {
+        self.fit_parsed(&Parsed::new(subject))
+    }
+
+    pub(super) fn fit_parsed(&self, parsed: &Parsed) -> Fit {
+        let mut fit = self.matcher.fit(parsed);
+        for except in self.except.iter() {
+            fit = fit.and(|| match except.fit(parsed) {
+                Fit::Holds => Fit::Misses("except"),
+                Fit::Misses(_) => Fit::Holds,
+                unknown => unknown,
+            });
+        }
+        fit
+    }
+
     pub(crate) fn matchers(&self) -> impl Iterator<Item = &Matcher> {
         std::iter::once(&self.matcher).chain(&self.except)
     }

@@ -1,7 +1,9 @@
 //! Finds the rule that a review matches.
 
-use super::subject::Parsed;
-use super::{Action, Fit, Outcome, Reason, Rule, Subject};
+use super::matcher::Fit;
+use super::outcome::{Outcome, Reason};
+use super::rule::{Action, Rule};
+use super::subject::{Parsed, Subject};
 
 /// A rule that a review matches, or may match. `R` is the rule, or its index.
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,8 @@
 
 use aws_lc_rs::digest;
 
-use super::{Reason, Subject};
+use super::outcome::Reason;
+use super::subject::Subject;
 use crate::admission::tree::{Allowance, Node};
 use crate::admission::{Verdict, patch};
 

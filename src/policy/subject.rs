@@ -2,7 +2,9 @@
 
 use std::cell::OnceCell;
 
-use super::{Labels, Pointer, Reason, Selector};
+use super::outcome::Reason;
+use super::pointer::Pointer;
+use super::selector::{Labels, Selector};
 use crate::admission::tree::{Allowance, Node};
 use crate::admission::{Objects, Review};
 

@@ -25,8 +25,8 @@ impl Waiver {
 
 /// A regular expression that must match the whole message.
 ///
-/// Compiled for all of Unicode, `\w{1,63}` takes megabytes. So the pattern is compiled for ASCII
-/// only. For a message with other characters, it is recompiled for ASCII plus those.
+/// Compiled for all of Unicode, `\w{1,63}` takes over a megabyte, so that a sidecar would have room
+/// for a dozen waivers. For ASCII it takes under 32 KiB, so that is how it is compiled. For a message with other characters, it is recompiled for ASCII plus those.
 #[derive(Clone, Debug)]
 pub(crate) struct WholeMessage {
     source: String,
@@ -120,7 +120,10 @@ impl FromStr for Until {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let end_of_day = || {
-            let date: Date = text.parse().ok().filter(|_| text.len() == 10)?;
+            if text.len() != "2027-03-31".len() {
+                return None;
+            }
+            let date: Date = text.parse().ok()?;
             Offset::UTC.to_timestamp(date.at(23, 59, 59, 999_999_999)).ok()
         };
         let until = text.parse().ok().or_else(end_of_day);
@@ -158,6 +161,8 @@ mod tests {
         let mut room = WholeMessage::MAX_BYTES;
         WholeMessage::new(r"pod \w{1,63} is refused", &mut room).unwrap();
         assert!((1..32 << 10).contains(&(WholeMessage::MAX_BYTES - room)));
+        let unnarrowed = NFA::new(r"pod \w{1,63} is refused").unwrap().memory_usage();
+        assert!(unnarrowed > 1 << 20, "{unnarrowed}");
         assert!(WholeMessage::new(r"\w{1,63}", &mut 1000).unwrap_err().contains("16 MiB"));
     }
 

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::Snapshot;
+use super::snapshot::Snapshot;
 use crate::admission::Review;
 use crate::net::buffer::Buffers;
 use crate::net::peer::Peer;

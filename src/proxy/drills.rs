@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::admission::Review;
-use crate::audit::wire::Drilled;
+use crate::wire::Drilled;
 
 const LONGEST: Duration = Duration::from_secs(600);
 const MAX_DRILLS: usize = 8;
@@ -31,7 +31,7 @@ struct Drill {
 }
 
 /// A drill's token, and the number of one of its writes.
-pub(super) type Ticket = (String, usize);
+pub(super) type DrillMark = (String, usize);
 
 impl Drills {
     /// Starts a drill, or with no `length` ends it. Returns what it has seen.
@@ -51,7 +51,7 @@ impl Drills {
         Ok(seen)
     }
 
-    pub(super) fn ticket(&self, review: &Review) -> Option<Ticket> {
+    pub(super) fn ticket(&self, review: &Review) -> Option<DrillMark> {
         if !self.has_any.load(Relaxed) {
             return None;
         }
@@ -63,8 +63,9 @@ impl Drills {
         };
         let text = str::from_utf8(review.body()).ok()?;
         let number_after = |token: &str| text.split_once(token)?.1.get(..4)?.parse().ok();
-        let ticket = tokens.into_iter().find_map(|token| Some((number_after(&token)?, token)));
-        ticket.filter(|_| review.is_dry_run()).map(|(write, token)| (token, write))
+        let (write, token) =
+            tokens.into_iter().find_map(|token| Some((number_after(&token)?, token)))?;
+        review.is_dry_run().then_some((token, write))
     }
 
     pub(super) fn note(&self, token: &str, drilled: Drilled) {

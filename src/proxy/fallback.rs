@@ -7,22 +7,24 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 
-use super::drills::{Drills, Ticket};
-use super::intake::Taken;
+use super::call::Call;
+use super::drills::{DrillMark, Drills};
+use super::intake::Intake;
+use super::layer::Next;
 use super::parser_thread::{LARGE_REVIEW_BYTES, ParserThread};
 use super::recheck::Rechecks;
+use super::respond;
 use super::state::Budgets;
-use super::{Call, Next, respond};
 use crate::admission::{Answer, Doubt};
-use crate::audit::wire::Drilled;
-use crate::audit::{self, Context, Ending, Event, Own, Profile};
-use crate::net::server::Response;
+use crate::audit::{self, Conclusion, Context, Event, Own, Profile};
+use crate::net::handler::Response;
 use crate::policy::{
     Cause, OutageClock, Outcome, Plan, Reason, Rule, Selected, StateView, Subject, decide,
 };
 use crate::telemetry::log;
 use crate::text;
 use crate::upstream::{Answered, Asked, Called, Failed, Failure};
+use crate::wire::Drilled;
 
 /// The shared state that a decision updates.
 pub(super) struct Ledger {
@@ -34,7 +36,7 @@ pub(super) struct Ledger {
 
 pub(super) async fn fallback(
     (ledger, parser): &(Arc<Ledger>, ParserThread),
-    (call, refused): Taken,
+    (call, refused): Intake,
     mut next: impl Next<Arc<Call>, Asked, Infallible>,
 ) -> Result<Response, Infallible> {
     if let Some(ticket) = call.review.as_ref().and_then(|it| ledger.drills.ticket(it)) {
@@ -97,7 +99,7 @@ fn conclude(
         audit::record(Event::Forwarded);
         return respond::undecided(called);
     };
-    let case = Case { budgets, call, subject };
+    let case = ReviewCall { budgets, call, subject };
     case.shadow(Some(outcome(&called)));
     let (called, (selected, plan)) = catch_decision_panic(called, |outcome| {
         let selected = call.selection.deciding(outcome);
@@ -115,15 +117,17 @@ fn conclude(
         profile.add(&context, own(&called));
     }
     let Some(decision) = &plan.decision else {
-        audit::record(Event::Review(context, Ending::Own(own(&called))));
+        audit::record(Event::Review(context, Conclusion::Own(own(&called))));
         return respond::undecided(called);
     };
     let detail = called.as_ref().err().map(|failed| failed.failure.to_string());
     audit::record(Event::Review(
         context,
-        Ending::Fallback { decision, detail, recheck: plan.recheck },
+        Conclusion::Fallback { decision, detail, recheck: plan.recheck },
     ));
-    if let Some(verdict) = decision.verdict.as_ref().filter(|_| plan.recheck) {
+    if plan.recheck
+        && let Some(verdict) = decision.verdict.as_ref()
+    {
         rechecks.add(context, verdict, call.snapshot.config.limits);
     }
     respond::decided(subject.review, decision, called)
@@ -133,7 +137,7 @@ fn conclude(
 fn drill(
     ledger: &Ledger,
     call: &Call,
-    (token, write): Ticket,
+    (token, write): DrillMark,
     not_parsed: Option<Reason>,
 ) -> Response {
     let cause = call
@@ -143,7 +147,7 @@ fn drill(
     let called = Err(Failure::Outage(cause).unsent());
     let Some(subject) = call.subject(not_parsed) else { return respond::undecided(called) };
     let (case, selected) = (
-        Case { budgets: &ledger.budgets, call, subject },
+        ReviewCall { budgets: &ledger.budgets, call, subject },
         call.selection.deciding(outcome(&called)),
     );
     let plan = case.settle(selected, outcome(&called), cause == Cause::Timeout);
@@ -207,13 +211,13 @@ fn catch_decision_panic<T>(
 }
 
 /// A call that is an admission review.
-struct Case<'a> {
+struct ReviewCall<'a> {
     budgets: &'a Budgets,
     call: &'a Call,
     subject: Subject<'a>,
 }
 
-impl Case<'_> {
+impl ReviewCall<'_> {
     /// Decides under one rule, and makes the plan's changes to that rule's state.
     fn settle(&self, selected: Option<Selected>, outcome: Outcome, is_outage: bool) -> Plan {
         let Self { budgets, call, subject } = self;
@@ -283,7 +287,7 @@ impl Case<'_> {
             if let Some(decision) = plan.ok().and_then(|plan| plan.decision) {
                 audit::record(Event::Review(
                     self.context(Some(selected)),
-                    Ending::Shadow(&decision),
+                    Conclusion::Shadow(&decision),
                 ));
             }
         }
@@ -329,11 +333,11 @@ impl Drop for Waiting {
         if !self.has_ended
             && let Some(subject) = call.subject(is_heavy().then_some(Reason::NoTimeToParse))
         {
-            let case = Case { budgets: &self.ledger.budgets, call, subject };
+            let case = ReviewCall { budgets: &self.ledger.budgets, call, subject };
             case.shadow(None);
             let context = case.context(call.selection.first);
             self.ledger.profile.add(&context, Own::Passed);
-            audit::record(Event::Review(context, Ending::Abandoned));
+            audit::record(Event::Review(context, Conclusion::Abandoned));
         }
     }
 }

@@ -12,13 +12,15 @@ use http_body_util::BodyExt;
 use hyper::body::Body;
 use tokio::time::{Instant, timeout_at};
 
+use super::call::Call;
+use super::layer::Next;
 use super::parser_thread::{LARGE_REVIEW_BYTES, ParserThread};
-use super::{Call, Next, Snapshot};
+use super::snapshot::Snapshot;
 use crate::admission::Review;
 use crate::config::Limits;
 use crate::net::buffer::Buffers;
+use crate::net::handler::{Arrival, Response};
 use crate::net::peer::Peer;
-use crate::net::server::{Arrival, Response};
 use crate::policy::deadline;
 use crate::upstream::{Failure, headers};
 
@@ -26,16 +28,16 @@ use crate::upstream::{Failure, headers};
 const ENVELOPE: usize = 32 << 10;
 
 /// A call, and why it cannot be forwarded, if it cannot.
-pub(super) type Taken = (Arc<Call>, Option<Failure>);
+pub(super) type Intake = (Arc<Call>, Option<Failure>);
 
 pub(super) async fn intake(
     (snapshot, buffers, parser): &(Arc<ArcSwap<Snapshot>>, Arc<Buffers>, ParserThread),
     (request, connection): Arrival<impl Body<Data = Bytes> + Unpin>,
-    mut next: impl Next<Taken, Response, Infallible>,
+    mut next: impl Next<Intake, Response, Infallible>,
 ) -> Result<Response, Infallible> {
     let (arrived, snapshot) = (Instant::now(), snapshot.load_full());
     let (mut head, mut incoming) = request.into_parts();
-    let caller_timeout = deadline::of_caller(head.uri.query());
+    let caller_timeout = caller_timeout(head.uri.query());
     // The apiserver disconnects at its own timeout. This deadline is for any other client.
     let last_byte_by = arrived + caller_timeout.clamp(deadline::DEFAULT, Duration::from_secs(30));
     // A body that finds no room must still be drained, and answered in time.
@@ -133,6 +135,18 @@ async fn discard(
     false
 }
 
+/// The apiserver never waits longer than 30 s. This only keeps arithmetic from overflowing.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// The caller's `?timeout=`.
+fn caller_timeout(query: Option<&str>) -> Duration {
+    let value = query.unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("timeout="));
+    let value = value.filter(|value| !value.is_empty());
+    let span = value.and_then(|value| value.parse::<kube::core::Duration>().ok());
+    span.filter(|span| !span.is_negative())
+        .map_or(deadline::DEFAULT, |span| LONGEST_TIMEOUT.min(span.into()))
+}
+
 #[cfg(test)]
 mod tests {
     use futures_util::{StreamExt, stream};
@@ -150,7 +164,7 @@ mod tests {
         snapshot.config.limits.body_bytes = Size(body_bytes);
         let chunk = Ok::<_, Infallible>(Frame::data(fixtures::body("pod-create")));
         let body = stream::iter([chunk]).chain(stream::pending().take(stalls.into()));
-        let next = service_fn(async |(call, refused): Taken| {
+        let next = service_fn(async |(call, refused): Intake| {
             Ok(Response::new(format!("{} {refused:?}", call.rule().unwrap().name).into()))
         });
         let state =
@@ -160,6 +174,20 @@ mod tests {
         let said = intake(&state, request, next).await.unwrap().collect().await.unwrap();
         assert_eq!(state.1.used(), 0);
         String::from_utf8(said.to_bytes().into()).unwrap()
+    }
+
+    #[test]
+    fn the_callers_timeout_is_read_from_the_query_or_is_the_apiservers_default() {
+        for (query, millis) in [
+            (None, 10_000),
+            (Some("timeout=100ms"), 100),
+            (Some("a=b&timeout=2s"), 2000),
+            (Some("timeout=soon"), 10_000),
+            (Some("timeout=-1s"), 10_000),
+            (Some("timeout=9999h"), 3_600_000),
+        ] {
+            assert_eq!(caller_timeout(query).as_millis(), millis, "{query:?}");
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -25,16 +25,16 @@ use tower::{ServiceBuilder, service_fn};
 use self::call::Call;
 use self::drills::Drills;
 use self::fallback::Ledger;
-use self::layer::{Next, layer};
+use self::layer::layer;
 use self::overrides::Overrides;
 use self::parser_thread::ParserThread;
 use self::recheck::{Rechecks, Worker};
 pub(crate) use self::snapshot::{ConfigFile, Snapshot};
 use self::state::Budgets;
-use crate::audit::{NOTICES, Profile};
+use crate::audit::{KUBE_EVENTS, Profile};
 use crate::net::buffer::Buffers;
 use crate::net::drain::Drain;
-use crate::net::server::Handler;
+use crate::net::handler::Handler;
 
 /// Owns what outlives a reload, and hands each layer its own part. No layer sees this type.
 pub(crate) struct Proxy {
@@ -49,7 +49,7 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(crate) fn new(snapshot: Snapshot) -> Self {
-        NOTICES.switch(snapshot.config.record.events.0);
+        KUBE_EVENTS.switch(snapshot.config.record.events.0);
         let (buffers, overrides) = (Arc::<Buffers>::default(), Overrides::new(snapshot));
         Self {
             snapshot: overrides.in_force.clone(),
@@ -103,7 +103,7 @@ impl Proxy {
         let next = Arc::new(next);
         let previous = self.loaded();
         self.overrides.load(next.clone());
-        NOTICES.switch(next.config.record.events.0);
+        KUBE_EVENTS.switch(next.config.record.events.0);
         if previous.config.rules != next.config.rules {
             self.profile.forget_rules();
         }
@@ -119,10 +119,10 @@ impl Proxy {
     pub(crate) async fn finish_records(&self, by: Instant, cut: &CancellationToken) {
         let finish = async {
             self.rechecks.hurry(by).await;
-            NOTICES.hurry().await;
+            KUBE_EVENTS.hurry().await;
         };
         let _ = timeout_at(by, cut.run_until_cancelled(finish)).await;
         self.rechecks.abandon();
-        NOTICES.switch(false);
+        KUBE_EVENTS.switch(false);
     }
 }

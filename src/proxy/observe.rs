@@ -10,9 +10,11 @@ use futures_util::FutureExt;
 use http::HeaderValue;
 use http::header::CONNECTION;
 
-use super::{Next, Snapshot, respond};
+use super::layer::Next;
+use super::respond;
+use super::snapshot::Snapshot;
 use crate::net::drain::Drain;
-use crate::net::server::Response;
+use crate::net::handler::Response;
 
 pub(super) async fn observe<R>(
     (drain, snapshot): &(Arc<Drain>, Arc<ArcSwap<Snapshot>>),

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use super::Snapshot;
-use crate::audit::wire::{Forced, Set, Terms};
+use super::snapshot::Snapshot;
+use crate::audit::overridden::{ActiveOverride, Forced, OverrideTerms};
 use crate::audit::{self, Event};
 use crate::policy::Override;
 use crate::text;
@@ -21,16 +21,16 @@ use crate::words::unknown;
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct Overrides {
-    state: Mutex<State>,
+    state: Mutex<InForce>,
     /// What requests see: the loaded snapshot, with the overrides.
     pub(super) in_force: Arc<ArcSwap<Snapshot>>,
     changed: Notify,
 }
 
-struct State {
+struct InForce {
     loaded: Arc<Snapshot>,
     /// By the rule's name, with its end.
-    sets: BTreeMap<String, (Set, Instant)>,
+    sets: BTreeMap<String, (ActiveOverride, Instant)>,
 }
 
 impl Overrides {
@@ -38,7 +38,7 @@ impl Overrides {
         let loaded = Arc::new(loaded);
         Self {
             in_force: Arc::new(ArcSwap::new(loaded.clone())),
-            state: Mutex::new(State { loaded, sets: BTreeMap::new() }),
+            state: Mutex::new(InForce { loaded, sets: BTreeMap::new() }),
             changed: Notify::new(),
         }
     }
@@ -56,7 +56,12 @@ impl Overrides {
         });
     }
 
-    pub(crate) fn set(&self, rule: &str, mut terms: Terms, length: Duration) -> Result<(), String> {
+    pub(crate) fn set(
+        &self,
+        rule: &str,
+        mut terms: OverrideTerms,
+        length: Duration,
+    ) -> Result<(), String> {
         let state = &mut *self.state.lock();
         check(&state.loaded, rule)?;
         if state.loaded.rule(rule).is_some_and(|rule| rule.locked) {
@@ -69,7 +74,7 @@ impl Overrides {
         for text in [&mut terms.user, &mut terms.reason] {
             *text = text::inert(&text::clip(text, 200)).into_owned();
         }
-        let set = Set { terms, until: Timestamp::now() + length };
+        let set = ActiveOverride { terms, until: Timestamp::now() + length };
         compile(&set)?;
         audit::record(Event::Overridden { rule, set: &set });
         state.sets.insert(rule.into(), (set, Instant::now() + length));
@@ -85,7 +90,7 @@ impl Overrides {
         Ok(())
     }
 
-    pub(super) fn of(&self, rule: &str) -> Option<Set> {
+    pub(super) fn of(&self, rule: &str) -> Option<ActiveOverride> {
         self.state.lock().sets.get(rule).map(|(set, _)| set.clone())
     }
 
@@ -108,7 +113,7 @@ impl Overrides {
         self.publish(state);
     }
 
-    fn publish(&self, State { loaded, sets }: &State) {
+    fn publish(&self, InForce { loaded, sets }: &InForce) {
         let mut snapshot = loaded.clone();
         if !sets.is_empty() {
             let overridden = Arc::make_mut(&mut snapshot);
@@ -121,7 +126,7 @@ impl Overrides {
     }
 }
 
-fn compile(Set { terms, until }: &Set) -> Result<Override, String> {
+fn compile(ActiveOverride { terms, until }: &ActiveOverride) -> Result<Override, String> {
     Ok(Override {
         allows: terms.action == Forced::Allow,
         even_if_answering: terms.even_if_answering,

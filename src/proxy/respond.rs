@@ -6,7 +6,7 @@ use http::{HeaderValue, StatusCode, Version};
 use http_body_util::Full;
 
 use crate::admission::{Review, status_body};
-use crate::net::server::Response;
+use crate::net::handler::Response;
 use crate::policy::{Decision, Trigger};
 use crate::upstream::{Called, Failed, Failure, Reply, headers};
 

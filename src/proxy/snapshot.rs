@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::state::Memory;
 use crate::audit::Series;
-use crate::audit::wire::Certificate;
 use crate::cluster::Mirror;
 use crate::config::Config;
 use crate::net::peer::Peer;
 use crate::policy::{Labels, Matcher, Rule};
 use crate::upstream::{Claim, Upstream};
+use crate::wire::Certificate;
 
 #[derive(Clone)]
 pub(crate) struct Snapshot {

@@ -1,10 +1,10 @@
 //! The proxy's state, for a scrape and for `status`.
 
 use super::Proxy;
-use crate::audit::wire::{Failing, RuleStatus};
 use crate::policy::{Rule, deadline};
 use crate::telemetry::metrics::METRICS;
-use crate::upstream::{Load, State, Trouble};
+use crate::upstream::{Load, Trouble, WebhookState};
+use crate::wire::{Failing, RuleStatus};
 
 impl Proxy {
     pub(crate) fn rules(&self) -> Vec<RuleStatus> {
@@ -45,7 +45,7 @@ impl Proxy {
             gauge.set(value as i64);
         }
         let current = upstream.summary.state();
-        for state in State::ALL {
+        for state in WebhookState::ALL {
             METRICS
                 .webhook_state
                 .with_label_values(&[state.as_str()])

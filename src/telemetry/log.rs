@@ -139,11 +139,11 @@ impl Pending {
 impl Logger {
     fn push(&self, pending: &mut Pending, line: &str) {
         pending.seq += 1;
-        let _ = match line.strip_suffix("}\n").filter(|_| !self.as_text) {
-            Some(members) => {
+        let _ = match line.strip_suffix("}\n") {
+            Some(members) if !self.as_text => {
                 writeln!(pending.lines, r#"{members},{},"seq":{}}}"#, self.origin, pending.seq)
             }
-            None => pending.lines.write_str(line),
+            _ => pending.lines.write_str(line),
         };
     }
 

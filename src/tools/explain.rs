@@ -19,7 +19,7 @@ use crate::policy::{
 pub(crate) struct Scenario {
     pub(crate) review: Review,
     pub(crate) path: String,
-    pub(crate) webhook: Webhook,
+    pub(crate) webhook: WebhookBehaviour,
     /// The webhook's earlier verdict on an equivalent review, for `remember`.
     pub(crate) earlier: Option<Verdict>,
     pub(crate) namespace_labels: Option<Labels>,
@@ -28,7 +28,7 @@ pub(crate) struct Scenario {
 }
 
 /// What the webhook does.
-pub(crate) enum Webhook {
+pub(crate) enum WebhookBehaviour {
     Answers(Verdict),
     Fails(Cause),
 }
@@ -109,14 +109,14 @@ impl Scenario {
 
     fn outcome(&self, rule: Option<&Rule>) -> Outcome<'_> {
         match &self.webhook {
-            Webhook::Answers(verdict) => Outcome::Verdict(verdict),
+            WebhookBehaviour::Answers(verdict) => Outcome::Verdict(verdict),
             // A hang counts as `timeout` or `callerDeadline`, depending on which deadline comes
             // first.
-            Webhook::Fails(Cause::Timeout) => {
+            WebhookBehaviour::Fails(Cause::Timeout) => {
                 let deadline = rule.and_then(|rule| rule.deadline(self.caller_timeout));
                 Outcome::NoVerdict(deadline.map_or(Cause::Timeout, |(_, cause)| cause))
             }
-            Webhook::Fails(cause) => Outcome::NoVerdict(*cause),
+            WebhookBehaviour::Fails(cause) => Outcome::NoVerdict(*cause),
         }
     }
 
@@ -130,7 +130,7 @@ impl Scenario {
     }
 }
 
-impl Webhook {
+impl WebhookBehaviour {
     /// From a cause, a verdict, or neither for a hang. `None` if the two do not go together.
     ///
     /// `internalError` and `badPatch` are verdicts, which a rule may or may not take for failures.
@@ -251,7 +251,8 @@ impl Explanation<'_> {
         }
         let trigger = self.decision.as_ref().map(|decision| decision.trigger);
         if let (Some(Rule { fallback, .. }), Some(Trigger::Failure(cause))) = (self.rule, trigger) {
-            let remember = fallback.remember().map(Span).filter(|_| scenario.earlier.is_none());
+            let remember =
+                if scenario.earlier.is_none() { fallback.remember().map(Span) } else { None };
             rows.extend(remember.map(|within| ("note", format!("an answer to an equivalent review within {within} would come first (try --remembered)"))));
             let needs_outage =
                 fallback.confirm && fallback.covers(cause) && cause != Cause::BadPatch;

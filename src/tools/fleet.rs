@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::pod::{self, Container};
 use super::webhook::{self, Configuration};
-use crate::audit::wire::Request;
 use crate::cluster::Inventory;
 use crate::net::channel::LARGEST_ANSWER;
+use crate::wire::Request;
 
 const AT_ONCE: usize = 64;
 
@@ -86,7 +86,7 @@ impl Fleet {
             let printed = cluster
                 .exec([&self.namespace, pod, &container.name], &command, LARGEST_ANSWER)
                 .await;
-            (pod.clone(), printed.map_err(reword).and_then(|printed| read(&printed)))
+            (pod.clone(), printed.and_then(|printed| read(&printed)))
         };
         stream::iter(&self.proxies).map(ask).buffered(AT_ONCE).collect().await
     }
@@ -101,14 +101,6 @@ fn admin_port(container: &Container) -> i32 {
         IntOrString::String(name) => named(name).map(|port| port.container_port),
     });
     port.unwrap_or(9544)
-}
-
-fn reword(error: String) -> String {
-    if error.contains("unrecognized subcommand") {
-        "its image is older than this command; upgrade it".into()
-    } else {
-        error
-    }
 }
 
 fn read<T: DeserializeOwned>(printed: &[u8]) -> Result<T, String> {

@@ -7,8 +7,8 @@ use tokio::time::timeout;
 
 use super::fleet::Fleet;
 use super::webhook::Configuration;
-use crate::audit::wire::{Request, Status};
 use crate::cluster::{Access, Inventory};
+use crate::wire::{Request, Status};
 
 /// For the apiserver to say who the caller is, once all else is ready.
 const WAIT_FOR_NAME: Duration = Duration::from_millis(100);

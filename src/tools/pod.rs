@@ -95,7 +95,7 @@ pub(crate) async fn behind(
     let selector: Vec<String> =
         selector.into_iter().flatten().map(|(key, value)| format!("{key}={value}")).collect();
     let namespace = service.and_then(|service| service.metadata.namespace.as_ref());
-    let Some(namespace) = namespace.filter(|_| !selector.is_empty()) else { return Ok(Vec::new()) };
+    let (Some(namespace), false) = (namespace, selector.is_empty()) else { return Ok(Vec::new()) };
     let path = format!("/api/v1/namespaces/{namespace}/pods?labelSelector={}", selector.join(","));
     let mut pods: Vec<Pod> = cluster.list(&path).await?;
     pods.retain(|pod| {
@@ -124,6 +124,9 @@ pub(crate) fn flag<'a>(container: &'a Container, name: &str) -> Option<&'a str> 
         .chain(&container.args)
         .flatten()
         .skip_while(|word| *word != "serve");
-    let rest = words.find_map(|word| word.strip_prefix(name)).filter(|_| is_ours)?;
+    if !is_ours {
+        return None;
+    }
+    let rest = words.find_map(|word| word.strip_prefix(name))?;
     rest.strip_prefix('=').or_else(|| words.next().map(String::as_str))
 }

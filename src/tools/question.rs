@@ -19,13 +19,13 @@ use crate::tools::webhook;
 /// These parts of the original review are not known, so a `matchCondition` on them cannot be judged.
 const MADE_UP: [&str; 5] = ["userInfo", "dryRun", "oldObject", "operation", "options"];
 
-pub(super) struct Asked<'a> {
+pub(super) struct Question<'a> {
     pub(super) webhook: &'a ValidatingWebhook,
     /// Those of its `matchConditions` that can be evaluated here.
     conditions: Require,
 }
 
-pub(super) enum Reply {
+pub(super) enum DryRunReply {
     Allowed,
     Denied(String),
     /// With the object as its patch leaves it.
@@ -35,7 +35,7 @@ pub(super) enum Reply {
     Unanswered(String),
 }
 
-impl<'a> Asked<'a> {
+impl<'a> Question<'a> {
     /// A condition that cannot be evaluated here is added to `notes`.
     pub(super) fn new(
         webhook: &'a ValidatingWebhook,
@@ -103,11 +103,11 @@ impl<'a> Asked<'a> {
         (!is_left_out).then_some(review)
     }
 
-    pub(super) async fn ask(&self, cluster: &Inventory, review: &Review) -> Reply {
-        self.verdict(cluster, review).await.unwrap_or_else(Reply::Unanswered)
+    pub(super) async fn ask(&self, cluster: &Inventory, review: &Review) -> DryRunReply {
+        self.verdict(cluster, review).await.unwrap_or_else(DryRunReply::Unanswered)
     }
 
-    async fn verdict(&self, cluster: &Inventory, review: &Review) -> Result<Reply, String> {
+    async fn verdict(&self, cluster: &Inventory, review: &Review) -> Result<DryRunReply, String> {
         let service = self.webhook.client_config.service.as_ref().ok_or("it has no Service")?;
         let seconds = self.webhook.timeout_seconds.unwrap_or(10).unsigned_abs();
         let (port, path) = (service.port.unwrap_or(443), webhook::path(self.webhook));
@@ -125,7 +125,9 @@ impl<'a> Asked<'a> {
         let verdict = match Answer::judge(review, answer.status(), answer.headers(), answer.body())
         {
             Ok(Answer::Verdict(verdict)) => verdict,
-            Ok(_) => return Ok(Reply::Unusable("its answer is a redirect, or too large".into())),
+            Ok(_) => {
+                return Ok(DryRunReply::Unusable("its answer is a redirect, or too large".into()));
+            }
             Err(defect) => {
                 // The webhook's own error may quote a Secret. One that names a Service or the proxy is not its own.
                 let is_safe = |it: &String| {
@@ -133,8 +135,9 @@ impl<'a> Asked<'a> {
                 };
                 let said = status_message(answer.body()).filter(is_safe);
                 let status = answer.status().as_u16();
-                let unusable =
-                    Reply::Unusable(format!("its answer (HTTP {status}) is unusable: {defect}"));
+                let unusable = DryRunReply::Unusable(format!(
+                    "its answer (HTTP {status}) is unusable: {defect}"
+                ));
                 return said.map_or(Ok(unusable), Err);
             }
         };
@@ -143,30 +146,35 @@ impl<'a> Asked<'a> {
         match (annotation("failopen-rule"), annotation("failopen-action")) {
             (None, _) | (_, Some("protect")) => {}
             (Some(rule), Some("waive")) => {
-                return Ok(Reply::Denied(format!("failopen's rule \"{rule}\" waives this denial")));
+                return Ok(DryRunReply::Denied(format!(
+                    "failopen's rule \"{rule}\" waives this denial"
+                )));
             }
             (Some(rule), _) => {
                 return Err(format!("failopen's rule \"{rule}\" answered, and not the webhook"));
             }
         }
         if verdict.is_internal_error() {
-            return Ok(Reply::Unusable(format!(
+            return Ok(DryRunReply::Unusable(format!(
                 "it answered with code {}: {message}",
                 verdict.code
             )));
         } else if !verdict.allowed {
-            return Ok(Reply::Denied(message));
+            return Ok(DryRunReply::Denied(message));
         }
         let object =
             review.objects().and_then(|it| it.new.as_ref()).ok_or("the object cannot be read")?;
         if verdict.patch.is_empty() {
-            return Ok(Reply::Allowed);
+            return Ok(DryRunReply::Allowed);
         }
         let object = Allowance::new(object.json.len() + verdict.patch.len()).node(&object.json);
         let patched =
             patch::apply(&verdict.patch, object).ok().and_then(|it| serde_json::to_vec(&it).ok());
         let patched = patched.and_then(|text| serde_json::from_slice(&text).ok());
-        Ok(patched.map_or(Reply::Unusable("its patch cannot be applied".into()), Reply::Mutated))
+        Ok(patched.map_or(
+            DryRunReply::Unusable("its patch cannot be applied".into()),
+            DryRunReply::Mutated,
+        ))
     }
 }
 

@@ -39,12 +39,12 @@ pub(super) struct Route {
     pub(super) slices: Vec<EndpointSlice>,
     pub(super) pods: Vec<Pod>,
     /// Those that are ready.
-    pub(super) endpoints: Vec<Endpoint>,
+    pub(super) endpoints: Vec<RoutedPod>,
     /// The name of the ConfigMap that an injection has added, if there is one.
     config_map: Result<Option<String>, String>,
 }
 
-pub(super) struct Endpoint {
+pub(super) struct RoutedPod {
     /// Empty if it is no pod.
     pub(super) pod: String,
     pub(super) port: u16,
@@ -56,6 +56,8 @@ pub(super) struct Endpoint {
 pub(super) enum Reach {
     Reached,
     Blocked(String),
+    /// Nothing listens, or a firewall says so.
+    Refused(String),
     Unknown(String),
 }
 
@@ -82,7 +84,7 @@ impl Route {
                     reach(cluster, [namespace, pod], port)
                 ),
             };
-            Endpoint { pod, port, is_standby, served, reach }
+            RoutedPod { pod, port, is_standby, served, reach }
         };
         let ready = ready_endpoints(service.as_ref(), &slices, port);
         let name = format!("{namespace}/{name}");
@@ -163,12 +165,12 @@ impl Route {
     }
 }
 
-impl Endpoint {
+impl RoutedPod {
     fn judge(&self, webhook: &ValidatingWebhook, it: &mut Judgement) {
         let (Self { pod, port, .. }, caller) = (self, caller(&webhook.client_config));
         match &self.reach {
             Reach::Reached => {}
-            Reach::Blocked(why) => it.find(
+            Reach::Blocked(why) | Reach::Refused(why) => it.find(
                 "port",
                 format!("the apiserver does not reach port {port} of pod {pod}: {why}"),
                 "admit the control plane to that port in firewalls and network policies, unless the pod is hung or its node has just been lost",
@@ -250,6 +252,7 @@ pub(super) async fn reach(cluster: &Inventory, [namespace, pod]: [&str; 2], port
         Reached::Status(message) => message,
     };
     match message.strip_prefix(BEYOND) {
+        Some(why) if why.contains("connection refused") => Reach::Refused(why.into()),
         Some(why) if ["dial", "agent"].iter().any(|word| why.contains(word)) => {
             Reach::Blocked(why.into())
         }

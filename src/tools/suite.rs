@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::explain::{self, Scenario, Webhook};
+use super::explain::{self, Scenario, WebhookBehaviour};
 use super::{Error, input};
 use crate::admission::Review;
 use crate::config::Config;
@@ -125,7 +125,7 @@ impl TestCase {
         Ok(Scenario {
             review: self.review(folder)?,
             path: self.path.clone().unwrap_or("/".into()),
-            webhook: Webhook::new(self.failure, verdict(&self.answer)).ok_or(
+            webhook: WebhookBehaviour::new(self.failure, verdict(&self.answer)).ok_or(
                 "give `failure` or `answer`, not both; the one exception is `failure: internalError` with a `denial`",
             )?,
             earlier: verdict(&self.remembered),

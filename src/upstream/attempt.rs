@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::call::{Called, Outgoing, Transport};
 use super::clock::Time;
+use super::failure::{Failure, Stage};
 use super::health::State;
-use super::limit::Ending;
+use super::limit::CallEnd;
 use super::path::Path;
-use super::probe::Probe;
-use super::queue::Place;
+use super::queue::QueueGuard;
 use super::rank::Sign;
-use super::replicas::{Replica, Replicas, Transport};
-use super::{Called, Failure, Outgoing, Stage, Terms};
+use super::replicas::{Replica, Replicas};
+use super::terms::Terms;
 use crate::net::buffer::Charge;
 use crate::net::peer::Peer;
 use crate::telemetry::metrics::METRICS;
@@ -95,11 +96,11 @@ impl<'a, T: Transport> Visit<'a, T> {
         let called = send(replica, &mut place, outgoing).await;
         let called = called.map_err(|failed| self.replicas.paths.judge(self.path, failed));
         self.sign = Sign::of(&called, terms.internal_error_is_failure());
-        if let Ending::Verdict { unloaded, .. } = &mut place.ending {
+        if let CallEnd::Verdict { unloaded, .. } = &mut place.ending {
             let state = &mut *self.path.state.lock();
             *unloaded = state.health.unloaded().unwrap_or_default();
             if self.sign == Sign::Verdict {
-                Probe::follow(state, self.replica, terms.claim.peer, &outgoing);
+                state.follow_verdict(self.replica, terms.claim.peer, &outgoing);
             }
         }
         called
@@ -118,7 +119,7 @@ impl<T: Transport> Drop for Visit<'_, T> {
             (state.health.state(self.replica), state.health.trial() != trial);
         drop(state);
         if is_new_trial {
-            super::probe::warn_of_trial(&self.path.name);
+            super::prober::warn_of_trial(&self.path.name);
         }
         match after {
             _ if after == before => {}
@@ -131,16 +132,16 @@ impl<T: Transport> Drop for Visit<'_, T> {
 /// Makes the call for which `place` holds a slot.
 pub(super) async fn send<T: Transport>(
     replica: &Replica<T>,
-    place: &mut Place<'_>,
+    place: &mut QueueGuard<'_>,
     outgoing: Outgoing<'_>,
 ) -> Called {
-    place.ending = Ending::Abandoned;
+    place.ending = CallEnd::Abandoned;
     let sent = Instant::now();
     let called = replica.transport.send(outgoing, false).await;
     place.ending = match &called {
-        Ok(answered) => Ending::Verdict { took: answered.took, unloaded: Time::ZERO },
-        Err(failed) if matches!(failed.failure, Failure::Stopped(_)) => Ending::Abandoned,
-        Err(_) => Ending::Failed,
+        Ok(answered) => CallEnd::Verdict { took: answered.took, unloaded: Time::ZERO },
+        Err(failed) if matches!(failed.failure, Failure::Stopped(_)) => CallEnd::Abandoned,
+        Err(_) => CallEnd::Failed,
     };
     if called.as_ref().err().is_none_or(|failed| failed.reply.is_some()) {
         METRICS.upstream_duration.observe(sent.elapsed().as_secs_f64());
@@ -156,7 +157,7 @@ impl<T: Transport> Replicas<T> {
         path: usize,
         outgoing: Outgoing<'_>,
         terms: &Terms<'_>,
-    ) -> Result<Place<'a>, Failure> {
+    ) -> Result<QueueGuard<'a>, Failure> {
         let leaves = terms.arrived + terms.caller_timeout;
         let by = terms.cutoff().map_or(leaves, |(at, _)| at);
         let mut place = replica.queue.enter(terms.claim, path, by, &self.clock);

@@ -17,12 +17,12 @@ pub(super) struct Callers(Vec<Caller>);
 
 pub(super) struct Caller {
     peer: Peer,
-    pub(super) probe: Option<(Arc<Probe>, Proof)>,
+    pub(super) probe: Option<(Arc<Probe>, ProbeProof)>,
 }
 
 /// Whether a caller's probe does as well as the path's did in its trial. If not, it could fake an outage.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Proof {
+pub(super) enum ProbeProof {
     Due,
     Lacking,
     Given,
@@ -42,13 +42,13 @@ impl Callers {
         self.0.iter().map(|caller| caller.peer)
     }
 
-    pub(super) fn probes(&mut self) -> impl Iterator<Item = &mut (Arc<Probe>, Proof)> {
+    pub(super) fn probes(&mut self) -> impl Iterator<Item = &mut (Arc<Probe>, ProbeProof)> {
         self.0.iter_mut().filter_map(|caller| caller.probe.as_mut())
     }
 
     pub(super) fn proven(&self) -> impl Iterator<Item = &Arc<Probe>> {
         let probes = self.0.iter().filter_map(|caller| caller.probe.as_ref());
-        probes.filter(|(_, proof)| *proof == Proof::Given).map(|(probe, _)| probe)
+        probes.filter(|(_, proof)| *proof == ProbeProof::Given).map(|(probe, _)| probe)
     }
 
     pub(super) fn forget_probes(&mut self) {

@@ -8,7 +8,7 @@ use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::Context;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -23,13 +23,13 @@ use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout};
 
-use super::stream::{Duplex, Stream, Tap};
-use super::{Answered, Called, Failed, Failure, Outgoing, Reply, Stage};
+use super::call::{Answered, Called, Outgoing};
+use super::failure::{Failed, Failure, Reply, Stage};
+use super::stream::{Duplex, Tap, TappedStream};
 use crate::admission::{Answer, Doubt, Ending, Evidence, Received};
 use crate::net::READ_BUFFER;
 use crate::net::buffer::Collector;
 use crate::net::peer::Peer;
-use crate::net::wake::WakeFilter;
 
 /// How long to wait for more bytes when an answer may be a verdict whose declared length is too
 /// short. This is Linux's minimum TCP retransmission timeout. Only bad answers incur the wait.
@@ -39,16 +39,13 @@ pub(super) struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
     driver: Driver,
     tap: Arc<Mutex<Tap>>,
-    /// hyper's sender and connection wake each other. Filtering those wakeups saves one poll of the
-    /// whole task per answer.
-    wakes: WakeFilter,
     _counted: Arc<()>,
 }
 
 struct Driver {
-    running: Option<http1::Connection<TokioIo<Stream>, Full<Bytes>>>,
+    running: Option<http1::Connection<TokioIo<TappedStream>, Full<Bytes>>>,
     /// Once it has ended: the stream, and what hyper had read but not parsed.
-    ended: Option<(Stream, Bytes)>,
+    ended: Option<(TappedStream, Bytes)>,
 }
 
 /// The part of an answer read so far. Kept outside the reading future, which may be cancelled.
@@ -68,16 +65,16 @@ impl Connection {
             .allow_obsolete_multiline_headers_in_responses(true)
             .ignore_invalid_headers_in_responses(true)
             .max_buf_size(READ_BUFFER)
-            .handshake(TokioIo::new(Stream { io, tap: tap.clone() }))
+            .handshake(TokioIo::new(TappedStream { io, tap: tap.clone() }))
             .await
             .map_err(Failure::Http)?;
         let driver = Driver { running: Some(driver), ended: None };
-        Ok(Box::new(Self { sender, driver, tap, wakes: WakeFilter::new(), _counted: counted }))
+        Ok(Box::new(Self { sender, driver, tap, _counted: counted }))
     }
 
     /// Whether it can take another request, as far as is known without waiting.
     pub(super) fn is_usable(&mut self) -> bool {
-        self.wakes.if_woken(|cx| self.driver.drive(cx));
+        self.driver.drive(&mut Context::from_waker(Waker::noop()));
         self.driver.running.is_some() && self.sender.is_ready()
     }
 
@@ -87,18 +84,15 @@ impl Connection {
     }
 
     pub(super) async fn exchange(&mut self, outgoing: Outgoing<'_>, host: &HeaderValue) -> Called {
-        let Self { sender, driver, wakes, tap, .. } = self;
+        let Self { sender, driver, tap, .. } = self;
         tap.lock().clear();
         let (mut partial, sent) = (Partial::default(), Instant::now());
         let read = {
             let response = sender.send_request(request(&outgoing, host));
             let mut reading = pin!(partial.read(response, &outgoing));
-            wakes.wake();
-            let reading = poll_fn(|task| {
-                wakes.poll(task, |cx| {
-                    driver.drive(cx);
-                    reading.as_mut().poll(cx)
-                })
+            let reading = poll_fn(|cx| {
+                driver.drive(cx);
+                reading.as_mut().poll(cx)
             });
             let read = outgoing.stop.run_until_cancelled(reading).await;
             read.unwrap_or(Err(Failure::Stopped(Stage::Answer)))
@@ -122,7 +116,10 @@ impl Connection {
         };
         let evidence =
             Box::pin(self.examine(&failure, reply.as_ref(), partial.has_trailers, outgoing)).await;
-        let reply = reply.filter(|_| matches!(failure, Failure::BadAnswer { .. })).map(Box::new);
+        let reply = match failure {
+            Failure::BadAnswer { .. } => reply.map(Box::new),
+            _ => None,
+        };
         Err(Failed { failure, evidence, reply })
     }
 
@@ -134,7 +131,6 @@ impl Connection {
         has_trailers: bool,
         outgoing: Outgoing<'_>,
     ) -> Evidence {
-        self.wakes.wake();
         if !matches!(failure, Failure::BadAnswer { .. }) || !self.is_usable() {
             self.driver.end();
         }

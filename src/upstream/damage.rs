@@ -12,9 +12,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::call::{Called, Outgoing};
 use super::connection::Connection;
 use super::rank::Rank;
-use super::{Called, Outgoing};
 use crate::admission::Review;
 use crate::config::Limits;
 

@@ -9,11 +9,14 @@ use futures_util::future::{BoxFuture, Shared};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
+use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::task::{AbortHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsConnector;
 
-use super::Failure;
+use super::failure::Failure;
+use super::stream::Duplex;
 use crate::net::is_out_of_descriptors;
 
 /// The next address is tried after this long. Within a cluster a connection takes far less.
@@ -126,6 +129,33 @@ async fn race(addresses: Vec<SocketAddr>) -> io::Result<(SocketAddr, TcpStream)>
         (is_out_of_descriptors(error), error.kind() != io::ErrorKind::AddrNotAvailable)
     };
     Err(errors.into_iter().max_by_key(weight).unwrap_or_else(|| io::Error::other("no address")))
+}
+
+/// No caller waits longer.
+const LONGEST_HANDSHAKE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(super) enum Security {
+    Plain,
+    Tls(Arc<rustls::ClientConfig>, ServerName<'static>),
+    /// TLS is called for, but a file that it needs is not usable yet.
+    NotLoaded,
+}
+
+impl Security {
+    pub(super) async fn secure(&self, tcp: TcpStream) -> Result<Box<dyn Duplex>, Failure> {
+        match self {
+            Self::Plain => Ok(Box::new(tcp)),
+            Self::Tls(config, name) => {
+                let handshake = TlsConnector::from(config.clone()).connect(name.clone(), tcp);
+                let stream = timeout(LONGEST_HANDSHAKE, handshake)
+                    .await
+                    .unwrap_or_else(|elapsed| Err(elapsed.into()));
+                Ok(Box::new(stream.map_err(Failure::Handshake)?))
+            }
+            Self::NotLoaded => Err(Failure::NotReady),
+        }
+    }
 }
 
 #[cfg(test)]

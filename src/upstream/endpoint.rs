@@ -1,32 +1,27 @@
 //! One address of the webhook, and the pool of connections to it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::header::CONNECTION;
 use http::{HeaderValue, Version};
 use parking_lot::Mutex;
-use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
-use tokio_rustls::TlsConnector;
 use tokio_util::sync::CancellationToken;
 
+use super::call::{Called, Outgoing, Transport};
 use super::connection::Connection;
-use super::dial::Dialer;
+use super::dial::{Dialer, Security};
+use super::failure::{Failed, Failure, Reply, Stage};
 use super::presence::{Presence, Standing};
-use super::replicas::Transport;
-use super::stream::Duplex;
-use super::{Called, Failed, Failure, Outgoing, Reply, Stage};
 use crate::admission::Doubt;
 
 /// Well below Go servers' 90 s, so that the webhook is rarely the one to close.
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
-
-/// No caller waits longer.
-const LONGEST_HANDSHAKE: Duration = Duration::from_secs(30);
 
 /// For a handshake that only checks whether the webhook is there.
 const HANDSHAKE_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -52,14 +47,6 @@ struct Idle {
     connection: Box<Connection>,
     since: Instant,
     generation: u64,
-}
-
-#[derive(Clone)]
-pub(super) enum Security {
-    Plain,
-    Tls(Arc<rustls::ClientConfig>, ServerName<'static>),
-    /// TLS is called for, but a file that it needs is not usable yet.
-    NotLoaded,
 }
 
 impl Transport for Endpoint {
@@ -212,22 +199,6 @@ impl Endpoint {
         };
         let connected = stop.run_until_cancelled(connect).await;
         connected.unwrap_or(Err(Failure::Stopped(stage))).map_err(Failure::unsent)
-    }
-}
-
-impl Security {
-    pub(super) async fn secure(&self, tcp: TcpStream) -> Result<Box<dyn Duplex>, Failure> {
-        match self {
-            Self::Plain => Ok(Box::new(tcp)),
-            Self::Tls(config, name) => {
-                let handshake = TlsConnector::from(config.clone()).connect(name.clone(), tcp);
-                let stream = timeout(LONGEST_HANDSHAKE, handshake)
-                    .await
-                    .unwrap_or_else(|elapsed| Err(elapsed.into()));
-                Ok(Box::new(stream.map_err(Failure::Handshake)?))
-            }
-            Self::NotLoaded => Err(Failure::NotReady),
-        }
     }
 }
 

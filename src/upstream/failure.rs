@@ -5,10 +5,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::StatusCode;
 use rustls::{AlertDescription, CertificateError};
 
-use super::Reply;
 use crate::admission::{Defect, Doubt, Evidence};
 use crate::config::value::Span;
 use crate::net::is_out_of_descriptors;
@@ -259,3 +259,6 @@ fn cause_of(error: &io::Error) -> Cause {
         || matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::AddrNotAvailable);
     if ours { Cause::Overloaded } else { Cause::Unavailable }
 }
+
+/// The webhook's whole HTTP answer.
+pub(crate) type Reply = http::Response<Bytes>;

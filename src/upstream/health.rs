@@ -322,7 +322,7 @@ impl PathHealth {
                     }
                     _ => {}
                 }
-                health.unvouched = Some(result).filter(|_| sent >= health.failing_at);
+                health.unvouched = (sent >= health.failing_at).then_some(result);
                 health.full_until = now + Duration::from_secs(1);
                 return None;
             }

@@ -75,7 +75,7 @@ pub(super) struct Ticket {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Ending {
+pub(super) enum CallEnd {
     /// `unloaded` is the latency of the probe's trial.
     Verdict {
         took: Duration,
@@ -151,14 +151,16 @@ impl Limit {
         self.ticket(now)
     }
 
-    pub(super) fn end(&mut self, ticket: Ticket, ending: Ending, now: Time, ceiling: usize) {
+    pub(super) fn end(&mut self, ticket: Ticket, ending: CallEnd, now: Time, ceiling: usize) {
         self.in_flight -= 1;
         let age = (self.round.number - ticket.round) as usize;
-        if let Some(counted) = self.counted.get_mut(age).filter(|_| ticket.epoch == self.epoch) {
+        if ticket.epoch == self.epoch
+            && let Some(counted) = self.counted.get_mut(age)
+        {
             *counted -= 1;
-            self.abandoned += usize::from(matches!(ending, Ending::Abandoned));
+            self.abandoned += usize::from(matches!(ending, CallEnd::Abandoned));
         }
-        let Ending::Verdict { took, unloaded } = ending else { return };
+        let CallEnd::Verdict { took, unloaded } = ending else { return };
         (self.moved_at, self.overtaken) = (now, self.overtaken.max(ticket.abandoned));
         if spans_stall(took, ticket.at, now) {
             return;
@@ -230,7 +232,7 @@ mod tests {
                 std::iter::from_fn(|| limit.has_room().then(|| limit.begin(now))).collect();
             let [took, unloaded] = [tickets.len() as u64, 1].map(millis).map(Duration::from_millis);
             now += took;
-            let ending = Ending::Verdict { took, unloaded };
+            let ending = CallEnd::Verdict { took, unloaded };
             tickets.iter().for_each(|ticket| limit.end(*ticket, ending, now, 256));
             tickets.len()
         })

@@ -2,6 +2,7 @@
 //! once, where it is read.
 
 mod attempt;
+mod call;
 mod callers;
 mod clock;
 mod connection;
@@ -16,6 +17,8 @@ mod limit;
 mod path;
 mod presence;
 mod probe;
+mod probe_choice;
+mod prober;
 mod queue;
 mod race;
 mod rank;
@@ -31,29 +34,29 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::{AbortHandle, abortable};
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
+use self::call::Transport;
+pub(crate) use self::call::{Answered, Asked, Called, Outgoing};
 use self::endpoint::Endpoint;
-pub(crate) use self::failure::{Failed, Failure, Stage};
+#[cfg(test)]
+pub(crate) use self::failure::Stage;
+pub(crate) use self::failure::{Failed, Failure, Reply};
 pub(crate) use self::path::Trouble;
-pub(crate) use self::presence::State;
-use self::presence::Summary;
+use self::presence::summary::Summary;
+pub(crate) use self::presence::summary::WebhookState;
 pub(crate) use self::queue::{Claim, Load};
-use self::replicas::{Replicas, Transport};
+use self::replicas::Replicas;
 use self::roster::Roster;
 pub(crate) use self::roster::Tls;
 pub(crate) use self::terms::Terms;
-use crate::admission::{Answer, Review};
 use crate::cluster::pods::{PodOnNode, Pods};
-use crate::config::{self, Limits};
-use crate::net::buffer::Buffers;
+use crate::config;
 use crate::telemetry::metrics::METRICS;
 
 /// There is one for the life of the process. A reload only changes its list of replicas.
@@ -64,41 +67,6 @@ pub(crate) struct Upstream {
     /// Told when the list changes, or the presence of a replica in it.
     changed: Arc<Notify>,
 }
-
-/// A request for the webhook.
-#[derive(Clone, Copy)]
-pub(crate) struct Outgoing<'a> {
-    pub(crate) head: &'a http::request::Parts,
-    pub(crate) body: &'a Bytes,
-    /// `None` for anything but an admission review.
-    pub(crate) review: Option<&'a Review>,
-    pub(crate) buffers: &'a Arc<Buffers>,
-    pub(crate) limits: Limits,
-    /// Ends the call at once. Unlike dropping it, this keeps what it has read.
-    pub(crate) stop: &'a CancellationToken,
-}
-
-#[derive(Debug)]
-pub(crate) struct Asked {
-    pub(crate) called: Called,
-    /// Every replica was failing, for a cause that the rule has an action for.
-    pub(crate) is_outage: bool,
-}
-
-/// What became of a call.
-pub(crate) type Called = Result<Answered, Failed>;
-
-#[derive(Debug)]
-pub(crate) struct Answered {
-    pub(crate) reply: Reply,
-    /// `None` if the request was no admission review.
-    pub(crate) answer: Option<Answer>,
-    /// The webhook's own time, without any wait for a slot or a connection.
-    pub(crate) took: Duration,
-}
-
-/// The webhook's whole HTTP answer.
-pub(crate) type Reply = http::Response<Bytes>;
 
 impl Upstream {
     pub(crate) fn new(config: &config::Upstream) -> Self {
@@ -269,8 +237,8 @@ impl Upstream {
     pub(crate) fn had_outage(&self, path: &str, start: Instant) -> bool {
         let (path, now) = (self.replicas.paths.of(path), self.replicas.clock.now());
         let state = path.state.lock();
-        let finding = self.replicas.list.load().finding(&state.health, Duration::ZERO, now);
-        matches!(finding, replicas::Finding::Outage(_))
+        let assessment = self.replicas.list.load().assessment(&state.health, Duration::ZERO, now);
+        matches!(assessment, replicas::Assessment::Outage(_))
             || state.outage_at.is_some_and(|at| at + start.elapsed() >= now)
     }
 
@@ -289,13 +257,5 @@ impl Upstream {
             self.replicas.paths.all().into_iter().filter_map(trouble).collect();
         troubles.sort_by(|a, b| a.0.cmp(&b.0));
         troubles
-    }
-}
-
-#[cfg(test)]
-impl Answered {
-    pub(crate) fn for_test(verdict: crate::admission::Verdict) -> Self {
-        let reply = Reply::new("the webhook's own".into());
-        Self { reply, answer: Some(Answer::Verdict(verdict)), took: Duration::ZERO }
     }
 }

@@ -12,9 +12,9 @@ use tokio::sync::Notify;
 
 use super::callers::Callers;
 use super::clock::Time;
+use super::failure::{Failed, Failure};
 use super::health::PathHealth;
 use super::probe::Probe;
-use super::{Failed, Failure};
 use crate::admission::Doubt;
 use crate::net::peer::Holdings;
 use crate::policy::Cause;

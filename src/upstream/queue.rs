@@ -12,11 +12,11 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::clock::{Clock, Time};
-use super::limit::{Ending, Limit, Ticket};
+use super::limit::{CallEnd, Limit, Ticket};
 use crate::net::peer::{Holdings, Peer};
 
 #[derive(Default)]
-pub(super) struct Queue(Mutex<State>);
+pub(super) struct Queue(Mutex<QueueState>);
 
 /// A call that asks for a slot.
 #[derive(Clone, Copy)]
@@ -36,13 +36,13 @@ pub(crate) struct Claim {
 }
 
 /// A slot or a place in the queue, until it is dropped.
-pub(super) struct Place<'a> {
+pub(super) struct QueueGuard<'a> {
     queue: &'a Queue,
     clock: &'a Clock,
     share: ShareId,
     /// A slot's ticket, or else the call's number in the queue and what will bring its ticket.
     turn: Result<Ticket, (u64, oneshot::Receiver<Ticket>)>,
-    pub(super) ending: Ending,
+    pub(super) ending: CallEnd,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,7 +52,7 @@ pub(crate) struct Load {
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     load: Load,
     /// The calls in flight.
     by_peer: Holdings<Peer>,
@@ -86,7 +86,7 @@ impl Queue {
         path: usize,
         leaves: Instant,
         clock: &'a Clock,
-    ) -> Place<'a> {
+    ) -> QueueGuard<'a> {
         let id = (claim.share, path, claim.peer);
         let (now, state) = (clock.now(), &mut *self.0.lock());
         state.ceiling = claim.ceiling;
@@ -109,7 +109,7 @@ impl Queue {
                 state.shares[index].waiting.insert(state.next_number, (leaves, sender));
                 Err((state.next_number, receiver))
             };
-        Place { queue: self, clock, share: id, turn, ending: Ending::Failed }
+        QueueGuard { queue: self, clock, share: id, turn, ending: CallEnd::Failed }
     }
 
     pub(super) fn load(&self) -> Load {
@@ -140,7 +140,7 @@ impl Queue {
     }
 }
 
-impl State {
+impl QueueState {
     /// A rule may take one of the last eighth of the slots only if it holds fewer than are free, and a
     /// peer likewise one of the last few.
     fn has_slot(&self, share: &Share) -> bool {
@@ -177,7 +177,7 @@ impl State {
             let next = next.or(waiting.last_key_value()).map(|(number, _)| *number);
             if let Some((_, waiter)) = next.and_then(|number| waiting.remove(&number)) {
                 self.load.waiting -= 1;
-                // Its `Place` keeps the receiver for as long as it is in the queue.
+                // Its `QueueGuard` keeps the receiver for as long as it is in the queue.
                 let _ = waiter.send(self.begin(index, now));
             }
             // To the back, so that rules with equal shares take turns.
@@ -190,7 +190,7 @@ impl State {
     }
 }
 
-impl Place<'_> {
+impl QueueGuard<'_> {
     pub(super) fn has_slot(&self) -> bool {
         self.turn.is_ok()
     }
@@ -204,7 +204,7 @@ impl Place<'_> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for QueueGuard<'_> {
     fn drop(&mut self) {
         let (now, state) = (self.clock.now(), &mut *self.queue.0.lock());
         let Some(share) = state.shares.iter_mut().find(|it| it.id == self.share) else { return };
@@ -217,7 +217,7 @@ impl Drop for Place<'_> {
                 (share.in_flight, state.load.in_flight) =
                     (share.in_flight - 1, state.load.in_flight - 1);
                 state.by_peer.remove(self.share.2, 1);
-                if matches!(self.ending, Ending::Verdict { .. }) {
+                if matches!(self.ending, CallEnd::Verdict { .. }) {
                     share.proved = share.proved.max(ticket.of_its_share);
                 }
                 state.limit.end(ticket, self.ending, now, state.ceiling);
@@ -252,7 +252,7 @@ mod tests {
                 queue.enter(claim(share), 0, Instant::now() + Duration::from_secs(60), &clock)
             }))
         };
-        let slots = |places: &mut Vec<Place>| {
+        let slots = |places: &mut Vec<QueueGuard>| {
             places.iter_mut().filter_map(|place| place.turn().now_or_never()).count()
         };
         let wants_room = || queue.pressure(Duration::ZERO, Duration::from_secs(60)).1;

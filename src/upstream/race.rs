@@ -11,13 +11,14 @@ use tokio_util::sync::CancellationToken;
 use tower::retry::budget::Budget;
 
 use super::attempt::Visit;
+use super::call::{Asked, Called, Outgoing, Transport};
 use super::clock::{TICK, Time};
+use super::failure::{Failure, Stage};
 use super::health::State;
 use super::path::{Path, PathState};
-use super::probe::Probe;
 use super::rank::Rank;
-use super::replicas::{Finding, List, Replica, Replicas, Transport};
-use super::{Asked, Called, Failure, Outgoing, Stage, Terms};
+use super::replicas::{Assessment, List, Replica, Replicas};
+use super::terms::Terms;
 use crate::admission::Doubt;
 use crate::policy::Cause;
 use crate::telemetry::metrics::METRICS;
@@ -100,7 +101,7 @@ impl<'a, T: Transport> Race<'a, T> {
             (replicas.clock.now(), replicas.list.load(), &mut *path.state.lock());
         // With no rule and no other replica, nothing depends on the webhook's health.
         if !terms.rules.is_empty() || list.replicas.len() > 1 {
-            Probe::choose(state, outgoing, terms);
+            state.choose_probe(outgoing, terms);
         } else {
             state.probe = None;
         }
@@ -110,7 +111,7 @@ impl<'a, T: Transport> Race<'a, T> {
             replicas.hedges.deposit();
         }
         let mut is_scout = false;
-        if let Finding::Outage(cause) = list.finding(&state.health, terms.timeout(), start) {
+        if let Assessment::Outage(cause) = list.assessment(&state.health, terms.timeout(), start) {
             let gap =
                 retry_every + if cause == Cause::Timeout { terms.timeout() } else { Time::ZERO };
             let outage = state.outage(start);
@@ -204,8 +205,8 @@ impl<'a, T: Transport> Race<'a, T> {
         let (now, list, state) =
             (self.replicas.clock.now(), self.replicas.list.load(), &mut *self.path.state.lock());
         let (waited, timeout) = (now.saturating_sub(self.start), terms.timeout());
-        let finding = list.finding(&state.health, timeout, now);
-        let outage = terms.outage_in(finding);
+        let assessment = list.assessment(&state.health, timeout, now);
+        let outage = terms.outage_in(assessment);
         let after = terms.breaker().after;
         // A probe that has never done better may always fail so. Quick failures cost little to repeat.
         let is_sure = |cause| {
@@ -247,7 +248,7 @@ impl<'a, T: Transport> Race<'a, T> {
             let matters = terms.confirms() && terms.acts_on(cause) && state.probe.is_some();
             if will_retry
                 || !matters
-                || finding != Finding::Answering
+                || assessment != Assessment::Answering
                 || state.health.heard > *self.heard.1.get_or_insert(state.health.heard)
             {
                 return Step::End(End::Done);
@@ -361,7 +362,7 @@ impl<'a, T: Transport> Race<'a, T> {
         let (now, list, state) =
             (self.replicas.clock.now(), self.replicas.list.load(), &mut *self.path.state.lock());
         let (terms, waited) = (self.terms, now.saturating_sub(self.start));
-        let finding = list.finding(&state.health, terms.timeout(), now);
+        let assessment = list.assessment(&state.health, terms.timeout(), now);
         let called = called.map_err(|failed| {
             let failed = match (&failed.failure, end) {
                 (Failure::Stopped(_), End::Shutdown) => failed.because(Failure::Shutdown),
@@ -381,11 +382,11 @@ impl<'a, T: Transport> Race<'a, T> {
                 _ => failed,
             };
             let is_unreached =
-                list.is_cut_off() || (terms.confirms() && finding == Finding::Unreached);
+                list.is_cut_off() || (terms.confirms() && assessment == Assessment::Unreached);
             if is_unreached { failed.with(Doubt::Unreached.into()) } else { failed }
         });
         let cause =
-            if let End::Outage(cause) = end { Some(cause) } else { terms.outage_in(finding) };
+            if let End::Outage(cause) = end { Some(cause) } else { terms.outage_in(assessment) };
         if let Some((cause, rule)) = cause.zip(terms.rule) {
             let outage = state.outage(now);
             outage.failed_reviews += 1;
@@ -399,7 +400,7 @@ impl<'a, T: Transport> Race<'a, T> {
             let why = (!matches!(failure, Failure::Outage(_))).then(|| failure.to_string());
             state.note_trouble(
                 why,
-                finding == Finding::Answering && state.health.heard > self.heard.0,
+                assessment == Assessment::Answering && state.health.heard > self.heard.0,
             );
         }
         Asked { called, is_outage: cause.is_some() }

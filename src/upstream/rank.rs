@@ -1,7 +1,8 @@
 //! Classifies a result once: which of several attempts at one review counts, and what each says
 //! about its replica.
 
-use super::{Answered, Called, Failure};
+use super::call::{Answered, Called};
+use super::failure::Failure;
 use crate::admission::{Answer, Doubt, retry_after};
 use crate::policy::Cause;
 

@@ -3,7 +3,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -11,26 +12,15 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tower::retry::budget::TpsBudget;
 
+use super::call::Transport;
 use super::clock::{Clock, Time};
 use super::health::PathHealth;
 use super::path::Paths;
 use super::presence::Standing;
 use super::queue::Queue;
-use super::{Called, Outgoing};
 use crate::cluster::pods::PodOnNode;
 use crate::net::peer::Peer;
 use crate::policy::Cause;
-
-/// The way to one replica: an endpoint, or in the simulation a model of a webhook.
-pub(crate) trait Transport: Send + Sync {
-    fn send(
-        &self,
-        outgoing: Outgoing,
-        needs_new_connection: bool,
-    ) -> impl Future<Output = Called> + Send;
-
-    fn standing(&self) -> Standing;
-}
 
 /// All of it outlives a reload.
 pub(crate) struct Replicas<T> {
@@ -70,7 +60,7 @@ pub(super) struct Replica<T> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Finding {
+pub(super) enum Assessment {
     /// Some replica is not failing.
     Answering,
     Outage(Cause),
@@ -136,7 +126,12 @@ impl<T: Transport> List<T> {
     }
 
     /// An outage is a path on which every replica is failing, for a rule with this `timeout`.
-    pub(super) fn finding(&self, health: &PathHealth, timeout: Duration, now: Time) -> Finding {
+    pub(super) fn assessment(
+        &self,
+        health: &PathHealth,
+        timeout: Duration,
+        now: Time,
+    ) -> Assessment {
         let (mut cause, mut is_unreached) = (None, self.is_cut_off());
         for replica in &self.replicas {
             match replica.transport.standing() {
@@ -144,7 +139,7 @@ impl<T: Transport> List<T> {
                     match health.fault(replica.id, timeout, now) {
                         // The last in the order of causes, which fewer rules cover.
                         Some(fault) => cause = cause.max(Some(fault)),
-                        None => return Finding::Answering,
+                        None => return Assessment::Answering,
                     }
                 }
                 Standing::Unreached => is_unreached |= !self.spares.contains(&replica.id),
@@ -152,9 +147,9 @@ impl<T: Transport> List<T> {
             }
         }
         if is_unreached {
-            Finding::Unreached
+            Assessment::Unreached
         } else {
-            Finding::Outage(cause.unwrap_or(Cause::Unavailable))
+            Assessment::Outage(cause.unwrap_or(Cause::Unavailable))
         }
     }
 }

@@ -7,10 +7,12 @@
 use http::header::RETRY_AFTER;
 use tokio::time::sleep;
 
+use super::call::{Answered, Asked, Outgoing, Transport};
+use super::failure::{Failed, Failure};
 use super::race::Race;
 use super::rank::Rank;
-use super::replicas::{Replicas, Transport};
-use super::{Answered, Asked, Failed, Failure, Outgoing, Terms};
+use super::replicas::Replicas;
+use super::terms::Terms;
 use crate::admission::Answer;
 
 /// As many as the apiserver makes (`client-go/rest/request.go`).
@@ -48,7 +50,7 @@ impl<T: Transport> Replicas<T> {
                 return Asked { called: again.ok_or(failed), is_outage };
             }
             failed.reply.as_mut().and_then(|reply| reply.headers_mut().remove(RETRY_AFTER));
-            let Some(wait) = wait.filter(|_| may_retry && !is_outage) else {
+            let (Some(wait), true) = (wait, may_retry && !is_outage) else {
                 return Asked { called: Err(failed), is_outage };
             };
             if outgoing.stop.run_until_cancelled(sleep(wait)).await.is_none() {

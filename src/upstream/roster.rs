@@ -8,8 +8,8 @@ use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::sync::Notify;
 
-use super::dial::Dialer;
-use super::endpoint::{Endpoint, Security};
+use super::dial::{Dialer, Security};
+use super::endpoint::Endpoint;
 use super::presence::{Presence, Readiness};
 use super::replicas::{List, Replica};
 use crate::cluster::pods::{Listed, Pods, UNWATCHED};
@@ -50,10 +50,15 @@ impl Roster {
     pub(super) fn configure(&mut self, config: &config::Upstream, tls: Tls, namespace: &str) {
         let (url, replicas) = (&config.url, config.replicas.as_ref());
         // A sidecar's webhook has a certificate for its Service and not for 127.0.0.1.
-        let service_name = replicas.filter(|_| url.is_loopback()).and_then(|replicas| {
-            let namespace = replicas.namespace.as_deref().unwrap_or(namespace);
-            ServerName::try_from(format!("{}.{namespace}.svc", replicas.service.as_ref()?)).ok()
-        });
+        let service_name = match replicas {
+            Some(config::Replicas { service: Some(service), namespace: other, .. })
+                if url.is_loopback() =>
+            {
+                let namespace = other.as_deref().unwrap_or(namespace);
+                ServerName::try_from(format!("{service}.{namespace}.svc")).ok()
+            }
+            _ => None,
+        };
         let secured = |tls: Option<_>, default: Option<ServerName<'static>>| {
             let name = config.server_name.clone().map(|name| name.0).or(default);
             tls.map_or(Security::NotLoaded, |tls| {
@@ -66,7 +71,8 @@ impl Roster {
             true if config.ca_file.is_none() && url.is_loopback() => {
                 secured(tls.for_url, service_name.clone().or(tls.own_name))
             }
-            true => secured(tls.for_url, service_name.clone().filter(|_| !keeps_name)),
+            true if keeps_name => secured(tls.for_url, None),
+            true => secured(tls.for_url, service_name.clone()),
             false => Security::Plain,
         };
         self.for_others = secured(tls.for_others, service_name);
@@ -108,7 +114,9 @@ impl Roster {
                 port,
                 Duration::from_secs(if has_others && !is_local { 1 } else { 30 }),
             );
-            dialer.also = config.pod_ip.filter(|_| is_local);
+            if is_local {
+                dialer.also = config.pod_ip;
+            }
             let is_same = |it: &&Arc<Replica<Endpoint>>| {
                 it.transport.dialer.is_like(&dialer) && it.transport.presence.is_local() == is_local
             };
@@ -124,7 +132,7 @@ impl Roster {
                    is_listed| {
             if list.replicas.iter().all(|it| it.id != replica.id) {
                 let presence = &replica.transport.presence;
-                let readiness = config.readiness.as_ref().filter(|_| presence.is_local());
+                let readiness = if presence.is_local() { config.readiness.as_ref() } else { None };
                 presence
                     .configure(is_listed, readiness.map(|it| Readiness::new(it, config).into()));
                 replica.transport.secure_with(security);
@@ -161,7 +169,7 @@ impl Roster {
                 *is_ready && self.reached_ports.contains(&(address.port(), ports.clone()));
             let replica = make(&list, &address.ip().to_string(), address.port(), false, is_reached);
             let is_lost = is_watched && replica.transport.presence.is_lost();
-            if let Some(place) = place.clone().filter(|_| is_watched) {
+            if is_watched && let Some(place) = place.clone() {
                 list.watched.push((replica.clone(), place));
             }
             if is_replica && !is_lost {

@@ -12,7 +12,7 @@ pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-pub(super) struct Stream {
+pub(super) struct TappedStream {
     pub(super) io: Box<dyn Duplex>,
     pub(super) tap: Arc<Mutex<Tap>>,
 }
@@ -42,7 +42,7 @@ impl Tap {
     }
 }
 
-impl AsyncRead for Stream {
+impl AsyncRead for TappedStream {
     /// Go treats a close without TLS's `close_notify` as a normal end of data, and webhooks that
     /// answer in HTTP/1.0 rely on it. HTTP's own framing still shows a body that was cut short.
     fn poll_read(
@@ -83,7 +83,7 @@ fn unless_closed<T>(
     })
 }
 
-impl AsyncWrite for Stream {
+impl AsyncWrite for TappedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

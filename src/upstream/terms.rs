@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Called;
+use super::call::Called;
 use super::queue::Claim;
-use super::replicas::Finding;
+use super::replicas::Assessment;
 use crate::admission::retry_after;
 use crate::policy::{Breaker, Cause, Override, Rule, deadline};
 
@@ -46,7 +46,10 @@ impl Terms<'_> {
     /// When the review stops waiting if there is no outage, and the cause that it then has. `None`
     /// if the proxy sets no deadline.
     pub(super) fn cutoff(&self) -> Option<(Instant, Cause)> {
-        let rule = self.rule.filter(|_| !self.is_recheck)?;
+        if self.is_recheck {
+            return None;
+        }
+        let rule = self.rule?;
         let (_, cause) = rule.deadline(self.caller_timeout)?;
         // A deferral is an admission under `Ignore`, so it must not come while a verdict still can.
         let must_answer = !rule.confirms() || rule.denies(cause);
@@ -72,8 +75,8 @@ impl Terms<'_> {
 
     /// The cause of the outage, if there is one that the rule has an action for. In any other, the
     /// review fares as it would with no proxy.
-    pub(super) fn outage_in(&self, finding: Finding) -> Option<Cause> {
-        let Finding::Outage(cause) = finding else { return None };
+    pub(super) fn outage_in(&self, assessment: Assessment) -> Option<Cause> {
+        let Assessment::Outage(cause) = assessment else { return None };
         self.acts_on(cause).then_some(cause)
     }
 

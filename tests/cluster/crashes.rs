@@ -47,8 +47,6 @@ async fn crash(label: &str, rules: Option<&str>) -> Vec<usize> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_sidecar_lets_go_of_its_callers_when_its_webhook_crashes() {
-    // The most connections that the apiserver keeps in a pool.
-    const POOLED: usize = 25;
     // Each gets a thread, since kubectl blocks.
     let runs = [
         ("crash-no-proxy", None),
@@ -59,7 +57,7 @@ async fn a_sidecar_lets_go_of_its_callers_when_its_webhook_crashes() {
     let counts = try_join_all(runs).await.unwrap();
     for with_sidecar in &counts[1..] {
         assert!(
-            with_sidecar.iter().zip(&counts[0]).all(|(with, without)| *with <= without + POOLED),
+            with_sidecar.iter().zip(&counts[0]).all(|(with, without)| with <= without),
             "{counts:?}"
         );
     }

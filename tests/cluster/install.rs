@@ -179,7 +179,7 @@ async fn release(label: &str) -> (Installation, impl Fn(&str) -> String + use<>)
     site.edit_container(json!({"ports": [{"containerPort": 9443}]}));
     site.add_probes();
     site.edit("Deployment", |it| it["spec"]["template"]["spec"]["initContainers"] = "INIT".into());
-    let first = r#"[{{ if .Values.init }}{"name": "first", "image": "failopen:local", "args": ["schema"], "securityContext": SECURITY}{{ end }}]"#;
+    let first = r#"[{{ if .Values.init }}{"name": "first", "image": "failopen:local", "args": ["--version"], "securityContext": SECURITY}{{ end }}]"#;
     let security = &documents(&site.manifests)
         .into_iter()
         .find(|it| it["kind"] == "Deployment")

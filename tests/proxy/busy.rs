@@ -82,7 +82,7 @@ async fn time_in_which_the_proxy_is_stopped_is_not_the_webhooks() {
         webhook
             .script(|seen| if seen.is_probe() { seen.allow() } else { seen.deny("no").after(300) });
         let stall = async {
-            eventually("reviews under way", async || webhook.in_flight() >= 8).await;
+            webhook.until("reviews under way", |it| it.in_flight() >= 8).await;
             proxy.signal("STOP");
             sleep(ms(2300)).await;
             proxy.signal("CONT");

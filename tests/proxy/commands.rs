@@ -243,3 +243,17 @@ fn explain_makes_the_proxys_own_decision_on_an_internal_error_or_a_bad_patch() {
         assert_eq!(format!("{} {}", said["action"], said["cause"]).replace('"', ""), expected);
     }
 }
+
+/// `.cargo/config.toml` does not apply to `cargo install --git`, so the settings must not come from there.
+#[test]
+#[cfg(target_os = "linux")]
+fn the_allocators_settings_are_in_the_binary() {
+    let script = "_RJEM_MALLOC_CONF=confirm_conf:true \"$0\" --version";
+    let shown = run("sh", &["-c", script, proxy_binary().to_str().unwrap()], "").err;
+    let from_the_binary = shown.lines().find(|line| line.contains("global variable malloc_conf)"));
+    assert!(from_the_binary.is_some_and(|line| line.contains("narenas:1,")), "{shown}");
+    assert!(
+        shown.contains("Set conf value: tcache_gc_incr_bytes:") && !shown.contains("Invalid"),
+        "{shown}"
+    );
+}

@@ -39,7 +39,7 @@ async fn in_a_crowd_pipelined_requests_and_slow_readers_are_served_whole() {
         stream.write_all(hang.as_bytes()).await.and(stream.flush().await).unwrap();
         crowd.push(stream);
     }
-    eventually("the crowd's calls", async || webhook.in_flight() == 260).await;
+    webhook.until("the crowd's calls", |it| it.in_flight() == 260).await;
 
     let mut stream = BufReader::new(proxy.server.connect().await.unwrap());
     let pipeline = ["deny-1", "deny-2", "long", "deny-3"].map(request);

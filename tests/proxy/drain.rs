@@ -16,7 +16,7 @@ async fn sigterm_asks_callers_to_leave_and_finishes_what_is_in_flight() {
     let slow =
         tokio::spawn(async move { slow.ask(&review_in("a", "slow")).await.unwrap().summary() });
     let load = Load::start(&proxy.server);
-    eventually("load", async || webhook.seen().len() > 100).await;
+    webhook.until("load", |it| it.seen().len() > 100).await;
 
     proxy.terminate();
     let drained = tokio::spawn(plain(proxy.admin, "GET /drained"));
@@ -78,7 +78,7 @@ async fn the_timeout_or_a_second_sigterm_gives_reviews_their_fallback() {
         let call = tokio::spawn(async move {
             caller.post("/?timeout=20m", review_in("a", "hang").to_string()).await
         });
-        eventually("the call", async || webhook.in_flight() == 1).await;
+        webhook.until("the call", |it| it.in_flight() == 1).await;
         for _ in 0..signals {
             proxy.terminate();
             proxy.until_events("draining", 1).await;

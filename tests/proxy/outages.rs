@@ -205,7 +205,7 @@ async fn a_review_that_looks_for_the_recovery_is_not_lost_in_the_hang() {
     webhook.script(|_| HANG);
     let scout = eventually("a review to get a verdict", async || ask().await == "denied");
     let recovery = async {
-        eventually("a review to be sent", async || !webhook.seen().is_empty()).await;
+        webhook.until("a review to be sent", |it| !it.seen().is_empty()).await;
         webhook.script(Seen::by_name);
     };
     tokio::join!(scout, recovery);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn set(proxy: &Proxy, rule: &str, action: &str, millis: u64) -> Value {
-    proxy.channel(json!({"ask": "overrideWithin", "evenIfAnswering": true, "rule": rule, "action": action, "millis": millis, "resources": ["*/*", "secrets"], "user": "sre", "reason": "INC-1\n\u{1b}[2J"}))
+    proxy.channel(json!({"ask": "overrideWithin", "evenIfAnswering": true, "rule": rule, "action": action, "millis": millis, "namespaces": [], "resources": ["*/*", "secrets"], "user": "sre", "reason": "INC-1\n\u{1b}[2J"}))
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -162,7 +162,7 @@ async fn a_webhook_that_fails_in_part_is_overridden_only_when_that_is_asked_for(
         refusal.contains("--even-if-answering") && !refusal.contains("this is an outage"),
         "{refusal}"
     );
-    proxy.channel(json!({"ask": "overrideWithin", "rule": "r", "action": "allow", "millis": 600_000, "user": "sre", "reason": "x"}));
+    proxy.channel(json!({"ask": "overrideWithin", "rule": "r", "action": "allow", "millis": 600_000, "evenIfAnswering": false, "namespaces": [], "resources": [], "user": "sre", "reason": "x"}));
     assert_eq!(ask("hang").await.summary(), "denied by r deny timeout");
     set(&proxy, "r", "allow", 600_000);
     assert_eq!(

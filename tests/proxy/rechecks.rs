@@ -75,7 +75,7 @@ async fn a_hung_path_holds_up_no_other() {
         (true, _) => seen.by_name(),
     });
     admit(&proxy, "/hung", "first").await;
-    eventually("its recheck to hang", async || webhook.in_flight() == 1).await;
+    webhook.until("its recheck to hang", |it| it.in_flight() == 1).await;
     admit(&proxy, "/well", "deny").await;
     assert_eq!(verdicts(proxy.until_events("recheck", 1).await), ["deny denied"]);
     let hung = webhook.seen().iter().filter(|seen| seen.path() == "/hung").count();

@@ -31,7 +31,7 @@ async fn a_hung_first_choice_is_hedged_ejected_and_probed_back() {
     .await;
     assert!(webhooks[0].seen().len() < 100);
     webhooks[0].script(Seen::by_name);
-    eventually("its return", async || webhooks[0].seen().len() > 100).await;
+    webhooks[0].until("its return", |it| it.seen().len() > 100).await;
     load.finish().await.assert_all_ok();
 }
 

@@ -175,7 +175,7 @@ async fn one_that_keeps_every_connection_busy_locks_out_no_other_peer() {
     for mut hog in (0..40).map(|_| proxy.server.caller().at(ELSEWHERE)) {
         tokio::spawn(async move { hog.ask(&named("hang")).await.is_ok() });
     }
-    eventually("a full proxy", async || webhook.in_flight() == 15).await;
+    webhook.until("a full proxy", |it| it.in_flight() == 15).await;
     assert_eq!(kept.ask(&named("deny")).await.unwrap().summary(), "denied");
     assert_eq!(proxy.ask(&named("deny")).await.summary(), "denied");
 }

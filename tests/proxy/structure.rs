@@ -6,13 +6,22 @@ use regex::Regex;
 
 use crate::support::*;
 
-/// Each top-level module's source, without its unit tests.
+/// Each file's source without its unit tests, by its module's path, such as `net::tls`.
+fn files() -> BTreeMap<String, String> {
+    let paths = run("find", &["src", "-name", "*.rs", "!", "-name", "tests.rs"], "").ok();
+    let file = |path: &str| {
+        let module = path["src/".len()..].trim_end_matches(".rs").trim_end_matches("/mod");
+        let text = read(path).split("#[cfg(test)]\nmod tests {").next().unwrap().into();
+        (module.replace('/', "::"), text)
+    };
+    paths.lines().map(file).collect()
+}
+
+/// The same for each top-level module.
 fn modules() -> BTreeMap<String, String> {
     let mut modules = BTreeMap::<String, String>::new();
-    for path in run("find", &["src", "-name", "*.rs", "!", "-name", "tests.rs"], "").ok().lines() {
-        let (name, text) = (path.split(['/', '.']).nth(1).unwrap(), read(path));
-        let text = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
-        modules.entry(name.into()).or_default().push_str(text);
+    for (module, text) in files() {
+        modules.entry(module.split("::").next().unwrap().into()).or_default().push_str(&text);
     }
     modules.retain(|name, _| !["lib", "main", "fixtures", "fuzz"].contains(&name.as_str()));
     modules
@@ -45,6 +54,47 @@ fn imports_go_one_way_and_are_those_of_the_diagram() {
     }
 }
 
+/// The pairs of files in which each names the other, in a `use`, a re-export or any other path.
+fn mutual_imports(files: &BTreeMap<String, String>) -> Vec<[&str; 2]> {
+    let not_imports = Regex::new(r"//.*|pub\(in [^)]*\)").unwrap();
+    let paths = Regex::new(r"((?:\w+::)+)(\w+|\{[^}]*\})").unwrap();
+    let mut imports = BTreeSet::new();
+    for (module, text) in files {
+        let parent = module.rsplit_once("::").map_or("", |(parent, _)| parent);
+        for found in paths.captures_iter(&not_imports.replace_all(text, "")) {
+            for last in found[2].trim_matches(['{', '}']).split(',') {
+                let path = format!("{}{}", &found[1], last.trim());
+                let (first, rest) = path.split_once("::").unwrap();
+                let whole = match first {
+                    "crate" => format!("{rest}::"),
+                    "super" => format!("{parent}::{rest}::"),
+                    "self" => format!("{module}::{rest}::"),
+                    _ => format!("{module}::{path}::"),
+                };
+                let named = files.keys().rfind(|it| whole.starts_with(&format!("{it}::")));
+                imports.extend(named.map(|named| [module.as_str(), named]));
+            }
+        }
+    }
+    imports.iter().filter(|[a, b]| a < b && imports.contains(&[*b, *a])).copied().collect()
+}
+
+#[test]
+fn no_two_files_import_each_other() {
+    assert_eq!(mutual_imports(&files()), [[""; 2]; 0]);
+
+    for ([a, b], expected) in [
+        ([("m::a", "use super::b::B;"), ("m::b", "use crate::m::a::{A, C};")], 1),
+        ([("m::a", "use super::{b, c};"), ("m::b", "fn f() { super::a::g() }")], 1),
+        ([("m", "fn f() { a::g() }"), ("m::a", "use super::T;")], 1),
+        ([("m", "pub use self::a::A;"), ("m::a", "use super::T;")], 1),
+        ([("m", "mod a;"), ("m::a", "use super::T;")], 0),
+    ] {
+        let files = BTreeMap::from([a, b].map(|(module, text)| (module.into(), text.into())));
+        assert_eq!(mutual_imports(&files).len(), expected, "{files:?}");
+    }
+}
+
 #[test]
 fn policy_and_the_wire_format_are_pure() {
     let impure =
@@ -55,6 +105,7 @@ fn policy_and_the_wire_format_are_pure() {
         let source = modules()[name].replace("AtomicIsize", "");
         assert_eq!(impure.find(&source).map(|found| found.as_str()), None, "{name}");
     }
+    assert!(!modules()["policy"].contains("kube::"));
 }
 
 #[test]

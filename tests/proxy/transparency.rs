@@ -151,9 +151,9 @@ async fn a_caller_that_leaves_takes_the_webhooks_call_with_it() {
     let review = review_in("a", "hang");
     tokio::select! {
         _ = proxy.ask(&review) => panic!("the webhook never answers"),
-        () = eventually("the call", async || webhook.in_flight() == 1) => {}
+        () = webhook.until("the call", |it| it.in_flight() == 1) => {}
     }
-    eventually("the call to end", async || webhook.in_flight() == 0).await;
+    webhook.until("the call to end", |it| it.in_flight() == 0).await;
     assert_eq!(proxy.until_events("abandoned", 1).await[0]["name"], "hang");
 }
 

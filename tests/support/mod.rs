@@ -20,8 +20,14 @@ pub(crate) const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
+/// The command that users install.
 pub(crate) fn binary() -> PathBuf {
-    std::env::var_os("FAILOPEN_BIN").map_or(env!("CARGO_BIN_EXE_failopen").into(), Into::into)
+    std::env::var_os("FAILOPEN_CLI").map_or(env!("CARGO_BIN_EXE_failopen").into(), Into::into)
+}
+
+/// What runs `serve`, which may be the image's build.
+pub(crate) fn proxy_binary() -> PathBuf {
+    std::env::var_os("FAILOPEN_BIN").map_or_else(binary, Into::into)
 }
 
 /// A path in the repository.
@@ -62,11 +68,24 @@ pub(crate) fn documents(yaml: &str) -> Vec<Value> {
     serde_saphyr::from_str_multiple_with_options(yaml, options).unwrap()
 }
 
-/// Waits for a condition, for far longer than it should take.
+/// Far longer than any wait should take.
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+
+/// Waits for a condition that can change only when `changed` is told.
+pub(crate) async fn when(what: &str, changed: &tokio::sync::Notify, holds: impl Fn() -> bool) {
+    let wait = async {
+        while let (change, false) = (changed.notified(), holds()) {
+            change.await;
+        }
+    };
+    assert!(tokio::time::timeout(LONGEST_WAIT, wait).await.is_ok(), "timed out waiting for {what}");
+}
+
+/// Waits for a condition that has no event, and can only be asked about. It asks less and less often.
 pub(crate) async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !holds().await {
-        assert!(start.elapsed() < Duration::from_secs(120), "timed out waiting for {what}");
+        assert!(start.elapsed() < LONGEST_WAIT, "timed out waiting for {what}");
         sleep((start.elapsed() / 20).clamp(ms(5), ms(250))).await;
     }
 }

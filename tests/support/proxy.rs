@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::{Ca, Reply, Server, Webhook, binary, eventually, run, swap, trusting};
+use super::{Ca, Reply, Server, Webhook, eventually, proxy_binary, run, swap, trusting};
 
 /// What the tests' certificates are for, unless a test says otherwise.
 pub(crate) const NAME: &str = "webhook.test.svc";
@@ -36,6 +36,8 @@ pub(crate) struct Proxy {
     pub(crate) process: Child,
     url: String,
     lines: Arc<Mutex<Vec<String>>>,
+    /// Told of each new line.
+    logged: Arc<tokio::sync::Notify>,
     /// While this is locked, nobody reads the proxy's output.
     pub(crate) reading: Arc<tokio::sync::Mutex<()>>,
 }
@@ -75,7 +77,7 @@ impl Plan {
         swap(&self.path("config"), &[("config.yaml", &self.config(url, rest))]);
         let script = format!("{}\nexec \"$0\" serve --config \"$1\"", self.before);
         let mut command = Command::new("sh");
-        command.args(["-ec", &script]).arg(binary()).arg(self.path("config/config.yaml"));
+        command.args(["-ec", &script]).arg(proxy_binary()).arg(self.path("config/config.yaml"));
         let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut output =
             BufReader::new(process.stdout.take().unwrap()).lines().map_while(Result::ok);
@@ -88,16 +90,18 @@ impl Plan {
         let [address, admin] = ["listen", "admin"].map(|key| {
             listening.as_ref().expect("it exited")[key].as_str().unwrap().parse().unwrap()
         });
-        let (kept, may_read) = (lines.clone(), reading.clone());
+        let logged = Arc::new(tokio::sync::Notify::new());
+        let (kept, may_read, told) = (lines.clone(), reading.clone(), logged.clone());
         std::thread::spawn(move || {
             for line in output {
                 drop(may_read.blocking_lock());
                 kept.lock().push(line);
+                told.notify_waiters();
             }
         });
         let server =
             Server { address, name: self.name.clone(), tls: trusting(&self.ca.pem()).into() };
-        Proxy { plan: self, server, admin, process, url: url.into(), lines, reading }
+        Proxy { plan: self, server, admin, process, url: url.into(), lines, logged, reading }
     }
 
     pub(crate) async fn start(self, webhook: &Webhook, rest: &str) -> Proxy {
@@ -206,8 +210,10 @@ impl Proxy {
     }
 
     pub(crate) async fn until_events(&self, event: &str, count: usize) -> Vec<Value> {
-        eventually(&format!("{count} {event} records"), async || self.events(event).len() >= count)
-            .await;
+        let marker = format!(r#""event":"{event}""#);
+        let has_all =
+            || self.lines.lock().iter().filter(|it| it.contains(&marker)).count() >= count;
+        super::when(&format!("{count} {event} records"), &self.logged, has_all).await;
         self.events(event)
     }
 

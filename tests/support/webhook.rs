@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpSocket;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Instant, ms, sleep};
+use super::{Instant, ms, sleep, when};
 
 pub(crate) struct Webhook {
     pub(crate) port: u16,
@@ -33,6 +33,8 @@ pub(crate) struct State {
     /// Probes are not counted.
     pub(crate) in_flight: AtomicUsize,
     pub(crate) most_in_flight: AtomicUsize,
+    /// Told when a call begins or ends.
+    changed: Notify,
 }
 
 pub(crate) struct Seen {
@@ -210,6 +212,7 @@ impl Webhook {
             connections: 0.into(),
             in_flight: 0.into(),
             most_in_flight: 0.into(),
+            changed: Notify::new(),
         };
         let reserved = bound(0);
         let port = reserved.local_addr().unwrap().port();
@@ -245,6 +248,11 @@ impl Webhook {
 
     pub(crate) fn in_flight(&self) -> usize {
         self.state.in_flight.load(SeqCst)
+    }
+
+    /// Waits for something about the calls that it has had.
+    pub(crate) async fn until(&self, what: &str, holds: impl Fn(&Self) -> bool) {
+        when(what, &self.state.changed, || holds(self)).await;
     }
 
     /// Closes the port and every connection.
@@ -313,6 +321,7 @@ async fn serve(
         let counts = usize::from(!seen.is_probe());
         state.seen.lock().push(seen);
         state.most_in_flight.fetch_max(state.in_flight.fetch_add(counts, SeqCst) + counts, SeqCst);
+        state.changed.notify_waiters();
         if let Act::Work(workers, time, then) = act {
             workers.work(time).await;
             act = *then;
@@ -325,6 +334,7 @@ async fn serve(
             let _ = (stream.write_all(bytes).await, stream.flush().await, stream.read_u8().await);
         }
         state.in_flight.fetch_sub(counts, SeqCst);
+        state.changed.notify_waiters();
         match act {
             Act::Send(bytes) => stream.write_all(&bytes).await.and(stream.flush().await)?,
             Act::Close(bytes) => return stream.write_all(&bytes).await.and(stream.flush().await),

@@ -17,16 +17,16 @@ use self::hints::Hints;
 use self::outcome::Kind;
 pub(crate) use self::placement::Placement;
 use self::sources::{Sources, usable};
-use crate::audit::wire::Certificate;
 use crate::cluster::{SecretPair, Watches};
 use crate::config::document::Problem;
 use crate::config::{Config, WARNINGS_SHOWN};
-use crate::net::tls::{self, Keyring, Pair, Standing, Trust};
+use crate::net::tls::{self, Acceptance, Keyring, Pair, Trust};
 use crate::policy::Preset;
 use crate::proxy::{ConfigFile, Proxy, Snapshot};
 use crate::telemetry::log;
 use crate::text;
 use crate::upstream::{self, Upstream};
+use crate::wire::Certificate;
 
 pub(crate) struct Reloader {
     file: Files,
@@ -44,7 +44,7 @@ pub(crate) struct Reloader {
     candidate: Option<(Config, bool)>,
     sources: Sources,
     keyring: Keyring,
-    standing: Option<Standing>,
+    standing: Option<Acceptance>,
     /// The last version of `tls.secret` that was seen.
     secret: Option<Arc<SecretPair>>,
     watches: Watches,
@@ -126,7 +126,9 @@ impl Reloader {
         }
         let Some((mut config, reported)) = self.candidate.take() else { return false };
         let sources = Sources::open(&config, &folder(&self.file), Some(&self.sources));
-        if let Some(missing) = sources.missing().filter(|_| self.sources.missing().is_none()) {
+        if self.sources.missing().is_none()
+            && let Some(missing) = sources.missing()
+        {
             if !reported {
                 outcome::reloaded(Kind::Config, Err(missing));
             }
@@ -178,7 +180,8 @@ impl Reloader {
         } else if self.config.tls.secret.is_none() && self.secret.take().is_some() {
             outcome::closed(Kind::Secret);
         }
-        if let Some(pair) = usable(&self.sources.certificate).flatten().filter(|_| new_certificate)
+        if new_certificate
+            && let Some(pair) = usable(&self.sources.certificate).flatten()
             && let Err(error) = self.keyring.offer(Pair::clone(&pair))
         {
             outcome::reloaded(Kind::Certificate, Err(error));
@@ -335,7 +338,9 @@ fn parse(file: &Files, placement: &Placement) -> Result<Config, Problem> {
         log::warn("config_warning", json!({"warning": warning}));
     }
     let Some(service) = &placement.standby else {
-        config.upstream.pod_ip = placement.pod_ip.filter(|_| config.upstream.url.is_loopback());
+        if config.upstream.url.is_loopback() {
+            config.upstream.pod_ip = placement.pod_ip;
+        }
         placement.service.iter().for_each(|service| config.set_own_service(service));
         if config.upstream.replicas.is_some() && !config.upstream.knows_replicas() {
             let warning = "upstream.replicas.hedgeAfter has no effect, since no other replica is known; set upstream.replicas.service";

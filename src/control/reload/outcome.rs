@@ -4,9 +4,9 @@ use std::fmt::Display;
 
 use serde_json::json;
 
-use super::sources::Unusable;
+use super::files::Unreadable;
 use crate::config::Upstream;
-use crate::net::tls::{Pair, Standing};
+use crate::net::tls::{self, Acceptance, Pair};
 use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
 use crate::words::words;
@@ -84,23 +84,23 @@ pub(super) fn serving(pair: &Pair) {
 }
 
 /// `None` once `tls.trustedBy` is no longer set.
-pub(super) fn standing(standing: Option<Standing>) {
+pub(super) fn standing(standing: Option<Acceptance>) {
     let Some(standing) = standing else { return METRICS.certificate_trust.reset() };
-    for state in Standing::ALL {
+    for state in Acceptance::ALL {
         METRICS
             .certificate_trust
             .with_label_values(&[state.as_str()])
             .set((*state == standing).into());
     }
     let (level, message) = match standing {
-        Standing::Trusted => {
+        Acceptance::Trusted => {
             (log::Level::Info, "serving the newest pair that all the caBundles trust")
         }
-        Standing::Untrusted => (
+        Acceptance::Untrusted => (
             log::Level::Warn,
             "no unexpired pair is trusted by all the caBundles; keeping the current pair",
         ),
-        Standing::Unknown => {
+        Acceptance::Unknown => {
             (log::Level::Warn, "the caBundles are not known; keeping the current pair")
         }
     };
@@ -113,4 +113,12 @@ pub(super) fn registered(is_registered: bool) {
         let message = "no webhook configuration calls this Service any more, so writes get in unchecked and unrecorded";
         log::warn("webhook_unregistered", json!({"message": message}));
     }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Unusable {
+    #[error("{}: {error}", kind.field())]
+    File { kind: Kind, error: Unreadable },
+    #[error("{}: {paths}: {error}", kind.field())]
+    Content { kind: Kind, paths: String, error: tls::Error },
 }

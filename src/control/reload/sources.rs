@@ -3,20 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::files::{Files, Unreadable};
-use super::outcome::{self, Kind};
+use super::files::Files;
+use super::outcome::{self, Kind, Unusable};
 use crate::config::Config;
 use crate::net::tls::{self, Pair, Trust};
 
 pub(super) struct Sources {
     /// `None` under `tls.secret`.
-    pub(super) certificate: Option<Source<Pair>>,
-    pub(super) client_ca: Option<Source<Trust>>,
-    pub(super) upstream_ca: Option<Source<Trust>>,
-    pub(super) upstream_certificate: Option<Source<Pair>>,
+    pub(super) certificate: Option<FileSource<Pair>>,
+    pub(super) client_ca: Option<FileSource<Trust>>,
+    pub(super) upstream_ca: Option<FileSource<Trust>>,
+    pub(super) upstream_certificate: Option<FileSource<Pair>>,
 }
 
-pub(super) struct Source<T> {
+pub(super) struct FileSource<T> {
     kind: Kind,
     files: Files,
     parse: Parse<T>,
@@ -25,14 +25,6 @@ pub(super) struct Source<T> {
 }
 
 type Parse<T> = fn(&[Vec<u8>]) -> Result<T, tls::Error>;
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub(super) enum Unusable {
-    #[error("{}: {error}", kind.field())]
-    File { kind: Kind, error: Unreadable },
-    #[error("{}: {paths}: {error}", kind.field())]
-    Content { kind: Kind, paths: String, error: tls::Error },
-}
 
 impl Sources {
     /// Relative paths start at `folder`. A file that `previous` also names keeps its last good value.
@@ -43,23 +35,25 @@ impl Sources {
         let paths = |files: &[Option<&PathBuf>]| {
             files.iter().map(|file| Some(folder.join((*file)?))).collect::<Option<Vec<_>>>()
         };
-        let serving =
-            paths(&[Some(&tls.cert_file), Some(&tls.key_file)]).filter(|_| tls.secret.is_none());
+        let serving = match tls.secret {
+            None => paths(&[Some(&tls.cert_file), Some(&tls.key_file)]),
+            Some(_) => None,
+        };
         let identity =
             paths(&[upstream.client_cert_file.as_ref(), upstream.client_key_file.as_ref()]);
         Self {
             certificate: serving.map(|paths| {
-                Source::open(Kind::Certificate, paths, pair, previous.map(|p| &p.certificate))
+                FileSource::open(Kind::Certificate, paths, pair, previous.map(|p| &p.certificate))
             }),
             client_ca: paths(&[tls.client_ca_file.as_ref()]).map(|paths| {
-                Source::open(Kind::ClientCa, paths, trust, previous.map(|p| &p.client_ca))
+                FileSource::open(Kind::ClientCa, paths, trust, previous.map(|p| &p.client_ca))
             }),
             upstream_ca: paths(&[upstream.ca_file.as_ref()]).map(|paths| {
-                Source::open(Kind::UpstreamCa, paths, trust, previous.map(|p| &p.upstream_ca))
+                FileSource::open(Kind::UpstreamCa, paths, trust, previous.map(|p| &p.upstream_ca))
             }),
             upstream_certificate: identity.map(|paths| {
                 let previous = previous.map(|p| &p.upstream_certificate);
-                Source::open(Kind::UpstreamCertificate, paths, pair, previous)
+                FileSource::open(Kind::UpstreamCertificate, paths, pair, previous)
             }),
         }
     }
@@ -69,8 +63,10 @@ impl Sources {
         let pairs = [&self.certificate, &self.upstream_certificate]
             .into_iter()
             .flatten()
-            .map(Source::summary);
-        pairs.chain([&self.client_ca, &self.upstream_ca].into_iter().flatten().map(Source::summary))
+            .map(FileSource::summary);
+        pairs.chain(
+            [&self.client_ca, &self.upstream_ca].into_iter().flatten().map(FileSource::summary),
+        )
     }
 
     /// Why the proxy cannot serve with these.
@@ -79,7 +75,7 @@ impl Sources {
     }
 }
 
-impl<T> Source<T> {
+impl<T> FileSource<T> {
     fn open(
         kind: Kind,
         paths: Vec<PathBuf>,
@@ -129,6 +125,6 @@ fn read<T>(
 }
 
 /// The value of a source that the configuration may leave out. `None` if it is named but unusable.
-pub(super) fn usable<T>(source: &Option<Source<T>>) -> Option<Option<Arc<T>>> {
+pub(super) fn usable<T>(source: &Option<FileSource<T>>) -> Option<Option<Arc<T>>> {
     source.as_ref().map(|source| source.value.clone()).transpose().ok()
 }

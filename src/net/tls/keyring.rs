@@ -6,7 +6,9 @@ use jiff::Timestamp;
 use rustls::pki_types::ServerName;
 use tokio::time::Instant;
 
-use super::{Chain, Error, Pair, Trust};
+use super::error::Error;
+use super::pair::{Chain, Pair};
+use super::trust::Trust;
 use crate::words::words;
 
 const MAX_PAIRS: usize = 4;
@@ -20,7 +22,7 @@ pub(crate) struct Keyring {
     pairs: Vec<Pair>,
     current: Option<Pair>,
     /// The callers that use our certificates, and since when they have been as they are.
-    callers: Option<(Vec<Caller>, Instant)>,
+    callers: Option<(Vec<CallerTrust>, Instant)>,
     /// What callers will expect in a certificate, if that is known.
     name: Option<ServerName<'static>>,
     /// Why the latest pair cannot serve.
@@ -29,7 +31,7 @@ pub(crate) struct Keyring {
 
 /// How the apiserver verifies one webhook of a configuration.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Caller {
+pub(crate) struct CallerTrust {
     pub(crate) name: Option<ServerName<'static>>,
     /// `None` if the caBundle is empty or unreadable.
     pub(crate) trust: Option<Trust>,
@@ -37,7 +39,7 @@ pub(crate) struct Caller {
 
 words!(
     /// Whether the caBundles trust any of the pairs.
-    Standing { Trusted = "trusted", Untrusted = "untrusted", Unknown = "unknown" }
+    Acceptance { Trusted = "trusted", Untrusted = "untrusted", Unknown = "unknown" }
 );
 
 impl Keyring {
@@ -82,13 +84,17 @@ impl Keyring {
     /// Chooses the newest pair that all callers trust, or else keeps the current one. A current pair
     /// that they still trust stays until their last change is [`APISERVER_LAG`] old. `None` means
     /// that the caBundles are not known.
-    pub(crate) fn choose_trusted(&mut self, callers: Option<&[&Caller]>, now: Instant) -> Standing {
-        let names = |pair: &Pair, caller: &Caller| {
+    pub(crate) fn choose_trusted(
+        &mut self,
+        callers: Option<&[&CallerTrust]>,
+        now: Instant,
+    ) -> Acceptance {
+        let names = |pair: &Pair, caller: &CallerTrust| {
             caller.name.as_ref().is_some_and(|name| pair.chain.names(name))
         };
         // Webhooks of other Services, whose name is in none of our certificates, are ignored.
-        let ours = |caller: &&&Caller| self.pairs.iter().any(|pair| names(pair, caller));
-        let concerned: Vec<&Caller> =
+        let ours = |caller: &&&CallerTrust| self.pairs.iter().any(|pair| names(pair, caller));
+        let concerned: Vec<&CallerTrust> =
             callers.unwrap_or_default().iter().filter(ours).copied().collect();
         if !self
             .callers
@@ -97,7 +103,7 @@ impl Keyring {
         {
             self.callers = Some((concerned.iter().copied().cloned().collect(), now));
         }
-        let trusts = |pair: &Pair, caller: &Caller| {
+        let trusts = |pair: &Pair, caller: &CallerTrust| {
             names(pair, caller)
                 && caller.trust.as_ref().is_some_and(|trust| trust.accepts(&pair.chain))
         };
@@ -111,9 +117,9 @@ impl Keyring {
             self.current = trusted.or(self.current()).or(self.pairs.last()).cloned();
         }
         match (trusted, callers) {
-            (Some(_), _) => Standing::Trusted,
-            (None, Some(_)) => Standing::Untrusted,
-            (None, None) => Standing::Unknown,
+            (Some(_), _) => Acceptance::Trusted,
+            (None, Some(_)) => Acceptance::Untrusted,
+            (None, None) => Acceptance::Unknown,
         }
     }
 }
@@ -131,8 +137,8 @@ mod tests {
         )
     }
 
-    fn caller(name: &'static str, bundle: &str) -> Caller {
-        Caller { name: name.try_into().ok(), trust: Trust::from_pem(bundle.as_bytes()).ok() }
+    fn caller(name: &'static str, bundle: &str) -> CallerTrust {
+        CallerTrust { name: name.try_into().ok(), trust: Trust::from_pem(bundle.as_bytes()).ok() }
     }
 
     #[test]
@@ -156,22 +162,22 @@ mod tests {
         let [(old, old_ca), (new, new_ca)] = [(); 2].map(|()| pair_and_bundle());
         let (mut keyring, start) = (Keyring::default(), Instant::now());
         keyring.offer(old.clone()).unwrap();
-        assert_eq!(keyring.choose_trusted(None, start), Standing::Unknown);
+        assert_eq!(keyring.choose_trusted(None, start), Acceptance::Unknown);
         // More renewals than the keyring holds must not push out the pair in service.
         (0..MAX_PAIRS).for_each(|_| keyring.offer(pair_and_bundle().0).unwrap());
         keyring.offer(new.clone()).unwrap();
         let both = old_ca.clone() + &new_ca;
         for (second, bundles, standing, served) in [
-            (0, [&old_ca, &both], Standing::Trusted, &old),
-            (10, [&old_ca, &new_ca], Standing::Untrusted, &old),
+            (0, [&old_ca, &both], Acceptance::Trusted, &old),
+            (10, [&old_ca, &new_ca], Acceptance::Untrusted, &old),
             // An apiserver may still be calling with the old CA alone.
-            (20, [&both, &both], Standing::Trusted, &old),
-            (24, [&both, &both], Standing::Trusted, &old),
-            (25, [&both, &both], Standing::Trusted, &new),
+            (20, [&both, &both], Acceptance::Trusted, &old),
+            (24, [&both, &both], Acceptance::Trusted, &old),
+            (25, [&both, &both], Acceptance::Trusted, &new),
             // A pair that is no longer trusted goes at once.
-            (25, [&old_ca, &old_ca], Standing::Trusted, &old),
-            (26, [&both, &both], Standing::Trusted, &old),
-            (27, [&new_ca, &new_ca], Standing::Trusted, &new),
+            (25, [&old_ca, &old_ca], Acceptance::Trusted, &old),
+            (26, [&both, &both], Acceptance::Trusted, &old),
+            (27, [&new_ca, &new_ca], Acceptance::Trusted, &new),
         ] {
             let [a, b] = bundles.map(|bundle| caller("w.ns.svc", bundle));
             let callers = [&a, &b, &caller("other.ns.svc", "")];

@@ -1,13 +1,14 @@
 //! A certificate chain and its private key, read from PEM.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use jiff::Timestamp;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::CertifiedKey;
 use x509_parser::extensions::GeneralName;
 
-use super::{Error, PROVIDER};
+use super::error::Error;
 use crate::text;
 
 /// What webhooks call the certificate and its key in a Secret, most common first.
@@ -135,6 +136,9 @@ fn blocks(text: &[u8]) -> Vec<Result<pem::Pem, pem::PemError>> {
         .map(|rest| pem::parse([BEGIN, rest].concat()))
         .collect()
 }
+
+pub(super) static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
 
 #[cfg(test)]
 mod tests {

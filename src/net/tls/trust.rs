@@ -9,8 +9,8 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 use x509_parser::prelude::{X509Certificate, X509Version};
 
-use super::Error;
-use super::{Chain, PROVIDER, pair};
+use super::error::Error;
+use super::pair::{self, Chain, PROVIDER};
 
 /// The signature algorithms with SHA-1, which Go refuses.
 const SHA1: [&str; 3] = ["1.2.840.113549.1.1.5", "1.3.14.3.2.29", "1.2.840.10045.4.1"];

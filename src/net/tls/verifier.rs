@@ -9,7 +9,7 @@ use rustls::server::ParsedCertificate;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
-use super::PROVIDER;
+use super::pair::PROVIDER;
 use super::trust::{Role, Trust};
 
 /// Without a `Trust`, any server passes and no client does.

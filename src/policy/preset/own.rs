@@ -1,6 +1,6 @@
 //! `preset: own`: what the webhook and its standby need in order to come back.
 
-use super::Actor;
+use super::control_plane::Actor;
 use crate::admission::tree::{Allowance, Node};
 use crate::admission::{Request, Review};
 

@@ -14,7 +14,8 @@ use cel::{Context, ExecutionError, Value};
 
 use self::compile::{Program, VARIABLE_PREFIX};
 use self::meter::{ENVIRONMENT, METER, Meter};
-use super::{Reason, Subject};
+use super::outcome::Reason;
+use super::subject::Subject;
 use crate::admission::tree::{Allowance, TooComplex};
 use crate::text;
 

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::path_queue::PathQueue;
 use self::pending::Pending;
-use super::Snapshot;
+use super::snapshot::Snapshot;
 use crate::admission::{Answer, Review, Verdict};
 use crate::audit::{self, Context, Event, Rechecked, Record};
 use crate::config::Limits;
@@ -33,14 +33,14 @@ const PATHS_AT_ONCE: usize = 8;
 const WAIT_FOR_ROOM: Duration = Duration::from_millis(250);
 
 pub(super) struct Rechecks {
-    queue: Mutex<Queue>,
+    queue: Mutex<Backlog>,
     changed: Notify,
     judging: tokio::sync::Mutex<()>,
     buffers: Arc<Buffers>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct Backlog {
     /// By path.
     paths: BTreeMap<String, PathQueue>,
     reviews: usize,
@@ -48,7 +48,7 @@ struct Queue {
     hurry: bool,
 }
 
-impl Queue {
+impl Backlog {
     /// Whether `new` fits, if need be in place of the newest of an origin that has far more.
     fn make_room(&mut self, new: &Pending, most_bytes: usize) -> bool {
         while self.reviews >= MAX_REVIEWS || self.bytes + new.admitted.size() > most_bytes {
@@ -145,7 +145,7 @@ impl Rechecks {
 
     /// The review that has been due the longest, or else when one will be.
     fn begin(&self) -> Result<Pending, Option<Instant>> {
-        let Queue { paths, hurry, .. } = &mut *self.queue.lock();
+        let Backlog { paths, hurry, .. } = &mut *self.queue.lock();
         let dues = paths.values_mut().filter_map(|queue| Some((queue.due(*hurry)?, queue)));
         let (due, queue) = dues.min_by_key(|(due, _)| *due).ok_or(None)?;
         (due <= Instant::now()).then(|| queue.begin()).flatten().ok_or(Some(due))
@@ -158,7 +158,7 @@ impl Rechecks {
         answer: Option<(Verdict, Rechecked)>,
         warm_up: Duration,
     ) {
-        let Queue { paths, reviews, bytes, .. } = &mut *self.queue.lock();
+        let Backlog { paths, reviews, bytes, .. } = &mut *self.queue.lock();
         if let Some(done) = paths.get_mut(path).and_then(|queue| queue.end(asked, answer, warm_up))
         {
             (*reviews, *bytes) = (*reviews - 1, *bytes - done.admitted.size());

@@ -90,7 +90,7 @@ impl PathQueue {
                     .is_internal_error()
                     .then(|| format!("it was denied with code {}", verdict.code)),
             };
-            let Some(said) = said.filter(|_| asked < warm) else {
+            let (Some(said), true) = (said, asked < warm) else {
                 admitted.report(result, (result == Rechecked::Denied).then_some(message));
                 return Some(pending);
             };

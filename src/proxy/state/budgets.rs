@@ -9,8 +9,8 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::audit::wire::BudgetLeft;
 use crate::policy::{Budget, OutageClock, Reason, Rule};
+use crate::wire::BudgetLeft;
 
 /// A removed rule's allows are kept until this many other rules have been used since.
 const MAX_RULES: usize = 16_384;

@@ -50,8 +50,8 @@ impl Caller {
             review.body().clone(),
         )
         .await?;
-        self.connection = Some(sender)
-            .filter(|_| response.headers().get("connection").is_none_or(|value| value != "close"));
+        let stays_open = response.headers().get("connection").is_none_or(|value| value != "close");
+        self.connection = stays_open.then_some(sender);
         match Answer::judge(&review, response.status(), response.headers(), response.body()) {
             Ok(Answer::Verdict(verdict)) => Ok(verdict),
             _ => Err(format!("HTTP {}", response.status()).into()),

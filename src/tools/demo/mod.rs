@@ -1,7 +1,10 @@
 //! Runs the real proxy in front of a built-in webhook, with no cluster.
 
+#[cfg(feature = "operator")]
 mod caller;
-mod stage;
+#[cfg(feature = "operator")]
+mod rig;
+#[cfg(feature = "operator")]
 pub(crate) mod tour;
 mod verdicts;
 pub(crate) mod webhook;

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Print;
 use super::caller::{self, Caller};
-use super::stage::{Proxy, RULES, Stage};
+use super::rig::{Proxy, RULES, Rig};
 use super::webhook::Fault;
 use crate::net::tls::Trust;
 use crate::tools::{Error, client};
@@ -21,7 +21,7 @@ use crate::tools::{Error, client};
 const PAUSE: Duration = Duration::from_millis(1200);
 
 struct Tour<'a> {
-    stage: &'a Stage,
+    rig: &'a Rig,
     proxy: Proxy,
     ca: Arc<Trust>,
     wrong: u32,
@@ -31,14 +31,14 @@ struct Tour<'a> {
 pub(crate) async fn run(keep: bool, print: Print) -> Result<bool, Error> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let stage = Stage::new()?;
+    let rig = Rig::new()?;
     let mut passed = false;
     let walk = async {
-        let ca = Arc::new(Trust::from_pem(&fs::read(stage.path("ca.crt"))?)?);
-        passed = Tour { stage: &stage, proxy: stage.start_proxy(None).await?, ca, wrong: 0, print }
+        let ca = Arc::new(Trust::from_pem(&fs::read(rig.path("ca.crt"))?)?);
+        passed = Tour { rig: &rig, proxy: rig.start_proxy(None).await?, ca, wrong: 0, print }
             .walk()
             .await?;
-        if keep && passed { keep_running(&stage, print).await } else { Ok(()) }
+        if keep && passed { keep_running(&rig, print).await } else { Ok(()) }
     };
     tokio::select! {
         walked = walk => walked?,
@@ -53,7 +53,7 @@ impl Tour<'_> {
         let print = self.print;
         print(&format!(
             "caller --TLS--> failopen ({}) --TLS--> webhook ({})\n\n{RULES}",
-            self.proxy.listen, self.stage.webhook.address
+            self.proxy.listen, self.rig.webhook.address
         ))?;
         print("1. The webhook is healthy, so its verdicts pass through.")?;
         self.create("kube-system", "settings", true, None).await?;
@@ -64,11 +64,11 @@ impl Tour<'_> {
             "2. The webhook hangs. Kubernetes alone would wait 10 s, then refuse or admit both.",
         )
         .await?;
-        self.stage.set_fault(Fault::Hang);
+        self.rig.set_fault(Fault::Hang);
         self.create("kube-system", "leader-lock", true, Some("control-plane")).await?;
         self.create("payments", "card-limits", false, Some("payments")).await?;
 
-        self.stage.set_fault(Fault::None);
+        self.rig.set_fault(Fault::None);
         sleep(PAUSE).await;
         step(print, "3. The webhook recovers. A probe finds that out, and its verdicts are back.")
             .await?;
@@ -128,7 +128,7 @@ impl Tour<'_> {
     async fn rotate(&mut self) -> Result<(), Error> {
         let load = Load::start(self);
         sleep(PAUSE).await;
-        let (serial, start) = (self.stage.rotate()?, Instant::now());
+        let (serial, start) = (self.rig.rotate()?, Instant::now());
         let served = timeout(Duration::from_secs(10), async {
             loop {
                 let mut caller = self.caller();
@@ -216,12 +216,12 @@ async fn step(print: Print, title: &str) -> Result<(), Error> {
 }
 
 /// For `--keep`: starts a new proxy, since the first has drained, and runs until interrupted.
-async fn keep_running(stage: &Stage, print: Print) -> Result<(), Error> {
-    let proxy = stage.start_proxy(Some(print)).await?;
-    fs::write(stage.path("review.json"), caller::review("kube-system", "settings"))?;
+async fn keep_running(rig: &Rig, print: Print) -> Result<(), Error> {
+    let proxy = rig.start_proxy(Some(print)).await?;
+    fs::write(rig.path("review.json"), caller::review("kube-system", "settings"))?;
     let [ca, review, config] =
-        ["ca.crt", "review.json", "config.yaml"].map(|name| stage.path(name).display().to_string());
-    let (listen, admin, control) = (&proxy.listen, &proxy.admin, stage.webhook.control);
+        ["ca.crt", "review.json", "config.yaml"].map(|name| rig.path(name).display().to_string());
+    let (listen, admin, control) = (&proxy.listen, &proxy.admin, rig.webhook.control);
     let call = format!(
         "curl -s --cacert '{ca}' --data-binary '@{review}' 'https://{listen}/validate?timeout=10s'"
     );

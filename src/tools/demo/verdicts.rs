@@ -12,10 +12,10 @@ pub(super) fn admit(path: &str, review: &Review) -> Verdict {
         let message = format!("{name}: names may not start with \"deny\"");
         return Verdict { code: 403, reason: "Forbidden".into(), message, ..Verdict::default() };
     }
-    let object = review
-        .objects()
-        .filter(|_| path.starts_with("/mutate"))
-        .and_then(|objects| objects.new.as_ref());
+    let object = match review.objects() {
+        Some(objects) if path.starts_with("/mutate") => objects.new.as_ref(),
+        _ => None,
+    };
     let patch = object.and_then(|object| object.metadata.as_ref()).map(|metadata| match metadata.labels {
         Some(_) => json!([{"op": "add", "path": "/metadata/labels/example.com~1mutated", "value": "true"}]),
         None => json!([{"op": "add", "path": "/metadata/labels", "value": {"example.com/mutated": "true"}}]),
@@ -29,7 +29,10 @@ pub(super) fn admit(path: &str, review: &Review) -> Verdict {
 /// Answers a `ConversionReview` by changing only `apiVersion`.
 pub(super) fn convert(body: &[u8]) -> Option<Bytes> {
     let review: Value = serde_json::from_slice(body).ok()?;
-    let request = review.get("request").filter(|_| review["kind"] == "ConversionReview")?;
+    if review["kind"] != "ConversionReview" {
+        return None;
+    }
+    let request = review.get("request")?;
     let mut objects = request["objects"].as_array()?.clone();
     for object in &mut objects {
         object.as_object_mut()?.insert("apiVersion".into(), request["desiredAPIVersion"].clone());

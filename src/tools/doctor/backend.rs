@@ -4,6 +4,7 @@ use k8s_openapi::api::admissionregistration::v1::ServiceReference;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 
 use super::certificates::Certificates;
+use super::member::{Member, Proxy};
 use super::outage::{self, Failures};
 use super::rollout::Rollout;
 use super::spread;
@@ -30,21 +31,6 @@ pub(super) struct Backend {
     pub(super) failures: Failures,
     /// The result of a GET through the Service. `None` unless a proxy and an endpoint are ready.
     pub(super) probe: Option<Reached>,
-}
-
-/// A pod that the Service selects.
-pub(super) struct Member {
-    pub(super) labels: Labels,
-    pub(super) spec: PodSpec,
-    pub(super) proxy: Option<Proxy>,
-}
-
-pub(super) struct Proxy {
-    pub(super) container: Container,
-    /// `Err` if the configuration could not be read; `Ok(Err)` if it was read and is invalid.
-    pub(super) config: Result<Result<Config, String>, String>,
-    /// Its ConfigMap is no longer as `inject` wrote it.
-    pub(super) is_edited: bool,
 }
 
 impl Backend {
@@ -113,12 +99,6 @@ impl Backend {
             members,
             route,
         })
-    }
-}
-
-impl Member {
-    pub(super) fn is_standby(&self) -> bool {
-        self.proxy.as_ref().is_some_and(|proxy| flag(&proxy.container, "--standby").is_some())
     }
 }
 

@@ -8,7 +8,7 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 use k8s_openapi::api::core::v1::Secret;
 
 use super::Examination;
-use super::backend::{Backend, Member};
+use super::member::Member;
 use crate::cluster::{Inventory, SecretPair, caller};
 use crate::net::tls::{Chain, Pair};
 use crate::tools::pod::Volume;
@@ -25,7 +25,7 @@ pub(super) struct Certificates {
 }
 
 /// The Secret and keys from which a proxy gets its certificate and private key.
-struct Source<'a> {
+struct SecretKeys<'a> {
     namespace: Option<&'a str>,
     secret: &'a str,
     keys: [Option<&'a str>; 2],
@@ -63,12 +63,12 @@ impl Certificates {
     }
 }
 
-fn source(member: &Member) -> Option<Source<'_>> {
+fn source(member: &Member) -> Option<SecretKeys<'_>> {
     let proxy = member.proxy.as_ref()?;
     let tls = &proxy.config.as_ref().ok()?.as_ref().ok()?.tls;
     if let Some(watched) = &tls.secret {
         let keys = [watched.cert_key.as_deref(), watched.key_key.as_deref()];
-        return Some(Source {
+        return Some(SecretKeys {
             namespace: watched.namespace.as_deref(),
             secret: &watched.name,
             keys,
@@ -89,10 +89,10 @@ fn source(member: &Member) -> Option<Source<'_>> {
                 .map_or(file, |item| &item.key),
         )
     });
-    Some(Source { namespace: None, secret: volume.secret_name.as_ref()?, keys })
+    Some(SecretKeys { namespace: None, secret: volume.secret_name.as_ref()?, keys })
 }
 
-impl Source<'_> {
+impl SecretKeys<'_> {
     fn chain(&self, secret: Option<Secret>) -> Result<Chain, String> {
         let secret = secret.ok_or("does not exist")?;
         let has: Vec<&str> = secret.data.iter().flatten().map(|(key, _)| key.as_str()).collect();
@@ -107,14 +107,18 @@ impl Source<'_> {
 }
 
 impl Examination {
-    pub(super) fn check_certificate(&mut self, webhook: &Webhook, backend: &Backend) {
+    pub(super) fn check_certificate(
+        &mut self,
+        webhook: &Webhook,
+        certificates: &Result<Certificates, String>,
+    ) {
         let caller = caller(&webhook.client_config);
         if caller.trust.is_none() {
             let fix =
                 "put the CA's certificate in the caBundle, or check the controller that injects it";
             self.add_finding("ca-bundle", "the caBundle is empty or is not PEM", fix);
         }
-        let (name, certificates) = match (&caller.name, &backend.certificates) {
+        let (name, certificates) = match (&caller.name, certificates) {
             (Some(name), Ok(certificates)) => (name, certificates),
             (_, Err(why)) => return self.unchecked.push(format!("the certificate: {why}")),
             (None, _) => return,

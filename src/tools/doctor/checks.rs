@@ -4,11 +4,13 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 use k8s_openapi::api::core::v1::LifecycleHandler;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::backend::{Backend, Member, Proxy};
-use super::{Examination, Finding};
+use super::Examination;
+use super::backend::Backend;
+use super::member::{Member, Proxy};
 use crate::admission::Review;
 use crate::config::Config;
 use crate::tools::pod::{Container, containers};
+use crate::tools::route::Finding;
 use crate::tools::webhook::{has_conditions, is_called_for};
 
 impl Examination {
@@ -41,9 +43,13 @@ impl Examination {
         self.findings.extend(judgement.findings);
         self.unchecked.extend(judgement.unchecked);
         let Some(target) = backend.route.target() else { return };
-        self.check_certificate(webhook, backend);
+        self.check_certificate(webhook, &backend.certificates);
         self.check_rollout(&backend.rollout);
-        self.check_outage_coverage(backend);
+        self.check_outage_coverage(
+            &backend.members,
+            &backend.unready_proxies,
+            backend.neighbours.as_ref(),
+        );
         for pod in backend.route.pods.iter().filter(|pod| pod.status.is_on_a_lost_node()) {
             let problem = format!(
                 "pod {} is out of the Service, since its node is lost",
@@ -64,7 +70,7 @@ impl Examination {
             ),
             Err(why) => self.unchecked.push(format!("whether one node or zone has all of its pods: {why}")),
         }
-        self.check_webhook_answers(backend);
+        self.check_webhook_answers(&backend.failures, backend.probe.as_ref());
         for member in &backend.members {
             if !ignores {
                 self.check_own_pods(webhook, backend, member);

@@ -3,6 +3,7 @@
 mod backend;
 mod certificates;
 mod checks;
+mod member;
 mod outage;
 mod rollout;
 mod rules;

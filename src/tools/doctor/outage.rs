@@ -7,7 +7,6 @@ use k8s_openapi::api::admissionregistration::v1::ServiceReference;
 use serde_json::Value;
 
 use super::Examination;
-use super::backend::Backend;
 use crate::cluster::{Inventory, Reached};
 use crate::text::counted;
 
@@ -36,7 +35,9 @@ pub(super) async fn recent_failures(
             let cause = record["cause"]
                 .as_str()
                 .filter(|it| ["timeout", "unavailable", "badResponse"].contains(it));
-            if let Some(cause) = cause.filter(|_| record["event"] == "fallback") {
+            if record["event"] == "fallback"
+                && let Some(cause) = cause
+            {
                 *failures.entry(cause.into()).or_default() += 1;
             }
         }
@@ -58,9 +59,9 @@ pub(super) async fn ask(cluster: &Inventory, service: &ServiceReference) -> Reac
 }
 
 impl Examination {
-    pub(super) fn check_webhook_answers(&mut self, backend: &Backend) {
+    pub(super) fn check_webhook_answers(&mut self, failures: &Failures, probe: Option<&Reached>) {
         const FIX: &str = "look at the webhook's own pods and logs; meanwhile the rules decide";
-        match &backend.failures {
+        match failures {
             Ok(failures) if failures.is_empty() => {}
             Ok(failures) => {
                 let causes: Vec<&str> = failures.keys().map(String::as_str).collect();
@@ -73,7 +74,7 @@ impl Examination {
             }
             Err(why) => self.unchecked.push(format!("the proxies' recent fallbacks: {why}")),
         }
-        match &backend.probe {
+        match probe {
             Some(Reached::Silence(seconds)) => {
                 self.add_finding(
                     "webhook-down",

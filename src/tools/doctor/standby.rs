@@ -6,12 +6,11 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::Value;
 
 use super::Examination;
-use super::backend::{Backend, Member};
+use super::member::Member;
 use crate::cluster::Inventory;
 use crate::config;
 use crate::tools::inject::STANDBY_LABEL;
-use crate::tools::pod::Pod;
-use crate::tools::pod::containers;
+use crate::tools::pod::{Pod, containers};
 
 /// A proxy that runs but is not ready.
 pub(super) struct UnreadyProxy {
@@ -59,8 +58,13 @@ impl Neighbours {
 }
 
 impl Examination {
-    pub(super) fn check_outage_coverage(&mut self, backend: &Backend) {
-        for UnreadyProxy { pod, record } in &backend.unready_proxies {
+    pub(super) fn check_outage_coverage(
+        &mut self,
+        members: &[Member],
+        unready: &[UnreadyProxy],
+        neighbours: Option<&Result<Neighbours, String>>,
+    ) {
+        for UnreadyProxy { pod, record } in unready {
             let reason = |record: &Value| record["reason"].as_str().unwrap_or_default().to_owned();
             match record {
                 Ok(record) if record["state"] == "unreached" => self.add_finding(
@@ -77,8 +81,8 @@ impl Examination {
                 Err(why) => self.unchecked.push(format!("why the proxy in pod {pod} is not ready: {why}")),
             }
         }
-        match &backend.neighbours {
-            None if backend.members.iter().any(needs_standby) => self.warn(
+        match neighbours {
+            None if members.iter().any(needs_standby) => self.warn(
                 "no-standby",
                 "some rules allow, but the webhook has a readiness probe, so in an outage its pods leave the Service and no proxy is left to apply the rules",
                 "add proxy-only pods, by giving install or inject `--standby=2`",
@@ -86,7 +90,7 @@ impl Examination {
             None => {}
             Some(Err(why)) => self.unchecked.push(format!("what else selects the standby: {why}")),
             Some(Ok(neighbours)) => {
-                for standby in backend.members.iter().filter(|member| member.is_standby()) {
+                for standby in members.iter().filter(|member| member.is_standby()) {
                     self.check_neighbours(standby, neighbours);
                 }
             }

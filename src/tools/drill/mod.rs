@@ -2,7 +2,6 @@
 
 mod writes;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -11,14 +10,15 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
+pub(crate) use self::writes::Options;
 use self::writes::Write;
 use super::Error;
 use super::fleet::Fleet;
-use super::status::Webhook;
+use super::status::WebhookStatus;
 use super::webhook::{self, Configuration, has_conditions, is_called_for, labels_of};
-use crate::audit::wire::{Drilled, Request};
 use crate::cluster::Inventory;
 use crate::text;
+use crate::wire::{Drilled, Request};
 use crate::words::words;
 
 /// Each write is sent this often, since only some of the apiserver's connections may go around the proxies.
@@ -27,25 +27,8 @@ const MAX_WRITES: usize = 200;
 /// The proxies end a drill by themselves after this long.
 const MILLIS: u64 = 300_000;
 
-#[derive(clap::Args)]
-#[command(about = None, long_about = None)]
-pub(crate) struct Options {
-    /// Manifests to create, or to update if they exist [default: what a cluster needs to live]
-    #[arg(value_name = "FILE")]
-    files: Vec<PathBuf>,
-    /// For the ordinary pod, and for manifests that have none [default: one that the webhook checks]
-    #[arg(long, short, value_name = "NAME", value_parser = super::input::namespace)]
-    namespace: Option<String>,
-    /// Write the files, or evict, as this user
-    #[arg(long = "as", value_name = "USER")]
-    user: Option<String>,
-    /// With this group; may be repeated
-    #[arg(long = "as-group", value_name = "GROUP", requires = "user")]
-    groups: Vec<String>,
-}
-
 #[derive(Serialize)]
-pub(crate) struct Findings {
+pub(crate) struct Rehearsal {
     pub(crate) writes: Vec<Row>,
     /// Why the drill fails.
     pub(crate) problems: Vec<String>,
@@ -86,7 +69,7 @@ pub(crate) async fn run(
     cluster: &Inventory,
     name: &str,
     options: &Options,
-) -> Result<Findings, Error> {
+) -> Result<Rehearsal, Error> {
     let configurations = Configuration::all(cluster).await?;
     let fleet = Fleet::of(cluster, &configurations, name).await?;
     let webhooks = webhook::calling(&configurations, &fleet.service);
@@ -133,9 +116,9 @@ pub(crate) async fn run(
         problems.extend(row.problem(options.files.is_empty()));
         rows.push(row);
     }
-    let status = Webhook::read(cluster, &configurations, &fleet.service).await;
+    let status = WebhookStatus::read(cluster, &configurations, &fleet.service).await;
     problems.extend(status.into_iter().flat_map(|it| it.findings).map(|it| it.problem));
-    Ok(Findings { writes: rows, problems })
+    Ok(Rehearsal { writes: rows, problems })
 }
 
 /// Those that the apiserver calls, unless their `matchConditions` leave the write out.

@@ -1,16 +1,18 @@
 //! The writes that a drill tries.
 
+use std::path::PathBuf;
+
 use http::Method;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook;
 use serde_json::{Value, json};
 
-use super::Options;
 use crate::admission::Review;
 use crate::cluster::{Inventory, collection};
 use crate::config::address::is_object_name;
 use crate::tools::inject::tree::{self, text};
+use crate::tools::inject::{self};
 use crate::tools::webhook::{labels_of, selects};
-use crate::tools::{Error, inject, input, resources};
+use crate::tools::{Error, input, resources};
 
 pub(super) struct Write {
     pub(super) title: String,
@@ -261,19 +263,34 @@ impl Write {
     pub(super) async fn send(&self, manager: &str) -> Result<(), String> {
         let path = format!("{}?dryRun=All&fieldManager={manager}", self.path);
         if self.method != Method::PUT {
-            return self.writer.write(self.method.clone(), &path, &self.body).await.map(drop);
+            self.writer.write(self.method.clone(), &path, &self.body).await?;
+            return Ok(());
         }
         // It must carry the latest resourceVersion, and a lease is renewed every two seconds.
-        let put = async || {
+        let mut retries = 0..3;
+        loop {
             let now: Value = self.writer.get(&self.path).await?.ok_or("it is gone")?;
-            self.writer.write(Method::PUT, &path, &now).await.map(drop)
-        };
-        for _ in 0..3 {
-            match put().await {
-                Err(why) if why.contains("has been modified") => {}
-                done => return done,
+            match self.writer.write(Method::PUT, &path, &now).await {
+                Err(why) if why.is_conflict() && retries.next().is_some() => {}
+                done => return Ok(done.map(drop)?),
             }
         }
-        put().await
     }
+}
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub(crate) struct Options {
+    /// Manifests to create, or to update if they exist [default: what a cluster needs to live]
+    #[arg(value_name = "FILE")]
+    pub(super) files: Vec<PathBuf>,
+    /// For the ordinary pod, and for manifests that have none [default: one that the webhook checks]
+    #[arg(long, short, value_name = "NAME", value_parser = input::namespace)]
+    pub(super) namespace: Option<String>,
+    /// Write the files, or evict, as this user
+    #[arg(long = "as", value_name = "USER")]
+    pub(super) user: Option<String>,
+    /// With this group; may be repeated
+    #[arg(long = "as-group", value_name = "GROUP", requires = "user")]
+    pub(super) groups: Vec<String>,
 }

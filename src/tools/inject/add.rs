@@ -2,9 +2,12 @@
 
 use serde_json::{Value, json};
 
+use super::args::{Args, Job};
+use super::names::NAME;
+use super::remove::is_marked;
 use super::stream::Stream;
 use super::tree::{self, WORKLOADS, each_mut, list, pod, title};
-use super::{Args, Job, NAME, assemble, discover, is_marked, neighbours, ports, starter, unfit};
+use super::{aggregated, assemble, discover, neighbours, ports, starter};
 use crate::config::KEY;
 use crate::tools::{Error, input};
 
@@ -63,7 +66,7 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
     if is_done {
         let (service, title) = (&stream.objects[service], title(workload));
         if let Ok(target) = discover::target(stream, service, &args) {
-            unfit::check_api_services(stream, service, &target)?;
+            aggregated::check_api_services(stream, service, &target)?;
         }
         return Ok(vec![match old_image.zip(args.image).filter(|(old, new)| old != new) {
             Some((old, new)) => format!("{title}: the image changes from {old} to {new}"),
@@ -79,7 +82,7 @@ pub(super) fn sidecar(stream: &mut Stream, args: &Args) -> Result<Vec<String>, E
         .into());
     }
     let mut summary = assemble::injection(stream, service, own, &args)?;
-    if let Some(image) = args.image.filter(|_| keeps_image) {
+    if keeps_image && let Some(image) = args.image {
         summary.push(format!("warning: the image stays {image}; an image older than this command may not start, so name a newer one with --image"));
     }
     Ok(summary)

@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
+use super::args::Args;
 use super::discover::{self, Target};
 use super::stream::Stream;
 use super::tree::{self, pod, text};
-use super::{Args, listen, mesh, policies, probe, rbac};
+use super::{callers, listen, mesh, policies, probe, rbac};
 use crate::config::Config;
 
 /// `workload` is the webhook's workload as it was before the injection.
@@ -17,7 +18,7 @@ pub(super) fn lines(
 ) -> impl Iterator<Item = String> {
     let (pod, (listen, admin)) = (pod(workload), (config.listen.port, config.admin.port));
     let ignoring =
-        discover::callers(stream, service).filter(|(_, it)| it["failurePolicy"] == "Ignore");
+        callers::callers(stream, service).filter(|(_, it)| it["failurePolicy"] == "Ignore");
     let ignoring = Vec::from_iter(ignoring.map(|(of, webhook)| {
         let (name, patch) = (text(&webhook["name"]), json!({"webhooks": [{"name": webhook["name"], "failurePolicy": "Fail"}]}));
         format!("warning: failurePolicy is Ignore for {name}, which admits whatever the proxy defers or no rule matches. Set Fail where that configuration comes from, or run: kubectl patch {} -p '{patch}'", tree::title(of))
@@ -25,9 +26,10 @@ pub(super) fn lines(
     let granted = if args.no_replicas { 0 } else { rbac::for_replicas(config).len() };
     let (others, needs_api) = (target.others.join(", "), rbac::grants(config).len() > granted);
     let (webhook, has_standby) = (&pod["containers"][target.container], args.standby > Some(0));
-    let uncopied = probe::readiness(webhook, target.port)
-        .err()
-        .filter(|_| config.upstream.readiness.is_none());
+    let uncopied = match config.upstream.readiness {
+        None => probe::readiness(webhook, target.port).err(),
+        Some(_) => None,
+    };
     let is_scaled = stream.objects.iter().any(|object| {
         object["kind"] == "HorizontalPodAutoscaler"
             && object["spec"]["scaleTargetRef"]["name"] == tree::name(workload)
@@ -49,7 +51,7 @@ pub(super) fn lines(
         (closed.is_some(), format!("warning: the apiserver will call port {listen} in place of {port}. On {}, every call fails until a firewall rule admits the control plane to it", closed.unwrap_or_default())),
         (!foreign.is_empty(), format!("warning: inject does not change {foreign}. Where it admits port {port}, admit the proxy's {listen} too, or the pods turn ready and calls are dropped. Also let the proxies reach the API, and port {port} of the webhook's pods")),
         (service["spec"]["publishNotReadyAddresses"] == true, format!("warning: {} has publishNotReadyAddresses, so pods get calls before they are ready and while they end. A rollout can lose calls despite the drain, and a wrong injection is an outage; remove that field if the webhook can do without", tree::title(service))),
-        (has_standby && discover::webhooks(stream, service).next().is_none(), "warning: no webhook configuration in the input calls this Service, so the webhook may register its own. If it deletes them when it is scaled to zero, as Kyverno does, writes then get in unchecked, and the standby is never called".into()),
+        (has_standby && callers::webhooks(stream, service).next().is_none(), "warning: no webhook configuration in the input calls this Service, so the webhook may register its own. If it deletes them when it is scaled to zero, as Kyverno does, writes then get in unchecked, and the standby is never called".into()),
         (has_standby && needs_scc, format!("warning: the input grants an OpenShift SCC, and the standby has a ServiceAccount of its own; grant it too, with `oc adm policy add-scc-to-user SCC -z {}-standby`", tree::name(workload))),
         (!others.is_empty(), format!("warning: the Service also selects {others}, whose pods get no proxy")),
         (needs_api && !args.rbac, "warning: the configuration needs the API; add --rbac unless the pod's ServiceAccount already has the permissions".into()),

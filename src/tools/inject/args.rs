@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::sidecar;
 use crate::config::address::HostName;
 
 /// The flags are saved in the injection's mark, so that a later run with `--config`
@@ -62,7 +61,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME")]
     pub(super) client_secret: Option<String>,
     /// The proxy's resources, such as requests.cpu=50m,limits.cpu=1
-    #[arg(long, value_name = "KEY=QUANTITY", value_delimiter = ',', value_parser = sidecar::resource)]
+    #[arg(long, value_name = "KEY=QUANTITY", value_delimiter = ',', value_parser = resource)]
     pub(super) resources: Option<Vec<String>>,
     /// A Secret for pulling the proxy's image; may be repeated
     #[arg(long, value_name = "NAME")]
@@ -173,4 +172,12 @@ impl Args {
             ..merged
         }
     }
+}
+
+/// Checks one entry of `--resources`.
+fn resource(entry: &str) -> Result<String, &'static str> {
+    let pattern =
+        r"^(requests|limits)\.(cpu|memory|ephemeral-storage)=[0-9]+(\.[0-9]+)?(m|k|Ki|[MGT]i?)?$";
+    let is_valid = regex::Regex::new(pattern).is_ok_and(|regex| regex.is_match(entry));
+    is_valid.then(|| entry.into()).ok_or("write it like requests.cpu=50m or limits.memory=512Mi")
 }

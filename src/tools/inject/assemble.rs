@@ -4,15 +4,17 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::args::{Args, Job};
 use super::by_policy::Policies;
-use super::discover::Target;
+use super::discover::{self, Target};
 use super::edit::Injection;
+use super::names::STANDBY_LABEL;
 use super::standby::Standby;
 use super::stream::Stream;
-use super::tree::{self, is_same, list, pod, set_mark, title};
+use super::tree::{self, fingerprint, is_edited, is_same, list, pod, set_mark, title};
 use super::{
-    Args, Job, STANDBY_LABEL, advice, bridge, certificate, discover, fingerprint, is_edited,
-    neighbours, policies, ports, rbac, remove, settings, sidecar, unfit, verify,
+    advice, aggregated, bridge, callers, certificate, neighbours, policies, ports, rbac, remove,
+    settings, sidecar, verify,
 };
 use crate::config::{Config, KEY, lint};
 use crate::text::counted;
@@ -36,10 +38,10 @@ pub(super) fn injection(
     let (plain, service) = (stream.objects.clone(), stream.objects[service_index].clone());
     let target = discover::target(stream, &service, args)?;
     let workload = &plain[target.workload];
-    unfit::check_api_services(stream, &service, &target)?;
+    aggregated::check_api_services(stream, &service, &target)?;
     let certificate = certificate::find(stream, &target, &service, args)?;
     verify::pair(stream, &service, &certificate, args)?;
-    let trusted_by: BTreeSet<String> = discover::callers(stream, &service)
+    let trusted_by: BTreeSet<String> = callers::callers(stream, &service)
         .map(|(of, _)| format!("{}/{}", tree::text(&of["kind"]).to_lowercase(), tree::name(of)))
         .collect();
     let (mut config, text, derived) = settings::for_pod(

@@ -6,11 +6,11 @@
 
 use serde_json::{Value, json};
 
-use super::discover::{self, Target};
-use super::listen;
+use super::discover::Target;
 use super::standby::Standby;
 use super::stream::Stream;
 use super::tree::{self, each_mut, prune, push, set_or_remove, slot};
+use super::{callers, listen};
 use crate::tools::Error;
 
 /// On its pods. The value is the name of their Service.
@@ -27,8 +27,8 @@ pub(super) fn check(stream: &Stream, running: &[Value], target: &Target) -> Resu
         |it: &&Value| it["kind"] == "Service" && tree::selects(it, &running[target.workload]);
     for service in running.iter().filter(selects_it) {
         // A conversion webhook is in no configuration, and has the usual port.
-        let called = discover::callers(stream, service)
-            .map(|(_, it)| &it["clientConfig"]["service"]["port"]);
+        let called =
+            callers::callers(stream, service).map(|(_, it)| &it["clientConfig"]["service"]["port"]);
         let called = Vec::from_iter(called);
         let leads_astray = |port: &&Value| {
             (port["port"] == 443 || called.contains(&&port["port"]))

@@ -5,10 +5,11 @@
 
 use serde_json::{Value, json};
 
-use super::cel::{self, Mutation, Place};
+use super::cel::{self, Location, Mutation};
 use super::discover::{self, Target};
+use super::names::{NAME, STANDBY_LABEL};
+use super::ports;
 use super::tree::{self, each_mut, list, pod, push, text};
-use super::{NAME, STANDBY_LABEL, ports};
 use crate::config::Config;
 
 pub(crate) const KINDS: [&str; 2] = ["MutatingAdmissionPolicy", "MutatingAdmissionPolicyBinding"];
@@ -60,9 +61,9 @@ impl Policies<'_> {
             });
             let differences = cel::differences(&with_targets(old), &with_targets(new));
             // Pods with other labels would get neither the sidecar nor the port names.
-            let labels = old["spec"]["selector"].as_object().filter(|_| kind == "service");
+            let labels = if kind == "service" { old["spec"]["selector"].as_object() } else { None };
             let selects = |(key, value)| {
-                Place::root().at("spec").at("selector").at(String::as_str(key)).is(value)
+                Location::root().at("spec").at("selector").at(String::as_str(key)).is(value)
             };
             let guarded = |(_, mut mutation): (_, Mutation)| {
                 mutation.conditions.extend(labels.into_iter().flatten().map(selects));
@@ -100,7 +101,7 @@ impl Policies<'_> {
 
     /// If any of this changes, the proxy might never turn ready, and would keep the pod from serving.
     fn require_the_same_webhook(&self, sidecar: &mut Mutation, pod: &Value) {
-        let (spec, was) = (Place::root().at("spec"), &pod["containers"][self.target.container]);
+        let (spec, was) = (Location::root().at("spec"), &pod["containers"][self.target.container]);
         let container = sidecar.entry(&spec.at("containers"), self.target.container, was);
         let (listen, admin) = (self.config.listen.port, self.config.admin.port);
         let has_our_port =
@@ -139,10 +140,9 @@ impl Policies<'_> {
                 conditions.push(container.at("ports").has(&is_it));
             }
         }
-        for kind in ["httpGet", "tcpSocket"]
-            .into_iter()
-            .filter(|_| self.config.upstream.readiness.is_some())
-        {
+        let copied: &[&str] =
+            if self.config.upstream.readiness.is_some() { &["httpGet", "tcpSocket"] } else { &[] };
+        for &kind in copied {
             let keys =
                 ["port", "path", "scheme"].into_iter().filter(|key| !probe[kind][key].is_null());
             conditions.extend(
@@ -161,7 +161,7 @@ impl Policies<'_> {
             let ports = list(&old["spec"]["ports"]).iter().zip(list(&new["spec"]["ports"]));
             for (old, new) in ports.filter(|(old, new)| old != new) {
                 let (mut mutation, name) = (Mutation::default(), &new["targetPort"]);
-                let containers = Place::root().at("spec").at("containers");
+                let containers = Location::root().at("spec").at("containers");
                 let has_it =
                     format!("e.?ports.orValue([]).exists(p, p.?name.orValue('') == {name})");
                 mutation.conditions.push(format!("!{}", containers.has(&has_it)));

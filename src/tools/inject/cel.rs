@@ -21,7 +21,7 @@ pub(super) struct Mutation {
 
 /// A place in the object.
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct Location {
     /// Gives its JSON Pointer.
     pointer: String,
     /// Gives its value, as an optional.
@@ -32,10 +32,10 @@ pub(super) struct Place {
 pub(super) fn differences(old: &Value, new: &Value) -> Vec<(String, Mutation)> {
     let mutation = |change: &PatchOperation| {
         let (mut mutation, path) = (Mutation::default(), change.path());
-        let (mut place, mut was) = (Place::root(), old);
+        let (mut place, mut was) = (Location::root(), old);
         let tokens = Vec::from_iter(path.tokens().map(|it| it.decoded().into_owned()));
         for token in &tokens {
-            let index = token.parse::<usize>().ok().filter(|_| was.is_array());
+            let index = if was.is_array() { token.parse::<usize>().ok() } else { None };
             match (index, change) {
                 (Some(index), PatchOperation::Add(add)) if index >= list(was).len() => {
                     mutation.append(&place, &add.value);
@@ -66,7 +66,7 @@ pub(super) fn differences(old: &Value, new: &Value) -> Vec<(String, Mutation)> {
 
 impl Mutation {
     /// The place of the entry of a list that is like `was`, which had this `index`.
-    pub(super) fn entry(&mut self, of: &Place, index: usize, was: &Value) -> Place {
+    pub(super) fn entry(&mut self, of: &Location, index: usize, was: &Value) -> Location {
         let key = ["containerPort", "port", "name"].into_iter().find(|key| !was[key].is_null());
         let index = key.map_or(index.to_string(), |key| {
             let keys = format!("{}.orValue([]).map(e, e.?{key}.orValue(dyn('')))", of.value);
@@ -75,13 +75,13 @@ impl Mutation {
             self.conditions.push(format!("{index} >= 0"));
             index
         });
-        Place {
+        Location {
             pointer: format!("{} + '/' + string({index})", of.pointer),
             value: format!("{}[?{index}]", of.value),
         }
     }
 
-    pub(super) fn add(&mut self, place: &Place, key: &str, value: &Value) {
+    pub(super) fn add(&mut self, place: &Location, key: &str, value: &Value) {
         let ensure =
             |empty| format!("({}.hasValue() ? [] : {})", place.value, place.step("add", &empty));
         match value {
@@ -104,7 +104,7 @@ impl Mutation {
         }
     }
 
-    fn append(&mut self, to: &Place, item: &Value) {
+    fn append(&mut self, to: &Location, item: &Value) {
         // An update meets the policy again. A pod, whose entries all have names, does not.
         if item["name"].is_null() {
             self.conditions.push(format!("!(dyn({}) in {}.orValue([]))", literal(item), to.value));
@@ -131,7 +131,7 @@ impl Mutation {
     }
 }
 
-impl Place {
+impl Location {
     pub(super) fn root() -> Self {
         Self { pointer: "''".into(), value: "object".into() }
     }

@@ -3,11 +3,12 @@
 
 use serde_json::Value;
 
+use super::args::Args;
 use super::clues::{self, Mount, Setting};
 use super::discover::{self, Target};
+use super::policies;
 use super::stream::Stream;
 use super::tree::{self, list, pod, text};
-use super::{Args, policies};
 use crate::config::address::is_object_name;
 use crate::net::tls::usual_keys;
 
@@ -37,7 +38,7 @@ pub(super) struct Certificate {
     pub(super) reasons: Vec<String>,
 }
 
-struct Evidence<'a> {
+struct Surroundings<'a> {
     stream: &'a Stream,
     service: &'a Value,
     workload: &'a Value,
@@ -58,16 +59,16 @@ pub(super) fn find(
     let container = &pod(workload)["containers"][target.container];
     let (settings, mounts) =
         (clues::settings(stream, workload, container), clues::mounts(workload, container));
-    let evidence = Evidence { stream, service, workload, settings, mounts };
+    let surroundings = Surroundings { stream, service, workload, settings, mounts };
     let (secret, why) = match &args.secret {
         Some(given) => (given.clone(), "--secret names it".into()),
-        None => evidence.secret()?,
+        None => surroundings.secret()?,
     };
     // If both --cert-key and --key-key are given, a CA-like name alone does not reject the Secret.
     if let Some(sign) =
-        evidence.ca_evidence(&secret, args.cert_key.is_none() || args.key_key.is_none())
+        surroundings.ca_evidence(&secret, args.cert_key.is_none() || args.key_key.is_none())
     {
-        let leaf = evidence.secret().map_or_else(
+        let leaf = surroundings.secret().map_or_else(
             |why| why,
             |(name, why)| {
                 format!("the webhook's serving certificate is in Secret/{name}, because {why}")
@@ -77,18 +78,18 @@ pub(super) fn find(
             "Secret/{secret} holds a CA, whose key must not be mounted and whose certificate the apiserver would refuse ({sign}); {leaf}"
         ));
     }
-    if let Some(sign) = evidence
-        .other_use(&secret)
-        .filter(|_| args.secret.is_some() && (args.cert_key.is_none() || args.key_key.is_none()))
+    if args.secret.is_some()
+        && (args.cert_key.is_none() || args.key_key.is_none())
+        && let Some(sign) = surroundings.other_use(&secret)
     {
         return Err(format!(
             "--secret: Secret/{secret} does not seem to hold the webhook's certificate, since {sign}, and the proxies would get to read it. If it does, give --cert-key and --key-key too"
         ));
     }
     let mut reasons = vec![format!("certificate: Secret/{secret}, because {why}")];
-    let is_watched = evidence.is_to_be_watched(&secret, args, &mut reasons);
+    let is_watched = surroundings.is_to_be_watched(&secret, args, &mut reasons);
     if let Some(name) = args.client_secret()
-        && let Some(sign) = evidence
+        && let Some(sign) = surroundings
             .ca_evidence(name, false)
             .or(is_named_as_a_ca(name).then(|| "by its name".into()))
     {
@@ -97,7 +98,7 @@ pub(super) fn find(
         ));
     }
 
-    let found = evidence.keys(&secret);
+    let found = surroundings.keys(&secret);
     let keys = match (found, [&args.cert_key, &args.key_key]) {
         (_, [Some(cert), Some(key)]) => Some([cert.clone(), key.clone()]),
         (None, [None, None]) if is_watched => {
@@ -120,7 +121,7 @@ pub(super) fn find(
             "the key {key} of Secret/{secret} is a CA's; name the webhook's own certificate and key with --cert-key and --key-key"
         ));
     }
-    if evidence.in_memory().is_some() && evidence.secret().is_err() {
+    if surroundings.in_memory().is_some() && surroundings.secret().is_err() {
         reasons.push(format!("warning: the webhook seems to make its own certificate, so the caBundle must trust the one in Secret/{secret} too; if it does not, every call fails"));
     }
     Ok(Certificate { secret, keys, is_watched, reasons })
@@ -141,7 +142,7 @@ fn unanimous<T: PartialEq>(mut all: impl Iterator<Item = (T, String)>) -> Found<
     all.all(|other| other.0 == first.0).then_some(first)
 }
 
-impl Evidence<'_> {
+impl Surroundings<'_> {
     fn is_to_be_watched(&self, secret: &str, args: &Args, reasons: &mut Vec<String>) -> bool {
         let Self { stream, service, workload, .. } = *self;
         let is_mounted = self.mounts.iter().any(|mount| mount.secret == secret);
@@ -167,7 +168,7 @@ impl Evidence<'_> {
         false
     }
 
-    /// The name of the serving certificate's Secret, and why it was chosen. The strongest evidence
+    /// The name of the serving certificate's Secret, and why it was chosen. The strongest surroundings
     /// is tried first.
     fn secret(&self) -> Result<(String, String), String> {
         let mounted =
@@ -218,7 +219,9 @@ impl Evidence<'_> {
             .or_else(issued)
             .or_else(by_default)
             .or_else(by_name);
-        if let Some(why) = self.in_memory().filter(|_| found.is_none()) {
+        if found.is_none()
+            && let Some(why) = self.in_memory()
+        {
             return Err(why);
         }
         let only = || {
@@ -384,7 +387,7 @@ impl Evidence<'_> {
     fn ca_evidence(&self, secret: &str, by_its_name: bool) -> Option<String> {
         let names_it = |setting: &&Setting| setting.value == secret && setting.name_has(CA);
         let has_leaf_too = self.serving_settings().any(|setting| setting.value == secret);
-        if let Some(setting) = self.settings.iter().find(names_it).filter(|_| !has_leaf_too) {
+        if !has_leaf_too && let Some(setting) = self.settings.iter().find(names_it) {
             Some(format!("{} names it", setting.name))
         } else if self.issuing(secret).is_some_and(|it| it["isCA"] == true)
             && !self.is_issued_for_service(secret)

@@ -133,7 +133,7 @@ impl Mount<'_> {
             rest => rest.strip_prefix('/')?.trim_start_matches('/'),
         };
         match self.items {
-            [] => Some(file.into()).filter(|_| !file.is_empty() && !file.contains('/')),
+            [] => (!file.is_empty() && !file.contains('/')).then(|| file.into()),
             items => {
                 items.iter().find(|item| item["path"] == file).map(|item| text(&item["key"]).into())
             }

@@ -107,8 +107,10 @@ fn operations(old: &Value, new: &Value, watched: Option<&str>) -> Vec<Value> {
     for change in &changes {
         let is_in = |path: &Pointer| old.pointer(path.as_str());
         for element in std::iter::successors(change.path().parent(), |it| it.parent()) {
-            let is_listed = element.parent().and_then(is_in).is_some_and(Value::is_array);
-            let keys = ["name", "containerPort", "port"].into_iter().filter(|_| is_listed);
+            if !element.parent().and_then(is_in).is_some_and(Value::is_array) {
+                continue;
+            }
+            let keys = ["name", "containerPort", "port"].into_iter();
             for (key, value) in keys.filter_map(|key| Some((key, is_in(element)?.get(key)?))) {
                 test(format!("{element}/{key}"), value);
             }

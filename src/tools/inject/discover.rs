@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
+use super::args::Args;
+use super::callers::{all_webhooks, webhooks};
 use super::stream::Stream;
 use super::tree::{
-    CONFIGURATIONS, WORKLOADS, is_added, list, name, namespace, pod, pod_labels, same_namespace,
-    selects, target_port, text, title,
+    WORKLOADS, is_added, list, name, namespace, pod, pod_labels, same_namespace, selects,
+    target_port, text, title,
 };
-use super::{Args, unfit};
+use super::unfit;
 use crate::config;
 
 /// The route from the Service to the webhook's container. `service_port`, `workload` and
@@ -40,28 +42,6 @@ fn only_candidate<T>(
     }
 }
 
-/// The webhooks in the stream that call `service`.
-pub(super) fn webhooks<'a>(
-    stream: &'a Stream,
-    service: &'a Value,
-) -> impl Iterator<Item = &'a Value> {
-    callers(stream, service).map(|(_, webhook)| webhook)
-}
-
-/// The webhooks that call `service`, each with its webhook configuration.
-pub(super) fn callers<'a>(
-    stream: &'a Stream,
-    service: &'a Value,
-) -> impl Iterator<Item = (&'a Value, &'a Value)> {
-    all_webhooks(stream)
-        .filter(|(_, webhook)| is_called(&webhook["clientConfig"]["service"], service))
-}
-
-pub(super) fn all_webhooks(stream: &Stream) -> impl Iterator<Item = (&Value, &Value)> {
-    let configurations = stream.of_kind(&CONFIGURATIONS).into_iter().map(|it| &stream.objects[it]);
-    configurations.flat_map(|of| list(&of["webhooks"]).iter().map(move |webhook| (of, webhook)))
-}
-
 /// The other Services that webhooks call and that lead to `workload`.
 pub(super) fn other_services(stream: &Stream, service: &Value, workload: &Value) -> Vec<String> {
     let services =
@@ -70,12 +50,6 @@ pub(super) fn other_services(stream: &Stream, service: &Value, workload: &Value)
         .filter(|it| selects(it, workload) && webhooks(stream, it).next().is_some())
         .map(title)
         .collect()
-}
-
-/// Whether `reference`, which has a name and a namespace, is to `service`.
-pub(super) fn is_called(reference: &Value, service: &Value) -> bool {
-    reference["name"] == name(service)
-        && same_namespace(text(&reference["namespace"]), namespace(service))
 }
 
 /// `namespace/name`, or the name alone.

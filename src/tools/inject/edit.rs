@@ -2,9 +2,11 @@
 
 use serde_json::{Value, json};
 
+use super::args::Args;
 use super::discover::Target;
+use super::names::{DIRECT_PORT, NAME};
 use super::tree::{self, each_mut, list, pod, push, set_mark, slot, text, title};
-use super::{Args, DIRECT_PORT, NAME, listen, mesh, rbac, sidecar};
+use super::{listen, mesh, rbac, sidecar};
 use crate::config::Config;
 use crate::tools::Error;
 

@@ -3,9 +3,11 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIGroupList;
 use serde_json::{Value, json};
 
+use super::args::Args;
+use super::remove::{self, is_marked};
 use super::stream::Stream;
 use super::tree::{self, text, title};
-use super::{Args, certificate, discover, is_marked, remove, starter};
+use super::{by_policy, certificate, discover, job, starter};
 use crate::cluster::{Inventory, collection};
 use crate::tools::Error;
 use crate::tools::webhook::{Configuration, resolve};
@@ -98,7 +100,7 @@ pub(crate) async fn service(
 /// The version in which the cluster serves MutatingAdmissionPolicies, if it does.
 pub(crate) async fn policy_version(cluster: &Inventory) -> Result<Option<&'static str>, String> {
     for version in ["v1", "v1beta1"] {
-        if serves(cluster, version, super::POLICY_KINDS[0]).await? {
+        if serves(cluster, version, by_policy::KINDS[0]).await? {
             return Ok(Some(version));
         }
     }
@@ -126,7 +128,7 @@ pub(crate) async fn listings(cluster: &Inventory, service: &str) -> Result<Vec<L
         (&ADDED_CLUSTER_WIDE, "", true),
     ] {
         for (path, kind, resource) in kinds {
-            let api_version = match (super::POLICY_KINDS.contains(kind), policies) {
+            let api_version = match (by_policy::KINDS.contains(kind), policies) {
                 (true, Some(version)) => format!("admissionregistration.k8s.io/{version}"),
                 (true, None) => continue,
                 (false, _) => path.split_once('/').unwrap_or_default().1.to_owned(),
@@ -198,7 +200,7 @@ impl Live {
     /// The objects as they are with the proxy, and the lines of the summary.
     pub(crate) fn injected(&self, args: &Args) -> Result<(Vec<Value>, Vec<String>), Error> {
         let mut stream = Stream::of_changes(self.objects.clone());
-        let summary = super::change(&mut stream, &self.args(args), false, &self.service)?;
+        let summary = job::change(&mut stream, &self.args(args), false, &self.service)?;
         Ok((stream.objects, summary))
     }
 

@@ -2,20 +2,24 @@
 
 mod add;
 mod advice;
+mod aggregated;
 mod args;
 mod assemble;
 pub(crate) mod bridge;
 mod by_policy;
+mod callers;
 mod cel;
 mod certificate;
 mod clues;
 mod component;
 mod discover;
 mod edit;
+mod job;
 mod listen;
 pub(crate) mod live;
 mod marking;
 mod mesh;
+mod names;
 mod neighbours;
 mod policies;
 mod ports;
@@ -37,21 +41,13 @@ use serde_json::Value;
 
 pub(crate) use self::args::{Args, Job};
 pub(crate) use self::by_policy::KINDS as POLICY_KINDS;
+use self::job::change;
+pub(crate) use self::names::STANDBY_LABEL;
 pub(crate) use self::remove::is_marked;
 use self::stream::Stream;
+pub(crate) use self::tree::is_edited;
 use super::Error;
 use crate::config::KEY;
-
-/// The "mark": an annotation on each object that `inject` changed or added. Its value, the
-/// "record", is JSON that holds what `--remove` needs.
-const MARK: &str = "failopen/injected";
-/// The name of the sidecar's container.
-const NAME: &str = "failopen";
-/// The new name of the webhook's own port, once the proxy has taken over its old name.
-const DIRECT_PORT: &str = "failopen-direct";
-
-/// The label on a standby's pods. Its value is the name of their Service.
-pub(crate) const STANDBY_LABEL: &str = "failopen/standby";
 
 /// The manifests to print, and a line for each change.
 pub(crate) type Transformed = Result<(String, Vec<String>), Error>;
@@ -112,38 +108,9 @@ fn write_component(
     Ok(summary)
 }
 
-/// An error starts with the name of the `input`, unless it is about the configuration file.
-fn change(
-    stream: &mut Stream,
-    args: &Args,
-    removes: bool,
-    input: &str,
-) -> Result<Vec<String>, Error> {
-    let changed = match (removes, &args.job) {
-        (true, Job::Prepare) => remove::prepare(stream, args.service.as_deref()),
-        (true, _) => remove::all(stream, args.service.as_deref()),
-        (false, _) => add::sidecar(stream, args),
-    };
-    let config = args.config.as_ref().map(|file| format!("{}:", file.display()));
-    changed.map_err(|why| match config.is_some_and(|it| why.to_string().starts_with(&it)) {
-        true => why,
-        false => format!("{input}: {why}").into(),
-    })
-}
-
 /// The objects in a file of manifests, read as kubectl would.
 pub(crate) fn objects_in(name: &str, bytes: &[u8]) -> Result<Vec<Value>, Error> {
     Ok(Stream::parse(name, bytes)?.objects.into_iter().filter(|it| !it.is_null()).collect())
-}
-
-/// Whether this ConfigMap was added by `inject` and its configuration has been edited since.
-pub(crate) fn is_edited(config_map: &Value) -> bool {
-    tree::record(config_map)
-        .is_some_and(|mark| mark.get("sha256").is_some_and(|it| *it != fingerprint(config_map)))
-}
-
-fn fingerprint(config_map: &Value) -> String {
-    crate::text::sha256(tree::text(&config_map["data"][KEY]).as_bytes())[..16].into()
 }
 
 #[cfg(fuzzing)]

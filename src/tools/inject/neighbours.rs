@@ -5,11 +5,12 @@
 use serde_json::{Value, json};
 
 use super::discover::Target;
+use super::names::STANDBY_LABEL;
+use super::ports;
 use super::stream::Stream;
 use super::tree::{
     self, WORKLOADS, list, pod, push, remove_items, selects, target_port, text, title,
 };
-use super::{STANDBY_LABEL, ports};
 use crate::config;
 
 /// Fails, with the reason, if the webhook behind `service` cannot have a standby.

@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::discover::{is_named, reference};
+use super::names::{DIRECT_PORT, MARK, NAME};
 use super::sidecar::{CLIENT_VOLUME, CONFIG_VOLUME, TLS_VOLUME, TOKEN_VOLUME};
 use super::stream::Stream;
 use super::tree::{
     self, WORKLOADS, each_mut, list, pod, prune, remove_items, set_or_remove, slot, text, title,
 };
-use super::{DIRECT_PORT, MARK, NAME, bridge, mesh, neighbours, ports};
+use super::{bridge, mesh, neighbours, ports};
 use crate::tools::Error;
 
 const POD: &[&str] = &["spec", "template", "spec"];
@@ -23,8 +24,10 @@ pub(crate) fn is_marked(object: &Value, service: &str) -> bool {
 /// The parsed [`MARK`] annotation of `object`, if it belongs to the injection for `service`. With
 /// no `service`, any injection counts.
 fn record(object: &Value, service: Option<&str>) -> Result<Option<Value>, String> {
-    let mark = tree::mark(object).filter(|_| service.is_none_or(|it| is_marked(object, it)));
-    mark.map(serde_json::from_str).transpose().map_err(|_| {
+    if service.is_some_and(|it| !is_marked(object, it)) {
+        return Ok(None);
+    }
+    tree::mark(object).map(serde_json::from_str).transpose().map_err(|_| {
         format!(
             "{}: the annotation {MARK} is damaged; use the manifests from before the injection",
             title(object)

@@ -5,11 +5,12 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::{Value, json};
 
+use super::args::{Args, Job};
 use super::certificate::Certificate;
 use super::discover::Target;
 use super::stream::to_yaml;
 use super::tree::{set_or_remove, slot};
-use super::{Args, Job, listen, probe, sidecar};
+use super::{listen, probe, sidecar};
 use crate::config::Config;
 use crate::config::document::Source;
 use crate::tools::{Error, input};
@@ -180,12 +181,17 @@ fn given(name: &str, bytes: &[u8], mut complete: Value) -> Result<(Config, Strin
 }
 
 /// Inserts `probe` as `readiness` under the text's `upstream:` key, if it has that key.
+///
+/// Without this, such a file would be written anew. It would lose its comments, of which the ConfigMap
+/// may hold the only copy, and errors would name lines that the user never wrote.
 fn with_readiness(mut source: Source, probe: &Value) -> Source {
     static UPSTREAM: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?m)^upstream: *(?<flow>\{)|^upstream:.*\n(?: *(?:#.*)?\r?\n)*(?<indent> +)")
             .expect("a constant pattern")
     });
-    if let Some(found) = UPSTREAM.captures(&source.text).filter(|_| !probe.is_null()) {
+    if !probe.is_null()
+        && let Some(found) = UPSTREAM.captures(&source.text)
+    {
         let rest = found.name("indent").map_or(", ".into(), |it| format!("\n{}", it.as_str()));
         let at = found.get_match().end();
         source.text.insert_str(at, &format!("readiness: {probe}{rest}"));

@@ -4,9 +4,11 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use super::args::Args;
 use super::certificate::Certificate;
+use super::discover;
+use super::names::NAME;
 use super::tree::{self, list, push, slot};
-use super::{Args, NAME, discover};
 use crate::config::value::Size;
 use crate::config::{Config, KEY};
 
@@ -30,22 +32,6 @@ pub(super) struct Proxy<'a> {
     pub(super) certificate: &'a Certificate,
     /// A ResourceQuota may reject a container that has no CPU limit.
     pub(super) needs_cpu_limit: bool,
-}
-
-/// Checks one entry of `--resources`.
-pub(super) fn resource(entry: &str) -> Result<String, &'static str> {
-    let pattern =
-        r"^(requests|limits)\.(cpu|memory|ephemeral-storage)=[0-9]+(\.[0-9]+)?(m|k|Ki|[MGT]i?)?$";
-    let is_valid = regex::Regex::new(pattern).is_ok_and(|regex| regex.is_match(entry));
-    is_valid.then(|| entry.into()).ok_or("write it like requests.cpu=50m or limits.memory=512Mi")
-}
-
-/// A quantity in thousandths.
-fn amount(quantity: &Value) -> Option<f64> {
-    let text = quantity.as_str()?;
-    let whole = || text.parse().ok().or(text.parse().ok().map(|Size(bytes)| bytes as f64));
-    text.strip_suffix('m')
-        .map_or_else(|| Some(1000.0 * whole()?), |thousandths| thousandths.parse().ok())
 }
 
 /// Whether a CPU limit seems to be required: every container in the pod has one, or a ResourceQuota
@@ -79,8 +65,6 @@ impl Proxy<'_> {
                 |_| json!({"name": CLIENT_VOLUME, "mountPath": CLIENT_FOLDER, "readOnly": true}),
             ),
         );
-        // These are environment variables because an older image ignores an unknown variable, but
-        // fails on an unknown flag.
         let field =
             |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
         let server_name = self
@@ -194,9 +178,10 @@ impl Proxy<'_> {
         account: Option<&Value>,
     ) -> Vec<Value> {
         let Some(given) = &self.args.image_pull_secret else { return Vec::new() };
-        let inherited = account
-            .filter(|_| list(theirs).is_empty())
-            .map_or(&[][..], |it| list(&it["imagePullSecrets"]));
+        let inherited = match account {
+            Some(account) if list(theirs).is_empty() => list(&account["imagePullSecrets"]),
+            _ => &[],
+        };
         let mut missing = inherited.to_vec();
         for secret in given.iter().map(|name| json!({"name": name})) {
             if !list(theirs).contains(&secret) && !missing.contains(&secret) {
@@ -240,4 +225,12 @@ pub(super) fn has_file(config: &Config, args: &Args, path: &Path) -> bool {
         || (args.client_secret().is_some()
             && FILES.iter().any(|file| path == Path::new(CLIENT_FOLDER).join(file)))
         || mounted_files(config).iter().any(|file| path == Path::new(TLS_FOLDER).join(file))
+}
+
+/// A quantity in thousandths.
+fn amount(quantity: &Value) -> Option<f64> {
+    let text = quantity.as_str()?;
+    let whole = || text.parse().ok().or(text.parse().ok().map(|Size(bytes)| bytes as f64));
+    text.strip_suffix('m')
+        .map_or_else(|| Some(1000.0 * whole()?), |thousandths| thousandths.parse().ok())
 }

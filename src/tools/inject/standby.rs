@@ -5,11 +5,11 @@
 
 use serde_json::{Value, json};
 
-use super::discover;
+use super::names::STANDBY_LABEL;
 use super::rbac::{self, metadata};
 use super::stream::Stream;
 use super::tree::{self, pod, push, set_or_remove, slot};
-use super::{STANDBY_LABEL, listen, marking, policies, sidecar};
+use super::{discover, listen, marking, policies, sidecar};
 use crate::cluster::pods::STANDBY_HOSTNAME;
 use crate::config::Config;
 use crate::tools::Error;
@@ -51,7 +51,9 @@ impl Standby<'_> {
             set_or_remove(&mut account, "imagePullSecrets", &theirs["imagePullSecrets"]);
         }
         let (mut objects, mut grants) = (vec![account], rbac::grants(&self.config));
-        if let Some(namespace) = namespace.filter(|_| self.marks) {
+        if self.marks
+            && let Some(namespace) = namespace
+        {
             objects.extend(marking::confinement(namespace, &self.name, self.service));
             grants.extend(marking::grants());
         }

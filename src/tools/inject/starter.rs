@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::discover;
+use super::callers;
 use super::stream::Stream;
 use crate::config::value::Span;
 use crate::policy::deadline;
 
 pub(super) fn rules(stream: &Stream, service: &Value) -> String {
-    let webhooks = || discover::webhooks(stream, service);
+    let webhooks = || callers::webhooks(stream, service);
     let seconds = webhooks().map(|it| it["timeoutSeconds"].as_u64().unwrap_or(10)).min();
     let usable = deadline::usable(Duration::from_secs(seconds.unwrap_or(10)));
     let [short, usual] = [1, 2].map(|seconds| Span(usable.min(Duration::from_secs(seconds))));

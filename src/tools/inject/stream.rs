@@ -146,9 +146,7 @@ fn starts_a_document(line: &str) -> bool {
 }
 
 fn items(value: &Value) -> Option<&Vec<Value>> {
-    value["items"]
-        .as_array()
-        .filter(|_| value["kind"].as_str().is_some_and(|kind| kind.ends_with("List")))
+    if value["kind"].as_str()?.ends_with("List") { value["items"].as_array() } else { None }
 }
 
 /// Real manifests have a value for every ten bytes or more.

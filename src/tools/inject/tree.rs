@@ -3,8 +3,9 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::MARK;
+use super::names::MARK;
 use crate::cluster::collection;
+use crate::config::KEY;
 use crate::policy::Labels;
 
 pub(crate) const WORKLOADS: [&str; 3] = ["Deployment", "StatefulSet", "DaemonSet"];
@@ -230,4 +231,14 @@ pub(crate) fn path(object: &Value) -> String {
 
 pub(crate) fn list_path(object: &Value) -> String {
     collection(text(&object["apiVersion"]), namespace(object), &resource(object))
+}
+
+/// Whether this ConfigMap was added by `inject` and its configuration has been edited since.
+pub(crate) fn is_edited(config_map: &Value) -> bool {
+    record(config_map)
+        .is_some_and(|mark| mark.get("sha256").is_some_and(|it| *it != fingerprint(config_map)))
+}
+
+pub(super) fn fingerprint(config_map: &Value) -> String {
+    crate::text::sha256(text(&config_map["data"][KEY]).as_bytes())[..16].into()
 }

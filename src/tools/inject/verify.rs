@@ -4,11 +4,12 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
+use super::args::Args;
 use super::certificate::{Certificate, entries};
-use super::discover::{self, Target};
+use super::discover::Target;
 use super::stream::Stream;
 use super::tree::{self, pod, text};
-use super::{Args, clues};
+use super::{callers, clues};
 use crate::config::Config;
 use crate::net::tls::{Pair, Trust};
 use crate::tools::fit::{self, Entry, MUTATE_ON_VALIDATING};
@@ -65,7 +66,7 @@ pub(super) fn pair(
         chain.check_name(name.as_ref()).map_err(|error| format!("{it}: {error}, with --secret"))
     };
     check_name(host)?;
-    for webhook in discover::webhooks(stream, service) {
+    for webhook in callers::webhooks(stream, service) {
         let (client, called) = (&webhook["clientConfig"], &webhook["clientConfig"]["service"]);
         let host = format!("{}.{}.svc", text(&called["name"]), text(&called["namespace"]));
         check_name(Some(host))?;
@@ -121,7 +122,7 @@ pub(super) fn rules(
     config: &Config,
 ) -> Result<Vec<String>, String> {
     let mut warnings = Vec::new();
-    for (configuration, webhook) in discover::callers(stream, service) {
+    for (configuration, webhook) in callers::callers(stream, service) {
         let entry = Entry {
             path: webhook["clientConfig"]["service"]["path"].as_str(),
             timeout_seconds: webhook["timeoutSeconds"].as_u64(),

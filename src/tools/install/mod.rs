@@ -3,6 +3,7 @@
 //! All that a run needs to know is in the cluster, so after Ctrl-C the next one carries on.
 
 mod change;
+mod installer;
 mod owner;
 mod permissions;
 mod plan;
@@ -10,25 +11,14 @@ mod proof;
 mod steps;
 mod wait;
 
-use std::time::Duration;
-
-use self::plan::Plan;
+pub(crate) use self::installer::Installer;
+use self::plan::InstallPlan;
 use self::proof::Proof;
 use super::Error;
 use super::inject::live::{self, Live};
 use super::inject::{Args, Job};
-use crate::cluster::Inventory;
 
-pub(crate) struct Run<'a> {
-    pub(crate) cluster: &'a Inventory,
-    /// Shows a line.
-    pub(crate) say: &'a dyn Fn(&str),
-    /// How long a step may go without progress.
-    pub(crate) timeout: Duration,
-    pub(crate) is_dry: bool,
-}
-
-impl Run<'_> {
+impl Installer<'_> {
     pub(crate) async fn install(&self, webhook: &str, args: &Args) -> Result<(), Error> {
         let mut args = args.clone();
         args.job = Job::Install;
@@ -43,7 +33,7 @@ impl Run<'_> {
                 || line.contains(": added, "))
         };
         summary.iter().filter(is_news).for_each(|line| (self.say)(line));
-        let plan = Plan::to_install(self.cluster, live, wanted).await?;
+        let plan = InstallPlan::to_install(self.cluster, live, wanted).await?;
         if !self.present(&plan).await? {
             return Ok(());
         }
@@ -74,7 +64,7 @@ impl Run<'_> {
         // The proxy must come out even if it could not be put in now. There is then no bridge.
         let _ = live.read_secret(self.cluster, &args).await;
         let injected = live.injected(&args).map(|(objects, _)| objects).unwrap_or_default();
-        let plan = Plan::to_uninstall(self.cluster, live, injected).await?;
+        let plan = InstallPlan::to_uninstall(self.cluster, live, injected).await?;
         if self.present(&plan).await? {
             self.carry_out(&plan)
                 .await
@@ -97,7 +87,7 @@ impl Run<'_> {
     }
 
     /// Shows the changes, and checks that they can be made. Returns whether to make them.
-    async fn present(&self, plan: &Plan) -> Result<bool, String> {
+    async fn present(&self, plan: &InstallPlan) -> Result<bool, String> {
         (self.say)(&plan.describe());
         permissions::to_write(self.cluster, plan).await?;
         self.check_rollouts(plan).await?;

@@ -6,7 +6,7 @@ use futures_util::future::try_join_all;
 use http::Method;
 use serde_json::json;
 
-use super::plan::Plan;
+use super::plan::InstallPlan;
 use crate::cluster::Inventory;
 use crate::tools::inject::{live, tree};
 
@@ -66,7 +66,7 @@ pub(super) async fn to_read(cluster: &Inventory, service: &str) -> Result<(), St
 }
 
 /// With those that an undo would take.
-pub(super) async fn to_write(cluster: &Inventory, plan: &Plan) -> Result<(), String> {
+pub(super) async fn to_write(cluster: &Inventory, plan: &InstallPlan) -> Result<(), String> {
     let mut needs = BTreeSet::new();
     for change in plan.changes.iter().chain(&plan.bridge) {
         let object = change.object();

@@ -18,7 +18,7 @@ const UNPROVEN: &str = "failopen/installing";
 pub(super) const RESTART: &str = "failopen/policy";
 const TEMPLATE: [&str; 3] = ["spec", "template", "metadata"];
 
-pub(super) struct Plan {
+pub(super) struct InstallPlan {
     pub(super) live: Live,
     /// As they are to be, without the bridge's.
     pub(super) wanted: Vec<Value>,
@@ -45,7 +45,7 @@ pub(super) fn policy_for<'a>(objects: &'a [Value], workload: &Value) -> Option<&
     objects.iter().filter(is_it).find(|it| it["spec"].to_string().contains("failopen-config"))
 }
 
-impl Plan {
+impl InstallPlan {
     pub(super) async fn to_install(
         cluster: &Inventory,
         live: Live,
@@ -71,7 +71,9 @@ impl Plan {
                 let owner = json!({"apiVersion": "v1", "kind": "Namespace", "name": live.namespace(), "uid": namespace["metadata"]["uid"]});
                 object["metadata"]["ownerReferences"] = json!([owner]);
             }
-            if let Some(policy) = policy_for(&all, object).filter(|_| tree::is_workload(object)) {
+            if tree::is_workload(object)
+                && let Some(policy) = policy_for(&all, object)
+            {
                 let hash = &sha256(policy["spec"].to_string().as_bytes())[..10];
                 let mark = slot(slot(object, &TEMPLATE), &["annotations", RESTART]);
                 if !(has_proxies && tree::text(mark).starts_with(hash)) {
@@ -166,7 +168,9 @@ impl Plan {
     }
 
     pub(super) async fn finish(&self, cluster: &Inventory) -> Result<(), String> {
-        if let Some(config_map) = self.config_map().filter(|_| self.is_first()) {
+        if self.is_first()
+            && let Some(config_map) = self.config_map()
+        {
             let patch = json!({"metadata": {"annotations": {UNPROVEN: null}}});
             cluster.write(Method::PATCH, &tree::path(config_map), &patch).await?;
         }

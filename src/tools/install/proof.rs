@@ -4,59 +4,69 @@ use http::Method;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook;
 use serde_json::json;
 
-use super::Run;
-use super::plan::Plan;
+use super::installer::Installer;
+use super::plan::InstallPlan;
 use crate::admission::Review;
-use crate::audit::wire::{Request, Status};
 use crate::config::KEY;
 use crate::text::{counted, sha256};
 use crate::tools::fleet::Fleet;
 use crate::tools::inject::{Args, tree};
-use crate::tools::question::{Asked, Reply};
+use crate::tools::question::{DryRunReply, Question};
 use crate::tools::resources::{self, Resource};
-use crate::tools::status::Webhook;
+use crate::tools::status::WebhookStatus;
 use crate::tools::webhook::{self, Configuration, has_rule_for};
+use crate::wire::{Request, Status};
 
 /// A dry run for each webhook that answered it before anything changed, and whether with a verdict.
 pub(super) struct Proof(Vec<(ValidatingWebhook, Review, bool)>);
 
 impl Proof {
-    pub(super) async fn before(run: &Run<'_>, plan: &Plan, args: &Args) -> Result<Self, String> {
+    pub(super) async fn before(
+        run: &Installer<'_>,
+        plan: &InstallPlan,
+        args: &Args,
+    ) -> Result<Self, String> {
         let (all, mut questions) = (Configuration::all(run.cluster).await?, Vec::new());
         for webhook in webhook::calling(&all, &plan.live.service) {
             let review = blank(run, webhook).await?;
-            match Asked::always(webhook).ask(run.cluster, &review).await {
+            match Question::always(webhook).ask(run.cluster, &review).await {
                 // New rules may be just what an outage needs. And no client certificate passes this way.
-                Reply::Unanswered(why) if !plan.rolls || args.client_secret().is_some() => {
+                DryRunReply::Unanswered(why) if !plan.rolls || args.client_secret().is_some() => {
                     (run.say)(&format!(
                         "warning: {} does not answer now, so its verdict cannot be proven: {why}",
                         webhook.name
                     ));
                 }
-                Reply::Unanswered(why) => {
+                DryRunReply::Unanswered(why) => {
                     return Err(format!(
                         "nothing has changed, since {} does not answer now: {why}. `failopen doctor` may say why",
                         webhook.name
                     ));
                 }
-                reply => {
-                    questions.push((webhook.clone(), review, !matches!(reply, Reply::Unusable(_))))
-                }
+                reply => questions.push((
+                    webhook.clone(),
+                    review,
+                    !matches!(reply, DryRunReply::Unusable(_)),
+                )),
             }
         }
         Ok(Self(questions))
     }
 
-    pub(super) async fn after(&self, run: &Run<'_>, plan: &Plan) -> Result<(), String> {
+    pub(super) async fn after(
+        &self,
+        run: &Installer<'_>,
+        plan: &InstallPlan,
+    ) -> Result<(), String> {
         let service = &plan.live.service;
         let reviews = until_configured(run, plan).await?;
         for (webhook, review, had_verdict) in &self.0 {
             let name = &webhook.name;
-            match Asked::always(webhook).ask(run.cluster, review).await {
-                Reply::Unusable(_) if !had_verdict => (run.say)(&format!(
+            match Question::always(webhook).ask(run.cluster, review).await {
+                DryRunReply::Unusable(_) if !had_verdict => (run.say)(&format!(
                     "Proven: {name} answers a blank dry run with an error of its own, as it did before"
                 )),
-                Reply::Unusable(why) | Reply::Unanswered(why) => {
+                DryRunReply::Unusable(why) | DryRunReply::Unanswered(why) => {
                     return Err(format!("through the proxy, {name} gives no verdict: {why}"));
                 }
                 _ => (run.say)(&format!("Proven: {name} gives its verdict through the apiserver")),
@@ -69,8 +79,9 @@ impl Proof {
             return Err("the calls went around the proxies".into());
         }
         let all = Configuration::all(run.cluster).await?;
-        let found =
-            Webhook::read(run.cluster, &all, service).await.ok_or(Fleet::none_behind(service))?;
+        let found = WebhookStatus::read(run.cluster, &all, service)
+            .await
+            .ok_or(Fleet::none_behind(service))?;
         found.findings.first().map_or(Ok(()), |it| Err(it.problem.clone()))?;
         found.unchecked.iter().for_each(|what| (run.say)(&format!("Not checked: {what}")));
         (run.say)(
@@ -81,7 +92,7 @@ impl Proof {
 }
 
 /// Until every proxy has the configuration. Returns how many reviews they have had in all.
-async fn until_configured(run: &Run<'_>, plan: &Plan) -> Result<u64, String> {
+async fn until_configured(run: &Installer<'_>, plan: &InstallPlan) -> Result<u64, String> {
     let hash = sha256(plan.config_map().map_or("", |it| tree::text(&it["data"][KEY])).as_bytes());
     let mut reviews = 0;
     let stalled = run.until(async || {
@@ -106,7 +117,7 @@ async fn until_configured(run: &Run<'_>, plan: &Plan) -> Result<u64, String> {
 }
 
 /// A dry run of a kind that the webhook is called for, with no content.
-async fn blank(run: &Run<'_>, webhook: &ValidatingWebhook) -> Result<Review, String> {
+async fn blank(run: &Installer<'_>, webhook: &ValidatingWebhook) -> Result<Review, String> {
     let core = |name: &str, kind: &str| Resource {
         group: String::new(),
         version: "v1".into(),
@@ -127,8 +138,12 @@ async fn blank(run: &Run<'_>, webhook: &ValidatingWebhook) -> Result<Review, Str
             .unwrap_or(config_maps.clone()),
     };
     let object = json!({"metadata": {"name": "blank", "namespace": resource.is_namespaced.then_some("default")}});
-    let model =
-        Asked::always(webhook).review(&resource, "CREATE", object, &json!({"username": "blank"}));
+    let model = Question::always(webhook).review(
+        &resource,
+        "CREATE",
+        object,
+        &json!({"username": "blank"}),
+    );
     model
         .and_then(|it| it.blank_like())
         .ok_or(format!("{} takes no version of AdmissionReview that is known", webhook.name))

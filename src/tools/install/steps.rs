@@ -5,16 +5,16 @@ use std::time::Duration;
 use http::Method;
 use serde_json::Value;
 
-use super::Run;
 use super::change::Change;
-use super::plan::{self, Plan};
+use super::installer::Installer;
+use super::plan::{self, InstallPlan};
 use crate::cluster::collection;
 use crate::tools::inject::tree::{self, list, text, title};
 use crate::tools::inject::{POLICY_KINDS, bridge};
 use crate::tools::route::{self, Reach};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum Phase {
     /// What the new pods need, and what must admit calls to them.
     Support,
     /// What is added to new pods, and any policy that is to go.
@@ -27,14 +27,14 @@ enum Stage {
     Leftovers,
 }
 
-impl Run<'_> {
-    pub(super) async fn carry_out(&self, plan: &Plan) -> Result<(), String> {
+impl Installer<'_> {
+    pub(super) async fn carry_out(&self, plan: &InstallPlan) -> Result<(), String> {
         let find = |all: &[Value]| all.iter().find(|it| plan.live.is_its_service(it)).cloned();
         let mut service = Change::new(
             find(&plan.live.objects).unwrap_or_default(),
             find(&plan.wanted).unwrap_or_default(),
         );
-        self.make(plan, Stage::Support).await?;
+        self.make(plan, Phase::Support).await?;
         match self.enter_bridge(plan, &mut service.before).await {
             Err(why) if plan.needs_bridge => return Err(why),
             Err(why) => (self.say)(&format!(
@@ -42,19 +42,21 @@ impl Run<'_> {
             )),
             Ok(()) => {}
         }
-        self.make(plan, Stage::PodPolicies).await?;
+        self.make(plan, Phase::PodPolicies).await?;
         self.until_policies_apply(plan).await?;
         // With no bridge, the Service must not wait for a port name that the new pods lack.
         if plan.config_map().is_none() && !bridge::is_entered(&service.before) {
             service.make(self.cluster).await?;
         }
-        self.make(plan, Stage::Pods).await?;
+        self.make(plan, Phase::Pods).await?;
         // New rules must not wait for pods: the webhook may be down.
         let has_new_pods = plan.rolls || plan.is_first() || service.before != service.after;
-        for workload in plan::workloads(&plan.live).filter(|_| has_new_pods) {
-            self.until_rolled_out(workload, Some(&plan.live.service)).await?;
+        if has_new_pods {
+            for workload in plan::workloads(&plan.live) {
+                self.until_rolled_out(workload, Some(&plan.live.service)).await?;
+            }
         }
-        self.make(plan, Stage::Neighbours).await?;
+        self.make(plan, Phase::Neighbours).await?;
         let is_standby = |it: &&Value| tree::is_workload(it) && tree::is_added(it);
         let is_new = |it: &&Value| {
             has_new_pods || plan.changes.iter().any(|change| tree::is_same(&change.after, it))
@@ -71,15 +73,15 @@ impl Run<'_> {
         if plan.config_map().is_none() {
             self.remove_revisions(plan).await?;
         }
-        self.make(plan, Stage::Leftovers).await
+        self.make(plan, Phase::Leftovers).await
     }
 
-    async fn make(&self, plan: &Plan, wanted: Stage) -> Result<(), String> {
+    async fn make(&self, plan: &InstallPlan, wanted: Phase) -> Result<(), String> {
         let mut changes =
-            Vec::from_iter(plan.changes.iter().filter(|it| stage(plan, it) == wanted));
+            Vec::from_iter(plan.changes.iter().filter(|it| phase(plan, it) == wanted));
         // The ConfigMap shows that there is something to carry on from, so it comes first and goes last.
         changes
-            .sort_by_key(|it| (it.object()["kind"] == "ConfigMap") == (wanted == Stage::Leftovers));
+            .sort_by_key(|it| (it.object()["kind"] == "ConfigMap") == (wanted == Phase::Leftovers));
         for change in &changes {
             change.make(self.cluster).await?;
         }
@@ -92,7 +94,7 @@ impl Run<'_> {
     }
 
     /// `service` becomes what it may be afterwards, even if this fails.
-    async fn enter_bridge(&self, plan: &Plan, service: &mut Value) -> Result<(), String> {
+    async fn enter_bridge(&self, plan: &InstallPlan, service: &mut Value) -> Result<(), String> {
         let Some(bridge) = plan.bridge.iter().map(Change::object).find(|it| tree::is_workload(it))
         else {
             return Ok(());
@@ -115,7 +117,7 @@ impl Run<'_> {
                 let mut reach = route::reach(self.cluster, place, port as u16).await;
                 // The second container has no probe, which a firewall might fail too, so it may be starting.
                 for _ in 0..10 {
-                    if matches!(&reach, Reach::Blocked(why) if why.contains("refused")) {
+                    if matches!(reach, Reach::Refused(_)) {
                         tokio::time::sleep(Duration::from_millis(500)).await;
                         reach = route::reach(self.cluster, place, port as u16).await;
                     }
@@ -123,7 +125,7 @@ impl Run<'_> {
                 match reach {
                     Reach::Reached => {}
                     Reach::Unknown(why) => return Err(format!("cannot check port {port}: {why}")),
-                    Reach::Blocked(why) => {
+                    Reach::Blocked(why) | Reach::Refused(why) => {
                         return Err(format!(
                             "the apiserver does not reach port {port} of the webhook's pods ({why}); admit it in the firewall or network policy, or choose another port with `listen` in --config"
                         ));
@@ -140,7 +142,7 @@ impl Run<'_> {
     }
 
     /// Also one that an earlier run has left.
-    async fn remove_bridge(&self, plan: &Plan) -> Result<(), String> {
+    async fn remove_bridge(&self, plan: &InstallPlan) -> Result<(), String> {
         let standing = plan.live.objects.iter().filter(|it| plan::is_bridge(it));
         let mut objects = Vec::from_iter(plan.bridge.iter().map(Change::object).chain(standing));
         objects.sort_by_key(|it| (!tree::is_workload(it), title(it)));
@@ -155,7 +157,7 @@ impl Run<'_> {
     }
 
     /// Otherwise `kubectl rollout undo` would bring back a sidecar that has no configuration.
-    async fn remove_revisions(&self, plan: &Plan) -> Result<(), String> {
+    async fn remove_revisions(&self, plan: &InstallPlan) -> Result<(), String> {
         for resource in ["replicasets", "controllerrevisions"] {
             let path = collection("apps/v1", plan.live.namespace(), resource);
             for revision in self.cluster.list::<Value>(&path).await? {
@@ -176,7 +178,7 @@ impl Run<'_> {
     }
 }
 
-fn stage(plan: &Plan, change: &Change) -> Stage {
+fn phase(plan: &InstallPlan, change: &Change) -> Phase {
     let (object, is_going) = (change.object(), change.after.is_null());
     let is_for_pods = || {
         [".deployment.", ".statefulset.", ".daemonset."]
@@ -184,12 +186,12 @@ fn stage(plan: &Plan, change: &Change) -> Stage {
             .any(|it| tree::name(object).contains(it))
     };
     match text(&object["kind"]) {
-        kind if POLICY_KINDS.contains(&kind) && (is_going || is_for_pods()) => Stage::PodPolicies,
-        kind if POLICY_KINDS.contains(&kind) => Stage::Neighbours,
-        _ if tree::is_workload(object) && !tree::is_added(object) => Stage::Pods,
-        _ if plan.live.is_its_service(object) => Stage::Service,
-        kind if kind == "Service" || tree::is_workload(object) => Stage::Neighbours,
-        _ if is_going || plan.config_map().is_none() => Stage::Leftovers,
-        _ => Stage::Support,
+        kind if POLICY_KINDS.contains(&kind) && (is_going || is_for_pods()) => Phase::PodPolicies,
+        kind if POLICY_KINDS.contains(&kind) => Phase::Neighbours,
+        _ if tree::is_workload(object) && !tree::is_added(object) => Phase::Pods,
+        _ if plan.live.is_its_service(object) => Phase::Service,
+        kind if kind == "Service" || tree::is_workload(object) => Phase::Neighbours,
+        _ if is_going || plan.config_map().is_none() => Phase::Leftovers,
+        _ => Phase::Support,
     }
 }

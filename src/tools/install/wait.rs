@@ -6,14 +6,14 @@ use http::Method;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::Run;
-use super::plan::{self, Plan};
-use crate::audit::wire::{Request, Status};
+use super::installer::Installer;
+use super::plan::{self, InstallPlan};
 use crate::cluster::collection;
 use crate::tools::fleet::Fleet;
 use crate::tools::inject::tree::{self, list, text, title};
 use crate::tools::inject::{POLICY_KINDS, bridge};
 use crate::tools::route;
+use crate::wire::{Request, Status};
 
 const POLL: Duration = Duration::from_millis(500);
 /// For every kube-proxy and every apiserver to see what one apiserver has shown.
@@ -28,7 +28,7 @@ const STUCK: [&str; 6] = [
     "RunContainerError",
 ];
 
-impl Run<'_> {
+impl Installer<'_> {
     /// `state` gives `None` once the wait is over, and until then what is going on. A change in that is
     /// progress. Returns the last state if the wait ends for lack of progress.
     pub(super) async fn until(
@@ -50,8 +50,11 @@ impl Run<'_> {
     }
 
     /// A rollout that cannot finish could not be undone either.
-    pub(super) async fn check_rollouts(&self, plan: &Plan) -> Result<(), String> {
-        for workload in plan::workloads(&plan.live).filter(|_| plan.rolls) {
+    pub(super) async fn check_rollouts(&self, plan: &InstallPlan) -> Result<(), String> {
+        if !plan.rolls {
+            return Ok(());
+        }
+        for workload in plan::workloads(&plan.live) {
             let now: Value = self.cluster.get(&tree::path(workload)).await?.unwrap_or_default();
             let [wanted, _, ready] = counts(&now);
             let why = if tree::is_frozen(&now) {
@@ -97,8 +100,11 @@ impl Run<'_> {
             let is_current = |pod: &&Value| {
                 image(&pod["spec"]) == image(tree::pod(now)) || image(tree::pod(now)).is_none()
             };
-            let stuck = pods.iter().filter(is_current).find_map(stuck).filter(|_| has_proxy(now));
-            refused.or(stuck).filter(|_| is_seen).map_or(Ok(()), Err)?;
+            let stuck =
+                if has_proxy(now) { pods.iter().filter(is_current).find_map(stuck) } else { None };
+            if is_seen && let Some(why) = refused.or(stuck) {
+                return Err(why);
+            }
             let done = if is_seen { new.min(ready) } else { 0 };
             Ok(Some(format!("{title} has rolled out {done} of {wanted} pods")))
         });
@@ -163,7 +169,7 @@ impl Run<'_> {
     /// Until the Service's endpoints are the bridge's alone, or include the webhook's own pods.
     pub(super) async fn until_routed(
         &self,
-        plan: &Plan,
+        plan: &InstallPlan,
         to_the_bridge: bool,
     ) -> Result<(), String> {
         let objects = plan.bridge.iter().map(|it| it.object()).chain(&plan.live.objects);
@@ -185,7 +191,7 @@ impl Run<'_> {
     }
 
     /// Until a dry run of each workload's pod comes back as the policies should leave it.
-    pub(super) async fn until_policies_apply(&self, plan: &Plan) -> Result<(), String> {
+    pub(super) async fn until_policies_apply(&self, plan: &InstallPlan) -> Result<(), String> {
         if !plan.changes.iter().any(|it| POLICY_KINDS.contains(&text(&it.object()["kind"]))) {
             return Ok(());
         }

@@ -10,19 +10,27 @@ use crate::policy::{Labels, Selector};
 use crate::tools::inject::tree::list;
 use crate::tools::webhook::labels_of;
 
+pub(super) struct Escape {
+    pub(super) how: String,
+    /// It has a label that exempts it. Otherwise it only lacks one, which it may never have had.
+    pub(super) has_opted_out: bool,
+}
+
 /// What has taken the object with this `metadata` out of `selector`. It is known to have changed in the
 /// period, and `is_new` if it was created in it.
-pub(super) fn how(
+pub(super) fn find(
     selector: &Option<LabelSelector>,
     metadata: &Value,
     since: Option<Timestamp>,
     is_new: bool,
-) -> Option<String> {
+) -> Option<Escape> {
     let (Selector(tests), labels) = (config::selector(&json!(selector))?, labels_of(metadata));
     let unmet =
         tests.into_iter().filter(|test| !Selector(vec![test.clone()]).matches(Some(&labels)));
+    let mut has_opted_out = false;
     let describe = |test: (String, _)| {
         let is_opt_out = Selector(vec![test.clone()]).matches(Some(&Labels::default()));
+        has_opted_out |= is_opt_out;
         let key = test.0;
         let is_set_lately = |entry: &Value| {
             let time = entry["time"].as_str().and_then(|it| it.parse::<Timestamp>().ok());
@@ -44,7 +52,8 @@ pub(super) fn how(
         }
     };
     // If anything else keeps it out, it was out before.
-    Some(unmet.map(describe).collect::<Option<Vec<_>>>()?.join(", ")).filter(|how| !how.is_empty())
+    let how = unmet.map(describe).collect::<Option<Vec<_>>>()?.join(", ");
+    (!how.is_empty()).then_some(Escape { how, has_opted_out })
 }
 
 #[cfg(test)]
@@ -57,7 +66,7 @@ mod tests {
         for (operator, value, expected) in [("NotIn", "b", true), ("In", "a", false)] {
             let test = json!({"key": "team", "operator": operator, "values": [value]});
             let selector = serde_json::from_value(json!({"matchExpressions": [test]})).unwrap();
-            assert_eq!(how(&selector, &metadata, None, true).is_some(), expected, "{operator}");
+            assert_eq!(find(&selector, &metadata, None, true).is_some(), expected, "{operator}");
         }
     }
 }

@@ -5,7 +5,7 @@ mod escapes;
 mod missed;
 mod owners;
 pub(crate) mod restart;
-mod table;
+pub(crate) mod table;
 mod wanted;
 
 use std::collections::HashSet;
@@ -16,11 +16,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Interval, MissedTickBehavior, interval};
 
+use self::escapes::Escape;
 use self::missed::Habits;
 use self::owners::Owners;
-pub(crate) use self::table::{render, render_restarts};
 pub(crate) use self::wanted::Wanted;
-use super::question::{Asked, Reply, namespace_of};
+use super::question::{DryRunReply, Question, namespace_of};
 use super::resources::{self, Resource};
 use super::webhook::{self, Configuration, has_rule_for, labels_of, selects};
 use crate::admission::Review;
@@ -47,10 +47,10 @@ pub(crate) struct Options {
 pub(crate) struct Findings {
     pub(crate) totals: Totals,
     /// A change of labels has taken these out of the webhook's reach.
-    pub(crate) escaped: Vec<Finding>,
-    pub(crate) denied: Vec<Finding>,
-    pub(crate) mutated: Vec<Finding>,
-    pub(crate) not_checked: Vec<Finding>,
+    pub(crate) escaped: Vec<Flagged>,
+    pub(crate) denied: Vec<Flagged>,
+    pub(crate) mutated: Vec<Flagged>,
+    pub(crate) not_checked: Vec<Flagged>,
     /// What could not be gone through, and why.
     pub(crate) failures: Vec<String>,
     pub(crate) notes: Vec<String>,
@@ -73,7 +73,7 @@ pub(crate) struct Totals {
 }
 
 #[derive(Serialize)]
-pub(crate) struct Finding {
+pub(crate) struct Flagged {
     pub(crate) webhook: String,
     pub(crate) resource: String,
     pub(crate) namespace: String,
@@ -88,7 +88,7 @@ pub(crate) struct Finding {
     pub(crate) message: String,
 }
 
-struct Run<'a> {
+struct Checker<'a> {
     cluster: &'a Inventory,
     options: &'a Options,
     progress: &'a mut dyn FnMut(&str, Totals),
@@ -127,7 +127,7 @@ pub(crate) async fn run(
     }
     let mut pace = interval(options.gap);
     pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut run = Run {
+    let mut run = Checker {
         cluster,
         options,
         progress,
@@ -141,7 +141,7 @@ pub(crate) async fn run(
         escaped_namespaces: HashSet::new(),
     };
     for webhook in webhooks {
-        let done = match Asked::new(webhook, &mut run.findings.notes) {
+        let done = match Question::new(webhook, &mut run.findings.notes) {
             Ok(asked) => run.webhook(&asked).await,
             Err(why) => Err(why),
         };
@@ -169,8 +169,8 @@ impl Findings {
     }
 }
 
-impl Run<'_> {
-    async fn webhook(&mut self, asked: &Asked<'_>) -> Result<(), String> {
+impl Checker<'_> {
+    async fn webhook(&mut self, asked: &Question<'_>) -> Result<(), String> {
         let Options { wanted, namespace, .. } = self.options;
         (self.failures_in_a_row, self.habits) = Default::default();
         if let Err(why) = self.find_escaped_namespaces(asked).await {
@@ -201,7 +201,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn find_escaped_namespaces(&mut self, asked: &Asked<'_>) -> Result<(), String> {
+    async fn find_escaped_namespaces(&mut self, asked: &Question<'_>) -> Result<(), String> {
         self.escaped_namespaces.clear();
         let Options { wanted, namespace, .. } = self.options;
         let [group, version, name, kind] = ["", "v1", "namespaces", "Namespace"].map(String::from);
@@ -216,7 +216,7 @@ impl Run<'_> {
         for metadata in all.iter().map(|it| &it["metadata"]) {
             let name = namespace_of(&resource, metadata);
             let Some(change) = wanted.change(&resource, name, metadata) else { continue };
-            if let Some(how) = escapes::how(
+            if let Some(Escape { how, .. }) = escapes::find(
                 &asked.webhook.namespace_selector,
                 metadata,
                 wanted.since,
@@ -234,7 +234,7 @@ impl Run<'_> {
 
     async fn object(
         &mut self,
-        asked: &Asked<'_>,
+        asked: &Question<'_>,
         resource: &Resource,
         object: Value,
     ) -> Result<(), String> {
@@ -256,10 +256,10 @@ impl Run<'_> {
             || selects(&webhook.namespace_selector, &self.namespace.1)
             || self.escaped_namespaces.contains(namespace);
         // An object that is created with such a label is never shown to the webhook, outage or none.
-        let escape = escapes::how(&webhook.object_selector, &metadata, wanted.since, false);
+        let escape = escapes::find(&webhook.object_selector, &metadata, wanted.since, false);
         // Most objects that lack an opt-in label never had it. One that a report lists did.
-        let escape = escape.filter(|how| {
-            is_in_reach && !change.is_new && (change.is_reported || how.contains("given"))
+        let escape = escape.filter(|escape| {
+            is_in_reach && !change.is_new && (change.is_reported || escape.has_opted_out)
         });
         let is_selected = is_in_reach
             && (escape.is_some() || selects(&webhook.object_selector, &labels_of(&metadata)));
@@ -269,7 +269,7 @@ impl Run<'_> {
         // What it was before is not known, so an object is shown as new wherever the webhook takes that.
         let operations = ["CREATE", "UPDATE"].into_iter().filter(is_called).collect::<Vec<_>>();
         let operation =
-            operations.first().filter(|_| change.is_new || operations.contains(&"UPDATE"));
+            if change.is_new || operations.contains(&"UPDATE") { operations.first() } else { None };
         // A new pod would not take its place.
         let has_ended = !metadata["deletionTimestamp"].is_null()
             || (resource.kind == "Pod"
@@ -280,7 +280,7 @@ impl Run<'_> {
             self.findings.totals.left_out += 1;
             return Ok(());
         };
-        if let Some(how) = escape {
+        if let Some(Escape { how, .. }) = escape {
             self.list(asked, resource, &metadata, how, |it| {
                 (&mut it.totals.escaped, &mut it.escaped)
             })
@@ -291,19 +291,19 @@ impl Run<'_> {
         let reply = asked.ask(self.cluster, &review).await;
         self.findings.totals.asked += 1;
         self.findings.totals.as_updates += u64::from(review.request.operation == "UPDATE");
-        let has_failed = matches!(reply, Reply::Unusable(_) | Reply::Unanswered(_));
+        let has_failed = matches!(reply, DryRunReply::Unusable(_) | DryRunReply::Unanswered(_));
         self.failures_in_a_row = if has_failed { self.failures_in_a_row + 1 } else { 0 };
         let (message, shelf): (_, Shelf) = match reply {
-            Reply::Denied(message) => (message, |it| (&mut it.totals.denied, &mut it.denied)),
-            Reply::Unusable(why) | Reply::Unanswered(why) => {
+            DryRunReply::Denied(message) => (message, |it| (&mut it.totals.denied, &mut it.denied)),
+            DryRunReply::Unusable(why) | DryRunReply::Unanswered(why) => {
                 (why, |it| (&mut it.totals.not_checked, &mut it.not_checked))
             }
-            Reply::Mutated(patched)
+            DryRunReply::Mutated(patched)
                 if !has_ended && let Some(places) = self.missed(asked, &review, &patched).await =>
             {
                 (places, |it| (&mut it.totals.mutated, &mut it.mutated))
             }
-            Reply::Allowed | Reply::Mutated(_) => {
+            DryRunReply::Allowed | DryRunReply::Mutated(_) => {
                 self.findings.totals.allowed += 1;
                 return Ok(());
             }
@@ -321,7 +321,7 @@ impl Run<'_> {
     /// The places at which the reviewed object has missed a mutation, if there are any.
     async fn missed(
         &mut self,
-        asked: &Asked<'_>,
+        asked: &Question<'_>,
         review: &Review,
         patched: &Value,
     ) -> Option<String> {
@@ -334,7 +334,7 @@ impl Run<'_> {
             other["request"]["uid"] = format!("{}-again", review.request.uid).into();
             other["request"]["userInfo"]["username"] = "failopen-recheck-again".into();
             let other = Review::read(&other.to_string().into())?;
-            if let Reply::Mutated(again) = asked.ask(self.cluster, &other).await {
+            if let DryRunReply::Mutated(again) = asked.ask(self.cluster, &other).await {
                 self.habits.learn(patched, &again);
             }
         }
@@ -344,7 +344,7 @@ impl Run<'_> {
 
     async fn list(
         &mut self,
-        asked: &Asked<'_>,
+        asked: &Question<'_>,
         resource: &Resource,
         metadata: &Value,
         message: String,
@@ -357,7 +357,7 @@ impl Run<'_> {
             let is_out_of_reach =
                 self.escaped_namespaces.contains(namespace_of(resource, metadata))
                     || !selects(&asked.webhook.object_selector, &labels_of(metadata));
-            list.push(Finding {
+            list.push(Flagged {
                 webhook: asked.webhook.name.clone(),
                 resource: resource.title(),
                 namespace: namespace_of(resource, metadata).into(),
@@ -372,7 +372,7 @@ impl Run<'_> {
 }
 
 /// One of the lists of findings, and its count.
-type Shelf = fn(&mut Findings) -> (&mut u64, &mut Vec<Finding>);
+type Shelf = fn(&mut Findings) -> (&mut u64, &mut Vec<Flagged>);
 
 fn selects_all(selector: &Option<LabelSelector>) -> bool {
     selector.as_ref().is_none_or(|it| *it == LabelSelector::default())

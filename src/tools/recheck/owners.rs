@@ -28,7 +28,9 @@ impl Owners {
         if let Some(known) = self.0.get(&uid) {
             return known.clone();
         }
-        while let Some(owner) = next.filter(|_| chain.len() < LONGEST_CHAIN) {
+        while chain.len() < LONGEST_CHAIN
+            && let Some(owner) = next
+        {
             chain.push(format!("{}/{}", text(&owner["kind"]), text(&owner["name"])));
             next = above(cluster, &owner, metadata["namespace"].as_str()).await;
         }

@@ -7,10 +7,10 @@ use http::Method;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Finding, Findings};
+use super::{Findings, Flagged};
 use crate::cluster::{Inventory, collection};
 use crate::tools::inject::tree;
-use crate::tools::install::Run;
+use crate::tools::install::Installer;
 
 const AT_ONCE: usize = 3;
 
@@ -29,10 +29,10 @@ pub(crate) struct Restart {
 }
 
 pub(crate) async fn plan(cluster: &Inventory, findings: &Findings) -> Vec<Restart> {
-    let target = |it: &Finding| {
+    let target = |it: &Flagged| {
         it.workload.clone().or(it.owner.clone()).unwrap_or(format!("Pod/{}", it.name))
     };
-    let mut groups = BTreeMap::<_, Vec<&Finding>>::new();
+    let mut groups = BTreeMap::<_, Vec<&Flagged>>::new();
     for pod in findings.mutated.iter().filter(|it| it.resource == "pods") {
         groups.entry((pod.namespace.clone(), target(pod))).or_default().push(pod);
     }
@@ -83,7 +83,7 @@ async fn restartable(cluster: &Inventory, namespace: &str, title: &str) -> Resul
     let (pod, path) =
         (tree::pod_of(&workload), format!("{}?dryRun=All", collection("v1", namespace, "pods")));
     let tried = match controller.write(Method::POST, &path, &pod).await {
-        Err(why) if why.contains("cannot impersonate") => {
+        Err(why) if why.lacks_right_to("impersonate") => {
             cluster.write(Method::POST, &path, &pod).await
         }
         tried => tried,
@@ -92,7 +92,7 @@ async fn restartable(cluster: &Inventory, namespace: &str, title: &str) -> Resul
 }
 
 /// A failure is noted in its restart, and the others go on.
-pub(crate) async fn carry_out(run: &Run<'_>, restarts: &mut [Restart]) {
+pub(crate) async fn carry_out(run: &Installer<'_>, restarts: &mut [Restart]) {
     let wanted = stream::iter(restarts.iter_mut().filter(|it| it.skipped.is_none()));
     let restart = async |workload: &Value| {
         let now =

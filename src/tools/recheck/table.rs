@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::restart::Restart;
-use super::{Finding, Findings, Totals};
+use super::{Findings, Flagged, Totals};
 use crate::text::{self, counted};
 
 const MAX_MESSAGES: usize = 3;
@@ -61,9 +61,9 @@ pub(crate) fn render(findings: &Findings) -> String {
 }
 
 /// By message, and under each by owner.
-fn grouped(findings: &[Finding]) -> String {
+fn grouped(findings: &[Flagged]) -> String {
     let mut messages = BTreeMap::<String, BTreeMap<String, usize>>::new();
-    for Finding { resource, namespace, name, owner, message, .. } in findings {
+    for Flagged { resource, namespace, name, owner, message, .. } in findings {
         // A message that names its object is still the same message.
         let message = if name.len() > 3 { message.replace(name, "NAME") } else { message.clone() };
         let owner = owner.clone().unwrap_or(format!("{resource}/{name}"));
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn a_thousand_objects_fit_on_a_screen() {
-        let finding = |n: usize| Finding {
+        let finding = |n: usize| Flagged {
             webhook: "w".into(),
             resource: "pods".into(),
             namespace: format!("team-{}", n % 7),

@@ -39,7 +39,7 @@ struct Listed {
 }
 
 /// How an object came to be wanted.
-pub(super) struct Change<'a> {
+pub(super) struct LastChange<'a> {
     pub(super) is_new: bool,
     pub(super) is_reported: bool,
     /// Only a report knows who made it. `None` if several did, since the webhook may exempt one of them.
@@ -96,7 +96,7 @@ impl Wanted {
     }
 
     /// Whether the object has changed in the period, whatever a report lists.
-    pub(super) fn unreported(&self, metadata: &Value) -> Option<Change<'static>> {
+    pub(super) fn unreported(&self, metadata: &Value) -> Option<LastChange<'static>> {
         let time = |value: &Value| value.as_str()?.parse::<Timestamp>().ok();
         let created = time(&metadata["creationTimestamp"]);
         let writes = metadata["managedFields"]
@@ -109,7 +109,7 @@ impl Wanted {
         let is_recent = |at: Option<Timestamp>| {
             at.map(|it| it.as_second()) >= self.since.map(|it| it.as_second())
         };
-        is_recent(changed).then(|| Change {
+        is_recent(changed).then(|| LastChange {
             is_new: is_recent(created),
             is_reported: false,
             user: None,
@@ -121,7 +121,7 @@ impl Wanted {
         resource: &Resource,
         namespace: &str,
         metadata: &Value,
-    ) -> Option<Change<'_>> {
+    ) -> Option<LastChange<'_>> {
         let change = self.unreported(metadata)?;
         let Some(listed) = &self.listed else { return Some(change) };
         let created =
@@ -145,7 +145,7 @@ impl Wanted {
         let user = writes.first()?.user.as_str();
         // In GKE's audit log, a server-side apply that creates an object looks like an update.
         let is_new = writes.iter().any(|it| it.operation == "CREATE" || was_created_by(it));
-        Some(Change {
+        Some(LastChange {
             is_new,
             is_reported: true,
             user: writes.iter().all(|it| it.user == user).then_some(user),

@@ -38,8 +38,11 @@ impl Write {
             .or(text(&event["requestreceivedtime"]).parse())
             .ok();
         let code = event["responsestatus"]["code"].as_u64();
-        let annotations =
-            event["annotations"].as_object().filter(|_| event["stage"] != "RequestReceived");
+        let annotations = if event["stage"] == "RequestReceived" {
+            None
+        } else {
+            event["annotations"].as_object()
+        };
         let records = annotations.into_iter().flatten().filter_map(|(key, value)| {
             let record = || Record { time, event: "fallback".into(), ..subject(&event) };
             if key.starts_with("failed-open.") && key.contains(".webhook.admission.k8s.io/") {

@@ -27,13 +27,13 @@ pub(crate) struct Period {
 pub(super) struct Coverage {
     pub(super) from: Option<Timestamp>,
     pub(super) to: Option<Timestamp>,
-    pub(super) sources: Vec<Source>,
+    pub(super) sources: Vec<LogSource>,
     pub(super) gaps: Vec<Gap>,
 }
 
 /// One process's log, or a file of audit events.
 #[derive(Serialize)]
-pub(super) struct Source {
+pub(super) struct LogSource {
     /// `pod` or `audit`.
     pub(super) kind: &'static str,
     pub(super) name: String,
@@ -187,7 +187,7 @@ impl Survey {
                     }
                     last.to = to;
                 }
-                None => coverage.sources.push(Source { kind, name, from, to }),
+                None => coverage.sources.push(LogSource { kind, name, from, to }),
             }
         }
 

@@ -10,7 +10,6 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value};
 
 use super::record::{EVENTS, Record};
-use super::search::{Found, LARGEST_VALUE, Search, may_hold_one};
 
 /// The maps in an audit event. Azure's tables have them in another case, and GKE has `labels`.
 const AUDIT_MAPS: [&str; 6] =
@@ -22,11 +21,18 @@ const MAX_KEPT_KEYS: usize = 256;
 const LARGEST_SKIPPED: usize = 4 * LARGEST_VALUE;
 
 pub(super) struct Walk<'a, 'b> {
-    search: &'a mut Search<'b>,
+    report: &'a mut (dyn FnMut(Part) + 'b),
     /// How many more bytes the present value may take.
     left: &'a Cell<usize>,
     /// A string of up to this length is returned, and not searched.
     keeps: usize,
+}
+
+/// What a walk comes across.
+pub(super) enum Part<'a> {
+    Found(Found),
+    /// A string, which may hold a record in turn.
+    Text(&'a str),
 }
 
 pub(super) enum Seen {
@@ -71,16 +77,20 @@ struct Payload {
 }
 
 impl<'a, 'b> Walk<'a, 'b> {
-    pub(super) fn new(search: &'a mut Search<'b>, left: &'a Cell<usize>) -> Self {
-        Self { search, left, keeps: 0 }
+    pub(super) fn new(report: &'a mut (dyn FnMut(Part) + 'b), left: &'a Cell<usize>) -> Self {
+        Self { report, left, keeps: 0 }
+    }
+
+    fn add(&mut self, found: Found) {
+        (self.report)(Part::Found(found));
     }
 
     fn inner(&mut self, keeps: usize) -> Walk<'_, 'b> {
         self.left.set(LARGEST_VALUE);
-        Walk { search: self.search, left: self.left, keeps }
+        Walk { report: self.report, left: self.left, keeps }
     }
 
-    fn conclude(self, Kept { scalars, maps, is_cut, untimed, .. }: Kept) -> Seen {
+    fn conclude(mut self, Kept { scalars, maps, is_cut, untimed, .. }: Kept) -> Seen {
         let is = |key: &str, wanted: &str| key.eq_ignore_ascii_case(wanted);
         let is_audit = scalars.keys().any(|key| is(key, "auditid"))
             || maps.iter().any(|(key, _)| is(key, "protopayload"));
@@ -92,27 +102,27 @@ impl<'a, 'b> Walk<'a, 'b> {
         };
         if let Some(mut record) = untimed {
             record.time = time;
-            self.search.add(Found::Record(record));
+            self.add(Found::Record(record));
         }
         if is_audit {
             let fields = maps.into_iter().filter_map(parse).chain(scalars);
             let event = fields.map(|(key, value)| (key.to_ascii_lowercase(), value)).collect();
-            self.search.add(if is_cut { Found::Damaged } else { Found::Audit(event) });
+            self.add(if is_cut { Found::Damaged } else { Found::Audit(event) });
         } else if Record::has_shape(&scalars) {
             let user = maps.into_iter().filter(|(key, _)| key == "user").filter_map(parse);
             let fields = user.chain(scalars).filter(|(key, _)| key != "time").collect();
             match serde_json::from_value::<Box<Record>>(fields) {
                 Ok(record) if time.is_none() => return Seen::Untimed(record),
-                Ok(record) => self.search.add(Found::Record(Record { time, ..*record }.into())),
-                Err(_) => self.search.add(Found::Damaged),
+                Ok(record) => self.add(Found::Record(Record { time, ..*record }.into())),
+                Err(_) => self.add(Found::Damaged),
             }
         } else {
             for (key, text) in scalars.iter().filter_map(|(key, it)| Some((key, it.as_str()?))) {
                 // A record that has been taken apart into flat keys, or into pairs of name and value.
                 if EVENTS.contains(&text) && ["event", "alue"].iter().any(|it| key.contains(it)) {
-                    self.search.add(Found::Damaged);
-                } else if may_hold_one(text) {
-                    self.search.string(text);
+                    self.add(Found::Damaged);
+                } else {
+                    (self.report)(Part::Text(text));
                 }
             }
         }
@@ -171,16 +181,15 @@ impl<'de> Visitor<'de> for Walk<'_, '_> {
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Seen, E> {
         if text.len() <= self.keeps {
             return Ok(Seen::Scalar(text.into()));
-        } else if may_hold_one(text) {
-            self.search.string(text);
         }
+        (self.report)(Part::Text(text));
         Ok(Seen::Nothing)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Seen, A::Error> {
         while let Some(seen) = list.next_element_seed(self.inner(0))? {
             if let Seen::Untimed(record) = seen {
-                self.search.add(Found::Record(record));
+                self.add(Found::Record(record));
             }
         }
         Ok(Seen::Nothing)
@@ -215,7 +224,7 @@ impl<'de> Visitor<'de> for Walk<'_, '_> {
                         kept.untimed
                             .replace(record)
                             .into_iter()
-                            .for_each(|it| self.search.add(Found::Record(it)));
+                            .for_each(|it| self.add(Found::Record(it)));
                     }
                     _ => {}
                 },
@@ -225,3 +234,13 @@ impl<'de> Visitor<'de> for Walk<'_, '_> {
         Ok(self.conclude(kept))
     }
 }
+
+pub(super) enum Found {
+    Record(Box<Record>),
+    /// With its keys in lower case.
+    Audit(Value),
+    Damaged,
+}
+
+/// The most that is read for one string or number. No audit event is larger.
+pub(super) const LARGEST_VALUE: usize = 16 << 20;

@@ -10,24 +10,14 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 use serde::de::DeserializeSeed;
-use serde_json::Value;
 
-use super::json::{Seen, Walk};
+use super::json::{Found, LARGEST_VALUE, Part, Seen, Walk};
 use super::record::{EVENTS, Record};
 
 /// No record of ours comes near this. A longer line is streamed.
 const LONGEST_LINE: u64 = 64 << 10;
-/// The most that is read for one string or number. No audit event is larger.
-pub(super) const LARGEST_VALUE: usize = 16 << 20;
 /// How often a record may have been put in a string.
 const MAX_QUOTINGS: usize = 4;
-
-pub(super) enum Found {
-    Record(Box<Record>),
-    /// With its keys in lower case.
-    Audit(Value),
-    Damaged,
-}
 
 pub(super) struct Search<'a> {
     found: &'a mut dyn FnMut(Found),
@@ -63,10 +53,6 @@ static TRACE: LazyLock<Regex> = LazyLock::new(|| {
     ))
 });
 
-pub(super) fn may_hold_one(text: &str) -> bool {
-    MARK.is_match(text.as_bytes())
-}
-
 impl<'a> Search<'a> {
     pub(super) fn new(found: &'a mut dyn FnMut(Found)) -> Self {
         Self { found, count: 0, pod: None, quotings: 0 }
@@ -94,8 +80,10 @@ impl<'a> Search<'a> {
     }
 
     /// For a string in a JSON value.
-    pub(super) fn string(&mut self, text: &str) {
-        if self.quotings >= MAX_QUOTINGS {
+    fn string(&mut self, text: &str) {
+        if !MARK.is_match(text.as_bytes()) {
+            return;
+        } else if self.quotings >= MAX_QUOTINGS {
             return self.add_traces(text.as_bytes());
         }
         self.quotings += 1;
@@ -104,7 +92,7 @@ impl<'a> Search<'a> {
         self.quotings -= 1;
     }
 
-    pub(super) fn add(&mut self, mut found: Found) {
+    fn add(&mut self, mut found: Found) {
         if let (Found::Record(record), Some(pod)) = (&mut found, &self.pod)
             && record.pod.is_empty()
         {
@@ -129,7 +117,11 @@ impl<'a> Search<'a> {
             let mut nothing = io::empty();
             let more: &mut dyn BufRead = tail.as_deref_mut().map_or(&mut nothing, |it| it as _);
             let reader = Bounded { reader: (&mut rest).chain(more), left: &left };
-            let walked = Walk::new(self, &left)
+            let mut report = |part: Part| match part {
+                Part::Found(found) => self.add(found),
+                Part::Text(text) => self.string(text),
+            };
+            let walked = Walk::new(&mut report, &left)
                 .deserialize(&mut serde_json::Deserializer::from_reader(reader));
             let end = match walked {
                 Ok(found) => {

@@ -185,7 +185,9 @@ impl Tally {
             *count += 1;
             list.extend((list.len() < self.limit).then(|| Object::of(record)));
         }
-        if let Some(time) = record.time.filter(|_| !matches!(&*record.cause, "denial" | "patch")) {
+        if !matches!(&*record.cause, "denial" | "patch")
+            && let Some(time) = record.time
+        {
             self.note_failure(time, admitted);
         }
     }

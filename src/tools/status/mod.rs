@@ -1,6 +1,6 @@
 //! The live state of every proxy.
 
-mod table;
+pub(crate) mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,23 +8,22 @@ use futures_util::future::join_all;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook;
 use serde::Serialize;
 
-pub(crate) use self::table::render;
 use super::fleet::Fleet;
-use super::route::{self, Endpoint, Finding, Judgement, Route};
+use super::route::{self, Finding, Judgement, Route, RoutedPod};
 use super::webhook::{self, Configuration};
-use crate::audit::wire::{Request, RuleStatus, Status};
 use crate::cluster::Inventory;
+use crate::wire::{Request, RuleStatus, Status};
 
 #[derive(Serialize)]
-pub(crate) struct Webhook {
+pub(crate) struct WebhookStatus {
     /// `NAMESPACE/NAME`.
     service: String,
     configurations: Vec<String>,
     /// Why its pods are not known.
     error: Option<String>,
-    pods: Vec<Pod>,
+    pods: Vec<ProxyStatus>,
     /// Over all pods.
-    rules: Vec<Rule>,
+    rules: Vec<RuleTotal>,
     /// Why a call from the apiserver would fail, or go around the proxy.
     pub(super) findings: Vec<Finding>,
     /// What could not be checked, and why.
@@ -32,7 +31,7 @@ pub(crate) struct Webhook {
 }
 
 #[derive(Serialize)]
-struct Pod {
+struct ProxyStatus {
     name: String,
     /// Why there is no status.
     error: Option<String>,
@@ -42,7 +41,7 @@ struct Pod {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Rule {
+struct RuleTotal {
     name: String,
     breakers_open: usize,
     allows: Option<usize>,
@@ -53,7 +52,10 @@ struct Rule {
 }
 
 /// Of the webhook with this `name`, or of all that have or had a proxy.
-pub(crate) async fn read(cluster: &Inventory, name: Option<&str>) -> Result<Vec<Webhook>, String> {
+pub(crate) async fn read(
+    cluster: &Inventory,
+    name: Option<&str>,
+) -> Result<Vec<WebhookStatus>, String> {
     let configurations = Configuration::all(cluster).await?;
     let services: BTreeSet<String> = match name {
         Some(name) => [webhook::resolve(&configurations, name, |_| true)?].into(),
@@ -61,18 +63,18 @@ pub(crate) async fn read(cluster: &Inventory, name: Option<&str>) -> Result<Vec<
             configurations.iter().flat_map(|it| &it.webhooks).filter_map(webhook::service).collect()
         }
     };
-    let read = |service| Webhook::read(cluster, &configurations, service);
+    let read = |service| WebhookStatus::read(cluster, &configurations, service);
     let webhooks =
         Vec::from_iter(join_all(services.iter().map(|it| read(it))).await.into_iter().flatten());
     match (&webhooks[..], name) {
         ([], None) => Err("no webhook in this cluster has a pod with the proxy; `failopen doctor` checks them all".into()),
         ([], Some(_)) => Err(Fleet::none_behind(&String::from_iter(services))),
-        ([Webhook { error: Some(error), .. }], Some(_)) => Err(error.clone()),
+        ([WebhookStatus { error: Some(error), .. }], Some(_)) => Err(error.clone()),
         _ => Ok(webhooks),
     }
 }
 
-impl Webhook {
+impl WebhookStatus {
     /// `None` if it has never had a proxy.
     pub(super) async fn read(
         cluster: &Inventory,
@@ -94,7 +96,7 @@ impl Webhook {
         );
         let routes = join_all(ports.values().map(|called| Route::read(cluster, called)));
         let (answers, routes) = tokio::join!(answers, routes);
-        let pods = Vec::from_iter(answers.into_iter().map(|(name, answer)| Pod {
+        let pods = Vec::from_iter(answers.into_iter().map(|(name, answer)| ProxyStatus {
             name,
             error: answer.as_ref().err().cloned(),
             status: answer.ok(),
@@ -129,7 +131,7 @@ impl Webhook {
 
     fn judge(&mut self, route: &Route, entry: &ValidatingWebhook) {
         let Judgement { mut findings, unchecked } = route.judge(entry);
-        for Endpoint { pod, port, .. } in &route.endpoints {
+        for RoutedPod { pod, port, .. } in &route.endpoints {
             let proxy = self.pods.iter().find(|it| it.name == *pod);
             let listen = proxy.and_then(|it| it.status.as_ref()?.listen);
             let problem = match proxy {
@@ -189,7 +191,7 @@ fn trouble(status: &Status) -> Option<String> {
 
 /// The rule of this name in each pod that has it.
 fn each<'a>(
-    pods: &'a [Pod],
+    pods: &'a [ProxyStatus],
     name: &'a str,
 ) -> impl Iterator<Item = (&'a str, &'a RuleStatus)> + Clone {
     pods.iter().filter_map(move |pod| {
@@ -197,7 +199,7 @@ fn each<'a>(
     })
 }
 
-fn totals(pods: &[Pod]) -> Vec<Rule> {
+fn totals(pods: &[ProxyStatus]) -> Vec<RuleTotal> {
     let mut seen = BTreeSet::new();
     let names = pods
         .iter()
@@ -214,7 +216,7 @@ fn totals(pods: &[Pod]) -> Vec<Rule> {
                 && !overridden.is_empty()
                 && !overridden.contains(&pod.name.as_str())
         });
-        Rule {
+        RuleTotal {
             name: name.clone(),
             breakers_open: rules
                 .clone()

@@ -4,16 +4,17 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Pod, Rule, Webhook, each, trouble};
-use crate::audit::wire::RuleStatus;
+use super::{ProxyStatus, RuleTotal, WebhookStatus, each, trouble};
 use crate::text::{self, table};
+use crate::wire::RuleStatus;
 
-pub(crate) fn render(webhooks: &[Webhook]) -> String {
+pub(crate) fn render(webhooks: &[WebhookStatus]) -> String {
     webhooks.iter().map(one).collect::<Vec<_>>().join("\n\n")
 }
 
-fn one(webhook: &Webhook) -> String {
-    let Webhook { service, configurations, error, pods, rules, findings, unchecked } = webhook;
+fn one(webhook: &WebhookStatus) -> String {
+    let WebhookStatus { service, configurations, error, pods, rules, findings, unchecked } =
+        webhook;
     let title =
         text::inert(&format!("Service {service} ({})", configurations.join(", "))).into_owned();
     if let Some(error) = error {
@@ -41,7 +42,7 @@ fn one(webhook: &Webhook) -> String {
     if notes.is_empty() { text } else { format!("{text}\n{notes}") }
 }
 
-fn pod(Pod { name, error, status }: &Pod) -> Vec<String> {
+fn pod(ProxyStatus { name, error, status }: &ProxyStatus) -> Vec<String> {
     let Some(status) = status else {
         return vec![
             name.clone(),
@@ -60,7 +61,7 @@ fn pod(Pod { name, error, status }: &Pod) -> Vec<String> {
     ]
 }
 
-fn rule(total: &Rule, pods: &[Pod]) -> Vec<String> {
+fn rule(total: &RuleTotal, pods: &[ProxyStatus]) -> Vec<String> {
     let rules = each(pods, &total.name).map(|(_, rule)| rule);
     let action = |rule: &RuleStatus| {
         rule.overridden
@@ -99,9 +100,9 @@ fn rule(total: &Rule, pods: &[Pod]) -> Vec<String> {
     ]
 }
 
-fn notes(pods: &[Pod], rules: &[Rule]) -> Vec<String> {
+fn notes(pods: &[ProxyStatus], rules: &[RuleTotal]) -> Vec<String> {
     let mut notes = Vec::new();
-    for Rule { name, lacking_override, .. } in rules {
+    for RuleTotal { name, lacking_override, .. } in rules {
         let latest = each(pods, name)
             .filter_map(|(_, rule)| rule.overridden.as_ref())
             .max_by_key(|set| set.until);

@@ -1,5 +1,6 @@
 //! Turns the traffic that a webhook's proxies have seen into a commented configuration.
 
+mod observed;
 mod rules;
 mod summary;
 #[cfg(test)]
@@ -8,38 +9,20 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use self::observed::Observed;
+use self::rules::comment;
 use super::Error;
 use super::fleet::Fleet;
 use super::webhook::{self, Configuration};
-use crate::audit::profile::{Flow, Kind, Tally};
-use crate::audit::wire::{Request, TrafficAnswer};
 use crate::cluster::Inventory;
 use crate::config::Config;
 use crate::config::document::Source;
 use crate::text::{self, counted};
+use crate::wire::{Request, TrafficAnswer};
 
 /// With less traffic than this, the tail latency and the peak rate are unreliable.
 const MIN_SECONDS: u64 = 300;
 const MIN_VERDICTS: u64 = 100;
-
-/// The observed traffic and current settings from which a suggestion is made.
-struct Observed {
-    /// `NAMESPACE/NAME`.
-    service: String,
-    proxies: usize,
-    /// The longest uptime of any proxy.
-    seconds: u64,
-    /// The flows of all proxies, so one kind of review may appear more than once.
-    flows: Vec<Flow>,
-    /// Reviews missing from `flows` because a proxy's traffic profile was full.
-    omitted: u64,
-    /// The smallest `timeoutSeconds` for each path that the apiserver calls.
-    paths: BTreeMap<String, Duration>,
-    /// Some webhook has `failurePolicy: Ignore`.
-    ignores: bool,
-    /// The configuration in force.
-    text: String,
-}
 
 /// Returns the suggested configuration, and warnings about it and the data behind it.
 pub(crate) async fn for_webhook(
@@ -132,29 +115,4 @@ impl Observed {
         let settings = serde_saphyr::to_string(&settings)?;
         Ok(format!("{}\n{settings}rules:\n{}", comment("", &head).join("\n"), rules.join("\n")))
     }
-
-    fn sum(&self, wanted: impl Fn(&Kind<String>) -> bool) -> Tally {
-        self.group(|kind| wanted(kind).then_some(())).pop().unwrap_or_default().1
-    }
-
-    /// Sums the flows by `key`, busiest first. Flows whose key is `None` are skipped.
-    fn group<'a, K: Ord>(&'a self, key: impl Fn(&'a Kind<String>) -> Option<K>) -> Vec<(K, Tally)> {
-        let mut groups = BTreeMap::<K, Tally>::new();
-        for (key, flow) in self.flows.iter().filter_map(|flow| Some((key(&flow.kind)?, flow))) {
-            groups.entry(key).or_default().add(&flow.tally);
-        }
-        let mut groups = Vec::from_iter(groups);
-        groups.sort_by_key(|(_, tally)| std::cmp::Reverse(tally.reviews));
-        groups
-    }
-}
-
-/// Formats `lines` as YAML comments. They hold text from requests, so anything that could end a
-/// comment is escaped.
-fn comment(indent: &str, lines: &[String]) -> Vec<String> {
-    let line = |line: &String| {
-        let line = text::inert(line).replace(['\u{feff}', '\u{fffe}', '\u{ffff}'], "?");
-        format!("{indent}# {line}").trim_end().to_owned()
-    };
-    lines.iter().map(line).collect()
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{Observed, comment};
+use super::observed::Observed;
 use crate::admission::Review;
 use crate::audit::profile::{Kind, Tally};
 use crate::config::address::is_object_name;
@@ -13,6 +13,7 @@ use crate::config::value::Span;
 use crate::policy::pattern::{ApiGroup, ResourcePattern};
 use crate::policy::preset::SYSTEM_NAMESPACES;
 use crate::policy::{deadline, is_lasting};
+use crate::text;
 
 /// A timeout is this many times the 99.9th percentile.
 const TAIL_FACTOR: u64 = 3;
@@ -157,4 +158,14 @@ fn rule(name: &str, keys: &[String], timeout: Duration, rest: &str) -> Vec<Strin
     lines.push(format!("    timeout: {}", Span(timeout)));
     lines.extend(rest.lines().map(|line| format!("    {line}")));
     lines
+}
+
+/// Formats `lines` as YAML comments. They hold text from requests, so anything that could end a
+/// comment is escaped.
+pub(super) fn comment(indent: &str, lines: &[String]) -> Vec<String> {
+    let line = |line: &String| {
+        let line = text::inert(line).replace(['\u{feff}', '\u{fffe}', '\u{ffff}'], "?");
+        format!("{indent}# {line}").trim_end().to_owned()
+    };
+    lines.iter().map(line).collect()
 }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::Observed;
+use super::observed::Observed;
 use crate::audit::profile::{Kind, Tally};
 use crate::config::Config;
 use crate::config::value::Span;

@@ -14,7 +14,7 @@ use super::witness::{Node, Witness};
 use super::{Contact, Presence};
 use crate::cluster::marks::{Marker, Unread};
 use crate::cluster::pods::PodOnNode;
-use crate::cluster::{EventWriter, Unwritten};
+use crate::cluster::{ApiError, EventWriter, Unwritten};
 use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
 
@@ -41,7 +41,9 @@ impl Presence {
             if std::mem::replace(&mut spell, silent_since) != silent_since {
                 witness = Witness::default();
             }
-            if let Some(since) = silent_since.filter(|_| known != Node::Alive) {
+            if known != Node::Alive
+                && let Some(since) = silent_since
+            {
                 let node = match timeout(PROMPT, marker.lease(&pod.node)).await {
                     Ok(Err(Unread::ForGood(error))) => {
                         log::warn(
@@ -92,19 +94,23 @@ impl Presence {
                 Some((is_set, Ok(Ok(uid)))) => {
                     may_be_marked = is_set;
                     attempts.clear();
-                    events.extend(
-                        uid.map(|uid| record(pod, uid, is_set)).filter(|_| events.len() < 4),
-                    );
+                    let event = uid.map(|uid| record(pod, uid, is_set));
+                    if events.len() < 4 {
+                        events.extend(event);
+                    }
                 }
                 Some((_, failed)) => {
                     failures += 1;
-                    let error = failed.ok().and_then(Result::err).unwrap_or("no answer".into());
+                    let error = failed
+                        .ok()
+                        .and_then(Result::err)
+                        .unwrap_or(ApiError::Unanswered("no answer".into()));
                     // With no right to read the pod, no mark of ours can be on it.
-                    may_be_marked &= is_lost || !error.contains("cannot get resource");
+                    may_be_marked &= is_lost || !error.lacks_right_to("get");
                     if failures.is_power_of_two() && (is_lost || may_be_marked) {
                         log::warn(
                             "mark_failed",
-                            json!({"name": pod.name, "node": pod.node, "error": error}),
+                            json!({"name": pod.name, "node": pod.node, "error": error.to_string()}),
                         );
                     }
                 }

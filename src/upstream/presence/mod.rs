@@ -4,9 +4,10 @@
 //! To a caller, wrong DNS, a NetworkPolicy, a wrong CA or a mistyped port look like an outage. So a
 //! replica can be absent only if the proxy has reached it before and its packets still arrive.
 
+mod checks;
 mod lost;
 mod readiness;
-mod summary;
+pub(super) mod summary;
 mod witness;
 
 use std::sync::Arc;
@@ -18,16 +19,11 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 pub(super) use self::readiness::Readiness;
-pub(crate) use self::summary::{State, Summary};
 use self::witness::Node;
-use super::Failure;
-use super::endpoint::Endpoint;
+use super::failure::Failure;
 use crate::policy::Cause;
 use crate::telemetry::log;
 
-/// Between checks of a replica in another pod, and of a sidecar's own webhook that is not up.
-const CHECK_REMOTE_EVERY: Duration = Duration::from_secs(1);
-const CHECK_LOCAL_EVERY: Duration = Duration::from_millis(300);
 /// A held webhook's readiness result is reused for this long, and a new one waited for no longer.
 const FRESH_FOR: Duration = Duration::from_millis(100);
 /// Kubernetes takes a crashed pod off its list in about 2 s. One that stays on it and still refuses
@@ -63,7 +59,7 @@ pub(crate) enum Standing {
 }
 
 #[derive(Default)]
-struct Facts {
+pub(super) struct Facts {
     contact: Contact,
     /// Why the latest contact failed.
     error: String,
@@ -86,7 +82,7 @@ struct Facts {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Contact {
+pub(super) enum Contact {
     #[default]
     Unchecked,
     Good,
@@ -270,52 +266,6 @@ impl Presence {
         facts.is_reached |= contact == Contact::Good;
         (facts.contact, facts.error, facts.dialing_since) = (contact, error, None);
         self.changed.notify_one();
-    }
-
-    /// Keeps it current for as long as it is polled.
-    pub(super) async fn follow(&self, endpoint: &Endpoint) {
-        loop {
-            let is_settled = self.is_local && self.facts.lock().contact == Contact::Good;
-            let dialed = if is_settled { None } else { endpoint.dial().await.ok() };
-            let handshake = async {
-                if let Some(tcp) = dialed {
-                    self.note(endpoint.check_handshake(tcp).await.as_ref().copied());
-                }
-            };
-            tokio::join!(handshake, self.run_readiness());
-            let wait = match &*self.facts.lock() {
-                _ if !self.is_local => CHECK_REMOTE_EVERY,
-                // Less often, because the webhook logs each failed handshake.
-                Facts { contact: Contact::Blocked | Contact::Open, .. } => 4 * CHECK_LOCAL_EVERY,
-                Facts {
-                    contact: Contact::Good,
-                    restart: None,
-                    readiness,
-                    probed: None | Some((_, Ok(()))),
-                    ..
-                } => readiness.as_ref().map_or(Duration::MAX, |it| it.config.period()),
-                _ => CHECK_LOCAL_EVERY,
-            };
-            let _ = timeout(wait, self.check_now.notified()).await;
-        }
-    }
-
-    async fn run_readiness(&self) {
-        let (started, readiness) = (Instant::now(), self.facts.lock().readiness.clone());
-        if let Some(readiness) = readiness {
-            let result = readiness.run().await.map_err(|error| error.to_string());
-            let facts = &mut *self.facts.lock();
-            let is_open = !matches!(facts.contact, Contact::Refused(_));
-            facts.restart = match facts.restart {
-                Some((at, _)) if at <= started && result.is_err() => Some((at, true)),
-                Some((at, _)) if at <= started && is_open => None,
-                restart => restart,
-            };
-            facts.has_passed |= result.is_ok();
-            facts.probed = Some((started, result));
-            self.changed.notify_one();
-        }
-        self.checked.notify_waiters();
     }
 }
 

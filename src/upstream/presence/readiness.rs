@@ -12,9 +12,8 @@ use tokio::time::timeout;
 use crate::config::Upstream;
 use crate::config::probe::{self, Scheme};
 use crate::net::tls;
-use crate::upstream::Failure;
-use crate::upstream::dial::Dialer;
-use crate::upstream::endpoint::Security;
+use crate::upstream::dial::{Dialer, Security};
+use crate::upstream::failure::Failure;
 
 const MAX_REDIRECTS: usize = 10;
 

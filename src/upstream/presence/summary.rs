@@ -6,12 +6,12 @@ use tokio::sync::watch;
 
 use super::{Contact, Facts, LONGEST_REFUSAL, Standing};
 use crate::telemetry::log::{self, Level};
-use crate::upstream::Failure;
 use crate::upstream::endpoint::Endpoint;
+use crate::upstream::failure::Failure;
 use crate::upstream::replicas::{List, Replica};
 use crate::words::words;
 
-words!(#[derive(Default)] State {
+words!(#[derive(Default)] WebhookState {
     /// A sidecar's webhook has not been up yet.
     #[default]
     Starting = "starting",
@@ -31,7 +31,7 @@ pub(crate) struct Summary(watch::Sender<Found>);
 
 #[derive(Clone, Default, PartialEq)]
 struct Found {
-    state: State,
+    state: WebhookState,
     reason: String,
     /// The local replica, if it has been up. Whether its pod leaves the Service after that is for
     /// the webhook's own probe to say.
@@ -40,7 +40,7 @@ struct Found {
 }
 
 impl Summary {
-    pub(crate) fn state(&self) -> State {
+    pub(crate) fn state(&self) -> WebhookState {
         self.0.borrow().state
     }
 
@@ -51,8 +51,8 @@ impl Summary {
     /// Why the proxy should not be in its Service.
     pub(crate) fn unready(&self) -> Option<String> {
         let Found { state, reason, was_up, .. } = &*self.0.borrow();
-        let is_waiting = *state == State::Starting && was_up.is_none();
-        (is_waiting || *state == State::Unreached).then(|| reason.clone())
+        let is_waiting = *state == WebhookState::Starting && was_up.is_none();
+        (is_waiting || *state == WebhookState::Unreached).then(|| reason.clone())
     }
 
     /// Whether callers' connections should be closed. The apiserver keeps using its connections
@@ -72,7 +72,7 @@ impl Summary {
             let found = local
                 .map_or_else(|| of_pods(list, unlisted, known), |it| of_sidecar(it, list, known));
             if (found.state, &found.reason) != (known.state, &known.reason) {
-                let is_usual = matches!(found.state, State::Starting | State::Up);
+                let is_usual = matches!(found.state, WebhookState::Starting | WebhookState::Up);
                 let reason = Some(&found.reason).filter(|reason| !reason.is_empty());
                 let fields = json!({"state": found.state.as_str(), "reason": reason});
                 log::emit(
@@ -103,55 +103,55 @@ fn of_sidecar(local: &Replica<Endpoint>, list: &List<Endpoint>, known: &Found) -
     };
     let (state, reason) = match &*facts {
         Facts { contact: Contact::Refused(_), is_reached: true, .. } => {
-            (State::Gone, "its port is closed".into())
+            (WebhookState::Gone, "its port is closed".into())
         }
         Facts { contact: Contact::Refused(since), .. } if is_follower(*since) => match has_peer {
             true => (
-                State::Up,
+                WebhookState::Up,
                 "this pod's webhook is not listening, so another replica answers".into(),
             ),
             false => (
-                State::Starting,
+                WebhookState::Starting,
                 "this pod's webhook is not listening, and no other replica is".into(),
             ),
         },
-        Facts { contact: Contact::Blocked, error, .. } => (State::Unreached, error.clone()),
+        Facts { contact: Contact::Blocked, error, .. } => (WebhookState::Unreached, error.clone()),
         Facts { contact: Contact::Open, is_reached: false, error, .. } if !error.is_empty() => {
-            (State::Unreached, error.clone())
+            (WebhookState::Unreached, error.clone())
         }
         Facts { is_reached: false, .. } => {
             let address = &local.address;
             (
-                State::Starting,
+                WebhookState::Starting,
                 format!(
                     "the webhook has not accepted a connection at {address} yet; if it is running, check upstream.url"
                 ),
             )
         }
         Facts { probed: Some((_, Err(error))), has_passed, .. } => (
-            if *has_passed && was_up { State::Unready } else { State::Starting },
+            if *has_passed && was_up { WebhookState::Unready } else { WebhookState::Starting },
             format!("upstream.readiness fails: {error}"),
         ),
         Facts { readiness: Some(_), probed: None, .. } => {
-            (State::Starting, "upstream.readiness has not passed yet".into())
+            (WebhookState::Starting, "upstream.readiness has not passed yet".into())
         }
         _ if facts.is_held() => (known.state, known.reason.clone()),
-        _ if unreached.is_empty() => (State::Up, String::new()),
+        _ if unreached.is_empty() => (WebhookState::Up, String::new()),
         _ => (
-            State::Up,
+            WebhookState::Up,
             format!(
                 "this is no outage, since a replica that is out of reach may be healthy: {unreached}"
             ),
         ),
     };
     // Closing a connection can lose a call, so callers stay while another replica answers them.
-    let is_passed_over = has_peer && (state == State::Gone || facts.is_held());
-    let sends_callers_away = state == State::Unreached
-        || (matches!(state, State::Gone | State::Unready) && !is_passed_over);
+    let is_passed_over = has_peer && (state == WebhookState::Gone || facts.is_held());
+    let sends_callers_away = state == WebhookState::Unreached
+        || (matches!(state, WebhookState::Gone | WebhookState::Unready) && !is_passed_over);
     Found {
         state,
         reason,
-        was_up: (was_up || state == State::Up).then_some(local.id),
+        was_up: (was_up || state == WebhookState::Up).then_some(local.id),
         sends_callers_away,
     }
 }
@@ -168,15 +168,15 @@ fn of_pods(list: &List<Endpoint>, unlisted: Option<&str>, known: &Found) -> Foun
             && list.replicas.iter().any(|replica| replica.id == it.id)
     };
     let (state, reason) = match unlisted {
-        _ if list.is_empty => (State::Absent, Failure::NoReadyPod.to_string()),
-        Some(why) if list.is_unknown => (State::Unreached, why.into()),
-        _ if list.replicas.iter().any(is_in_contact) => (State::Up, String::new()),
+        _ if list.is_empty => (WebhookState::Absent, Failure::NoReadyPod.to_string()),
+        Some(why) if list.is_unknown => (WebhookState::Unreached, why.into()),
+        _ if list.replicas.iter().any(is_in_contact) => (WebhookState::Up, String::new()),
         // A new pod's first handshake is a moment away, and leaving the Service would lose calls.
-        _ if known.state != State::Starting && list.replicas.iter().any(is_unchecked) => {
+        _ if known.state != WebhookState::Starting && list.replicas.iter().any(is_unchecked) => {
             return known.clone();
         }
         // If the pods' nodes are lost, this proxy is about to be all that the Service has.
-        _ if matches!(known.state, State::Up | State::Absent)
+        _ if matches!(known.state, WebhookState::Up | WebhookState::Absent)
             && list.watched.iter().any(|(it, _)| is_awaited(it)) =>
         {
             return known.clone();
@@ -185,14 +185,14 @@ fn of_pods(list: &List<Endpoint>, unlisted: Option<&str>, known: &Found) -> Foun
             let why = Some(errors(list, |_| true)).filter(|why| !why.is_empty());
             let why = why.unwrap_or_else(|| "no handshake has been made yet".into());
             (
-                State::Unreached,
+                WebhookState::Unreached,
                 unlisted.map_or(format!("it has ready pods, but: {why}"), |unlisted| {
                     format!("{why}; {unlisted}")
                 }),
             )
         }
     };
-    Found { state, reason, was_up: None, sends_callers_away: state == State::Unreached }
+    Found { state, reason, was_up: None, sends_callers_away: state == WebhookState::Unreached }
 }
 
 /// Why the latest contact with each of some replicas failed.

@@ -1,6 +1,7 @@
 //! Runs generated traffic through the real queue, health, probes and decision, on paused time, beside
 //! the same traffic with no proxy. `SIMULATIONS` sets the number of cases, and `SEED` the first.
 
+mod setup;
 mod webhook;
 
 use std::ops::Range;
@@ -12,50 +13,15 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, advance, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::webhook::{Fault, Webhook, Work};
+use self::setup::{Fault, Outage, Setup};
+use self::webhook::{SimulatedWebhook, Work};
+use super::call::Outgoing;
+use super::queue::Claim;
 use super::replicas::{List, Replica, Replicas};
-use super::{Claim, Outgoing, Terms};
+use super::terms::Terms;
 use crate::admission::Review;
 use crate::fixtures;
 use crate::policy::{Outcome, Rule, Selected, StateView, Subject, decide};
-
-/// All times are in seconds.
-#[derive(Debug)]
-struct Case {
-    seed: u64,
-    replicas: usize,
-    /// Besides a sidecar for each replica.
-    standbys: usize,
-    workers: usize,
-    is_time_sliced: bool,
-    /// Whether it stops work on a review whose caller has left.
-    drops_abandoned: bool,
-    cost: f64,
-    /// Reviews' costs are spread this far to either side, as a share of `cost`.
-    spread: f64,
-    probe_cost: f64,
-    probe_fault: Option<Fault>,
-    timeout: f64,
-    caller_timeout: f64,
-    paths: usize,
-    /// Reviews a second, and bursts: when, and how many.
-    rate: f64,
-    bursts: Vec<(f64, usize)>,
-    /// Objects that break their handler, and how many a second.
-    bad_objects: Option<(Fault, f64)>,
-    outage: Option<Outage>,
-    stall: Option<Range<f64>>,
-    /// When the rules and the list of replicas are replaced.
-    reload: f64,
-}
-
-#[derive(Clone, Debug)]
-struct Outage {
-    fault: Fault,
-    /// How many of them.
-    replicas: usize,
-    during: Range<f64>,
-}
 
 #[derive(Clone, Copy, Debug)]
 struct Write {
@@ -82,7 +48,7 @@ fn pick<T: Copy>(rng: &mut Rng, among: &[T]) -> T {
     among[rng.usize(..among.len())]
 }
 
-impl Case {
+impl Setup {
     fn generate(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let (replicas, timeout) = (pick(rng, &[1, 1, 2, 3]), pick(rng, &[1.0, 2.0, 2.0, 3.0]));
@@ -183,7 +149,8 @@ impl Case {
         has_proxy: bool,
     ) -> (Vec<(Got, f64)>, Range<f64>) {
         let (start, seconds) = (Instant::now(), Duration::from_secs_f64);
-        let webhooks = Vec::from_iter((0..self.replicas).map(|index| Webhook::start(self, index)));
+        let webhooks =
+            Vec::from_iter((0..self.replicas).map(|index| SimulatedWebhook::start(self, index)));
         let proxies = (0..if has_proxy { self.replicas + self.standbys } else { 0 }).map(|index| {
             let proxy = Arc::new(Replicas::new());
             let replicas =
@@ -328,7 +295,7 @@ impl Case {
 }
 
 async fn ask(
-    proxy: &Replicas<Arc<Webhook>>,
+    proxy: &Replicas<Arc<SimulatedWebhook>>,
     write: Write,
     (rules, review): &([Rule; 2], Review),
     caller_timeout: Duration,
@@ -381,7 +348,7 @@ fn busy_is_not_down_a_healthy_webhook_is_left_alone_and_an_outage_is_answered_in
     let setting = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
     let (first, count) = (setting("SEED", 0), setting("SIMULATIONS", 150));
     let results = (first..first + count)
-        .map(|seed| std::panic::catch_unwind(|| Arc::new(Case::generate(seed)).check()));
+        .map(|seed| std::panic::catch_unwind(|| Arc::new(Setup::generate(seed)).check()));
     let passed = Vec::from_iter(results.flatten());
     let tested = [0, 1].map(|promise| passed.iter().filter(|it| it[promise]).count());
     println!(

@@ -8,18 +8,11 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Case;
+use super::setup::{Fault, Setup};
 use crate::admission::Verdict;
+use crate::upstream::call::{Answered, Called, Outgoing, Transport};
+use crate::upstream::failure::{Failure, Stage};
 use crate::upstream::presence::Standing;
-use crate::upstream::replicas::Transport;
-use crate::upstream::{Answered, Called, Failure, Outgoing, Stage};
-
-/// How an object, the probe or a whole replica fails.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Fault {
-    Hang,
-    Reset,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Work {
@@ -30,8 +23,8 @@ pub(super) struct Work {
     pub(super) cost: f64,
 }
 
-pub(super) struct Webhook {
-    case: Arc<Case>,
+pub(super) struct SimulatedWebhook {
+    case: Arc<Setup>,
     start: Instant,
     /// In seconds.
     down: Option<(Fault, Range<f64>)>,
@@ -50,8 +43,8 @@ struct Job {
     done: oneshot::Sender<()>,
 }
 
-impl Webhook {
-    pub(super) fn start(case: &Arc<Case>, index: usize) -> Arc<Self> {
+impl SimulatedWebhook {
+    pub(super) fn start(case: &Arc<Setup>, index: usize) -> Arc<Self> {
         let down =
             case.outage.clone().filter(|it| index < it.replicas).map(|it| (it.fault, it.during));
         let (jobs, changed, silent, answered) = Default::default();
@@ -81,7 +74,7 @@ impl Webhook {
             Some(Fault::Hang) => std::future::pending().await,
             Some(Fault::Reset) if !is_hung => return None,
             _ => self.jobs.lock().push(Job {
-                write: write.filter(|_| fault.is_none()),
+                write: if fault.is_none() { write } else { None },
                 given,
                 left: cost,
                 done,
@@ -95,7 +88,7 @@ impl Webhook {
     }
 
     async fn work(self: Arc<Self>) {
-        let (mut worked_to, Case { workers, is_time_sliced, .. }) = (0.0, &*self.case);
+        let (mut worked_to, Setup { workers, is_time_sliced, .. }) = (0.0, &*self.case);
         let hang = self.down.clone().filter(|it| it.0 == Fault::Hang).map_or(0.0..0.0, |it| it.1);
         loop {
             let now = self.start.elapsed().as_secs_f64();
@@ -140,7 +133,7 @@ impl Webhook {
     }
 }
 
-impl Transport for Arc<Webhook> {
+impl Transport for Arc<SimulatedWebhook> {
     async fn send(&self, outgoing: Outgoing<'_>, _: bool) -> Called {
         let (case, sent) = (&self.case, Instant::now());
         let is_probe = outgoing.review.is_some_and(|it| it.request.uid.starts_with("failopen"));

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
-use super::{Outcome, Output, moment, output};
+use super::flags::{Output, moment};
+use crate::cli::output;
+use crate::cli::runtime::Exit;
 use crate::tools::report::{self, Period};
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     /// Text for people, JSON for scripts
     #[arg(long, short, default_value = "text")]
     output: Output,
@@ -29,7 +31,7 @@ pub(super) struct Args {
     files: Vec<PathBuf>,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     let period = Period { since: args.since, until: args.until, now: Timestamp::now() };
     if period.since > Some(period.until.unwrap_or(period.now)) {
         return Err("--since is after the end of the period; give an earlier time".into());

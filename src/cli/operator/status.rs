@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{Outcome, Output, block_on, output};
+use super::flags::Output;
+use crate::cli::output;
+use crate::cli::runtime::{Exit, block_on};
 use crate::cluster::{Access, Inventory};
 use crate::tools::status;
 
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     access: Access,
     /// Text for people, JSON for scripts
@@ -24,7 +26,7 @@ pub(super) struct Args {
     webhook: Option<String>,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     block_on(async {
         let cluster = Inventory::connect(&args.access).await?;
         let read = async || status::read(&cluster, args.webhook.as_deref()).await;
@@ -33,7 +35,7 @@ pub(super) fn run(args: &Args) -> Outcome {
             let webhooks = webhooks?;
             match args.output {
                 Output::Json => output::print_json(&json!({"webhooks": webhooks}))?,
-                Output::Text => output::print(&status::render(&webhooks))?,
+                Output::Text => output::print(&status::table::render(&webhooks))?,
             }
             return Ok(webhooks.iter().all(|it| it.faults().is_empty()));
         }
@@ -44,7 +46,9 @@ pub(super) fn run(args: &Args) -> Outcome {
                     json!({"time": time, "webhooks": webhooks}).to_string()
                 }
                 (Output::Json, Err(error)) => json!({"time": time, "error": error}).to_string(),
-                (Output::Text, Ok(webhooks)) => format!("{time}\n{}\n", status::render(&webhooks)),
+                (Output::Text, Ok(webhooks)) => {
+                    format!("{time}\n{}\n", status::table::render(&webhooks))
+                }
                 (Output::Text, Err(error)) => format!("{time}\nerror: {error}\n"),
             };
             if !output::refresh(&shown, args.output == Output::Text) {

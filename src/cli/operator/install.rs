@@ -1,13 +1,14 @@
 //! `failopen install` and `failopen uninstall`.
 
-use super::{Outcome, block_on, output};
+use crate::cli::output;
+use crate::cli::runtime::{Exit, block_on};
 use crate::cluster::{Access, Inventory};
 use crate::config::value::Span;
 use crate::tools::inject;
-use crate::tools::install::Run;
+use crate::tools::install::Installer;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     /// The name of a webhook or of its configuration, or a Service as NAMESPACE/NAME
     webhook: String,
     /// Show the changes and check that they can be made, but make none
@@ -21,9 +22,9 @@ pub(super) struct Args {
 }
 
 /// With no `injection`, it uninstalls.
-pub(super) fn run(args: &Args, injection: Option<&inject::Args>) -> Outcome {
+pub(super) fn run(args: &Args, injection: Option<&inject::Args>) -> Exit {
     block_on(async {
-        let run = Run {
+        let run = Installer {
             cluster: &Inventory::connect(&args.access).await?,
             say: &|lines| _ = output::print(lines),
             timeout: args.timeout.0,

@@ -1,7 +1,8 @@
 //! `failopen override`.
 
-use super::{Outcome, block_on, output};
-use crate::audit::wire::{Forced, Request, Status, Terms};
+use crate::audit::overridden::{Forced, OverrideTerms};
+use crate::cli::output;
+use crate::cli::runtime::{Exit, block_on};
 use crate::cluster::Access;
 use crate::config::address::is_object_name;
 use crate::config::lint;
@@ -10,9 +11,10 @@ use crate::policy::LASTING;
 use crate::policy::pattern::ResourcePattern;
 use crate::text;
 use crate::tools::overrides;
+use crate::wire::{Request, Status};
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     access: Access,
     /// The name of a webhook or of its configuration, or a Service as NAMESPACE/NAME
@@ -45,11 +47,11 @@ pub(super) struct Args {
     clear: bool,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     let request = |user| match (args.rule.clone(), args.action, args.length, args.reason.clone()) {
         (Some(rule), Some(action), Some(length), Some(reason)) => {
             let (namespaces, resources) = (args.namespaces.clone(), args.resources.clone());
-            let terms = Terms {
+            let terms = OverrideTerms {
                 action,
                 user,
                 reason,
@@ -102,7 +104,7 @@ fn resource(text: &str) -> Result<String, String> {
     }
 }
 
-fn describe(rule: &str, terms: &Terms, length: Span) -> String {
+fn describe(rule: &str, terms: &OverrideTerms, length: Span) -> String {
     let all_or =
         |list: &[String], all: &str| if list.is_empty() { all.into() } else { list.join(", ") };
     let when = if terms.even_if_answering {

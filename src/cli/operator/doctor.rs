@@ -1,12 +1,14 @@
 //! `failopen doctor`.
 
-use super::{Outcome, Output, block_on, output};
+use super::flags::Output;
+use crate::cli::output;
+use crate::cli::runtime::{Exit, block_on};
 use crate::cluster::{Access, Inventory};
 use crate::text::counted;
 use crate::tools::doctor::{self, Examination, Finding};
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     access: Access,
     /// Text for people, JSON for scripts
@@ -17,7 +19,7 @@ pub(super) struct Args {
     configurations: Vec<String>,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     block_on(async {
         let cluster = Inventory::connect(&args.access).await?;
         let examinations = doctor::examine(&cluster, &args.configurations).await?;

@@ -1,12 +1,14 @@
 //! `failopen drill`.
 
-use super::{Outcome, Output, block_on, output};
+use super::flags::Output;
+use crate::cli::output;
+use crate::cli::runtime::{Exit, block_on};
 use crate::cluster::{Access, Inventory};
 use crate::text;
-use crate::tools::drill::{self, Findings, Options, Row};
+use crate::tools::drill::{self, Options, Rehearsal, Row};
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     /// The name of a webhook or of its configuration, or a Service as NAMESPACE/NAME
     webhook: String,
     #[command(flatten)]
@@ -18,7 +20,7 @@ pub(super) struct Args {
     output: Output,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     block_on(async {
         let cluster = Inventory::connect(&args.access).await?;
         let findings = drill::run(&cluster, &args.webhook, &args.options).await?;
@@ -30,7 +32,7 @@ pub(super) fn run(args: &Args) -> Outcome {
     })
 }
 
-fn render(Findings { writes, problems }: &Findings) -> String {
+fn render(Rehearsal { writes, problems }: &Rehearsal) -> String {
     let row = |Row { write, rule, answer, reason, elsewhere, .. }: &Row| {
         let answer =
             reason.iter().fold(answer.to_string(), |answer, why| format!("{answer}: {why}"));

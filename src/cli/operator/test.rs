@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use super::{Outcome, output};
+use crate::cli::output;
+use crate::cli::runtime::Exit;
 use crate::tools::suite;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     /// Use this configuration instead of the one that each file names
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -15,7 +16,7 @@ pub(super) struct Args {
     files: Vec<PathBuf>,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     let (mut passed, mut failed) = (0, 0);
     for file in &args.files {
         suite::run(file, args.config.as_deref(), |name, mismatch| {

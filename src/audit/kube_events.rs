@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Ending, Event, Rechecked};
+use super::event::Event;
+use super::outcome::{Conclusion, Rechecked};
 use crate::admission::Review;
 use crate::admission::tree::{Allowance, Node};
 use crate::cluster::{EventWriter, Unwritten, Written};
@@ -23,7 +24,7 @@ use crate::telemetry::log;
 use crate::telemetry::metrics::METRICS;
 use crate::text;
 
-pub(crate) static NOTICES: LazyLock<Notices> = LazyLock::new(Notices::default);
+pub(crate) static KUBE_EVENTS: LazyLock<KubeEvents> = LazyLock::new(KubeEvents::default);
 
 /// Of each reason. Past this they go on their Namespace, and past a quarter more they are dropped.
 const MAX_OBJECTS: usize = 1000;
@@ -37,24 +38,24 @@ const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 const REASONS: [&str; 2] = ["DeniedOnRecheck", "AdmittedUnchecked"];
 
 #[derive(Default)]
-pub(crate) struct Notices {
-    state: Mutex<State>,
+pub(crate) struct KubeEvents {
+    state: Mutex<Outbox>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct Outbox {
     is_on: bool,
     /// The outage holds up the writes, so a drain does not wait for them.
     is_blocked: bool,
     hurry: bool,
     /// One for each of [`REASONS`].
-    waiting: [HashMap<Target, Notice>; 2],
+    waiting: [HashMap<InvolvedObject, Occurrences>; 2],
 }
 
 #[derive(Clone, Default, Eq, Hash, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Target {
+struct InvolvedObject {
     api_version: String,
     kind: String,
     namespace: String,
@@ -65,7 +66,7 @@ struct Target {
 
 /// All that has happened to one object since its last Event.
 #[derive(Clone)]
-struct Notice {
+struct Occurrences {
     /// In the Event's name, so that a second attempt cannot make a second Event.
     id: u64,
     origin: Origin,
@@ -76,18 +77,24 @@ struct Notice {
     due: Instant,
 }
 
-impl Notices {
+impl KubeEvents {
     pub(crate) fn switch(&self, is_on: bool) {
         let state = &mut *self.state.lock();
         state.is_on = is_on;
-        for waiting in state.waiting.iter_mut().filter(|_| !is_on) {
-            waiting.drain().filter(|(_, notice)| notice.count > 0).for_each(|_| count("dropped"));
+        if is_on {
+            return;
+        }
+        for waiting in &mut state.waiting {
+            waiting
+                .drain()
+                .filter(|(_, occurrences)| occurrences.count > 0)
+                .for_each(|_| count("dropped"));
         }
     }
 
     pub(super) fn add(&self, event: &Event) {
         let (reason, review, origin, message) = match event {
-            Event::Review(context, Ending::Fallback { decision, .. })
+            Event::Review(context, Conclusion::Fallback { decision, .. })
                 if decision.admits()
                     && decision.action != Taken::Protect
                     && !context.review.is_dry_run() =>
@@ -123,19 +130,19 @@ impl Notices {
         if !self.state.lock().is_on || review.request.resource.resource == "events" {
             return;
         }
-        let Some((mut target, what)) = Target::of(review) else { return count("dropped") };
+        let Some((mut target, what)) = InvolvedObject::of(review) else { return count("dropped") };
         let waiting = &mut self.state.lock().waiting[reason];
         if waiting.len() >= MAX_OBJECTS
             && !waiting.contains_key(&target)
             && !displace(waiting, origin)
         {
-            target = Target::namespace(target.events_namespace());
+            target = InvolvedObject::namespace(target.events_namespace());
             if waiting.len() >= MAX_OBJECTS * 5 / 4 && !waiting.contains_key(&target) {
                 return count("dropped");
             }
         }
         let now = Timestamp::now();
-        let new = || Notice {
+        let new = || Occurrences {
             id: fastrand::u64(..),
             origin,
             count: 0,
@@ -144,10 +151,10 @@ impl Notices {
             last: now,
             due: Instant::now(),
         };
-        let notice = waiting.entry(target).or_insert_with(new);
-        notice.first = if notice.count == 0 { now } else { notice.first };
-        (notice.count, notice.last) = (notice.count.saturating_add(1), now);
-        notice.message = text::inert(&format!("{what} {message}")).into();
+        let occurrences = waiting.entry(target).or_insert_with(new);
+        occurrences.first = if occurrences.count == 0 { now } else { occurrences.first };
+        (occurrences.count, occurrences.last) = (occurrences.count.saturating_add(1), now);
+        occurrences.message = text::inert(&format!("{what} {message}")).into();
         self.changed.notify_one();
     }
 
@@ -156,16 +163,16 @@ impl Notices {
         let (mut writer, mut failures) = (EventWriter::default(), 0u64);
         let mut pause = GAP;
         loop {
-            let Some((reason, target, notice)) = self.next() else {
+            let Some((reason, target, occurrences)) = self.next() else {
                 self.state.lock().is_blocked = false;
                 let _ = timeout(Duration::from_secs(1), self.changed.notified()).await;
                 continue;
             };
             let written = writer
-                .write(target.events_namespace(), &notice.event(REASONS[reason], &target))
+                .write(target.events_namespace(), &occurrences.event(REASONS[reason], &target))
                 .await;
             let is_blocked = matches!(written, Err(Unwritten::ForNow(_)))
-                && notice.first.duration_until(Timestamp::now()).unsigned_abs() < LONGEST_WAIT;
+                && occurrences.first.duration_until(Timestamp::now()).unsigned_abs() < LONGEST_WAIT;
             // Such an Event spends the budget that is meant for tenants' writes.
             let is_costly = matches!(written, Ok(Written::ByFallback));
             count(if is_blocked {
@@ -191,7 +198,7 @@ impl Notices {
                     Some(kept) if is_blocked => kept.due = Instant::now(),
                     Some(kept) => {
                         let (count, due) = (
-                            kept.count.saturating_sub(notice.count),
+                            kept.count.saturating_sub(occurrences.count),
                             Instant::now() + GAP_ON_OBJECT,
                         );
                         (kept.id, kept.count, kept.due) = (fastrand::u64(..), count, due);
@@ -220,19 +227,19 @@ impl Notices {
         .await;
     }
 
-    fn next(&self) -> Option<(usize, Target, Notice)> {
-        let (now, State { waiting, hurry, .. }) = (Instant::now(), &mut *self.state.lock());
+    fn next(&self) -> Option<(usize, InvolvedObject, Occurrences)> {
+        let (now, Outbox { waiting, hurry, .. }) = (Instant::now(), &mut *self.state.lock());
         waiting.iter_mut().enumerate().find_map(|(reason, waiting)| {
-            waiting.retain(|_, notice| notice.count > 0 || notice.due > now);
+            waiting.retain(|_, occurrences| occurrences.count > 0 || occurrences.due > now);
             let due = waiting.iter().filter(|(_, it)| it.count > 0 && (*hurry || it.due <= now));
             due.min_by_key(|(_, it)| it.due)
-                .map(|(target, notice)| (reason, target.clone(), notice.clone()))
+                .map(|(target, occurrences)| (reason, target.clone(), occurrences.clone()))
         })
     }
 }
 
 /// Drops the newest of an origin that has far more than `newcomer`, if there is one.
-fn displace(waiting: &mut HashMap<Target, Notice>, newcomer: Origin) -> bool {
+fn displace(waiting: &mut HashMap<InvolvedObject, Occurrences>, newcomer: Origin) -> bool {
     let origin =
         Holdings::from_iter(waiting.values().map(|it| (it.origin, 1))).displaced_by(newcomer);
     let theirs = waiting.iter().filter(|(_, it)| Some(it.origin) == origin);
@@ -248,7 +255,7 @@ fn count(result: &str) {
     METRICS.events.with_label_values(&[result]).inc();
 }
 
-impl Target {
+impl InvolvedObject {
     /// What to put the Event on, and the write in words. Before a mutating webhook a new object has
     /// no uid, and perhaps no name, so it is its owner.
     fn of(review: &Review) -> Option<(Self, String)> {
@@ -283,9 +290,12 @@ impl Target {
         )
         .into();
 
-        let owner = object.at(&["metadata", "ownerReferences", "0"]).filter(|_| own.uid.is_empty());
-        let target = owner
-            .map_or(own, |owner| target(owner, field(owner, &["name"]), field(owner, &["uid"])));
+        let target = match object.at(&["metadata", "ownerReferences", "0"]) {
+            Some(owner) if own.uid.is_empty() => {
+                target(owner, field(owner, &["name"]), field(owner, &["uid"]))
+            }
+            _ => own,
+        };
         // A subresource's object, such as a Scale, is not what `kubectl describe` is asked about.
         let is_stored = matches!(
             request.sub_resource.as_str(),
@@ -315,8 +325,8 @@ impl Target {
     }
 }
 
-impl Notice {
-    fn event(&self, reason: &str, target: &Target) -> Value {
+impl Occurrences {
+    fn event(&self, reason: &str, target: &InvolvedObject) -> Value {
         json!({
             "metadata": {"name": format!("failopen.{:016x}", self.id)},
             "involvedObject": target,
@@ -354,7 +364,7 @@ mod tests {
             ("clusterrole-create", json!({"uid": "u"}), "ClusterRole shop-reader u default"),
         ] {
             let review = fixtures::edited(name, |request| request["object"]["metadata"] = metadata);
-            let target = Target::of(&review).unwrap().0;
+            let target = InvolvedObject::of(&review).unwrap().0;
             assert_eq!(
                 [&target.kind, &target.name, &target.uid, target.events_namespace()].join(" "),
                 expected
@@ -364,13 +374,13 @@ mod tests {
 
     #[test]
     fn repeats_are_counted_the_queue_is_bounded_and_an_event_makes_none() {
-        let notices = Notices::default();
-        notices.switch(true);
+        let events = KubeEvents::default();
+        events.switch(true);
         let peer = std::cell::Cell::new(Peer::for_test(1));
         let deny = |resource, namespace: &str| {
             let review = &Review::of_write("u", "CREATE", resource, namespace);
             let record = &Context::for_test(review, peer.get(), Record::of);
-            notices.add(&Event::Recheck {
+            events.add(&Event::Recheck {
                 rule: "r",
                 record,
                 review,
@@ -379,14 +389,14 @@ mod tests {
             });
         };
         deny("/events", "a");
-        assert!(notices.next().is_none());
+        assert!(events.next().is_none());
         (0..50).for_each(|_| deny("/pods", "a"));
-        assert_eq!(notices.next().unwrap().2.count, 50);
+        assert_eq!(events.next().unwrap().2.count, 50);
         (0..3000).for_each(|n| deny("/pods", &format!("n{n}")));
-        assert_eq!(notices.state.lock().waiting[0].len(), 1250);
+        assert_eq!(events.state.lock().waiting[0].len(), 1250);
         peer.set(Peer::for_test(2));
         deny("/pods", "another");
-        let waiting = &notices.state.lock().waiting[0];
+        let waiting = &events.state.lock().waiting[0];
         assert!(waiting.len() == 1250 && waiting.keys().any(|it| it.namespace == "another"));
     }
 }

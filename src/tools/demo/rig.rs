@@ -33,7 +33,7 @@ rules:
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-pub(super) struct Stage {
+pub(super) struct Rig {
     pub(super) webhook: Arc<Webhook>,
     folder: TempDir,
     ca: CertifiedIssuer<'static, KeyPair>,
@@ -46,7 +46,7 @@ pub(super) struct Proxy {
     _process: Child,
 }
 
-impl Stage {
+impl Rig {
     pub(super) fn new() -> Result<Self, Error> {
         let folder = tempfile::Builder::new().prefix("failopen-demo-").tempdir()?;
         let mut ca = CertificateParams::default();

@@ -2,14 +2,15 @@
 
 use std::path::PathBuf;
 
-use super::{Outcome, block_on, output};
+use crate::cli::output;
+use crate::cli::runtime::{Exit, block_on};
 use crate::cluster::{Access, Inventory};
 use crate::tools::inject::live::{self, Live};
 use crate::tools::inject::{self, Job, Transformed, transform, transform_live};
 use crate::tools::input;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     injection: inject::Args,
     /// Undo an earlier injection
@@ -38,7 +39,7 @@ pub(super) struct Args {
     file: PathBuf,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     let mut injection = args.injection.clone();
     injection.job = match &args.kustomize {
         Some(folder) => Job::Kustomize(folder.clone()),
@@ -68,7 +69,7 @@ pub(super) fn run(args: &Args) -> Outcome {
     })
 }
 
-fn print(transformed: Transformed) -> Outcome {
+fn print(transformed: Transformed) -> Exit {
     let (manifests, summary) = transformed?;
     output::print_raw(manifests.as_bytes())?;
     output::note(&summary.join("\n"));

@@ -6,14 +6,16 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::{Outcome, Output, output};
+use super::flags::Output;
 use crate::admission::Verdict;
+use crate::cli::output;
+use crate::cli::runtime::Exit;
 use crate::policy::Cause;
-use crate::tools::explain::{Scenario, Webhook, read_review, verdict};
+use crate::tools::explain::{Scenario, WebhookBehaviour, read_review, verdict};
 use crate::tools::input;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     /// The configuration file, or a manifest with the configuration in a ConfigMap
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
@@ -46,7 +48,7 @@ pub(super) struct Args {
     review: PathBuf,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     let (config, _) = input::read_config(&args.config)?;
     let labels = |list: &String| {
         list.split(',')
@@ -58,7 +60,8 @@ pub(super) fn run(args: &Args) -> Outcome {
     let patch = args.patch.as_deref().map(serde_json::from_str::<Vec<Value>>).transpose();
     let patch =
         patch.map_err(|error| format!("--patch: {error}; give a JSON array of operations"))?;
-    let Some(webhook) = Webhook::new(args.cause, verdict(args.denial.clone(), patch)) else {
+    let Some(webhook) = WebhookBehaviour::new(args.cause, verdict(args.denial.clone(), patch))
+    else {
         let message = "--denial cannot be used with a --cause other than internalError\n";
         clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, message).exit()
     };

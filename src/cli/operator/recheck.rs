@@ -6,16 +6,18 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{Outcome, Output, block_on, moment, output};
+use super::flags::{Output, moment};
+use crate::cli::output;
+use crate::cli::runtime::{Exit, block_on};
 use crate::cluster::{Access, Inventory};
 use crate::tools::input;
-use crate::tools::install::Run;
+use crate::tools::install::Installer;
 use crate::tools::recheck::{self, Options, Totals, Wanted, restart};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     access: Access,
     /// The name of a webhook or of its configuration, or a Service as NAMESPACE/NAME
@@ -46,7 +48,7 @@ pub(super) struct Args {
     output: Output,
 }
 
-pub(super) fn run(args: &Args) -> Outcome {
+pub(super) fn run(args: &Args) -> Exit {
     if args.since > Some(Timestamp::now()) {
         return Err("--since is in the future; give an earlier time".into());
     }
@@ -68,12 +70,12 @@ pub(super) fn run(args: &Args) -> Outcome {
         };
         let findings = recheck::run(&cluster, &args.webhook, &options, &mut progress).await?;
         if args.output == Output::Text {
-            output::print(&recheck::render(&findings))?;
+            output::print(&recheck::table::render(&findings))?;
         }
         let mut restarts =
             if args.restart { restart::plan(&cluster, &findings).await } else { Vec::new() };
         if args.yes {
-            let run = Run {
+            let run = Installer {
                 cluster: &cluster,
                 say: &output::note,
                 timeout: Duration::from_secs(600),
@@ -86,7 +88,7 @@ pub(super) fn run(args: &Args) -> Outcome {
             all["restarts"] = serde_json::json!(restarts);
             output::print_json(&all)?;
         } else if args.restart {
-            output::print(&format!("\n{}", recheck::render_restarts(&restarts, args.yes)))?;
+            output::print(&format!("\n{}", recheck::table::render_restarts(&restarts, args.yes)))?;
         }
         Ok(findings.is_clear() && restarts.iter().all(|it| it.failed.is_none()))
     })
