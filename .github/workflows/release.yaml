@@ -27,10 +27,12 @@ jobs:
       - run: |
           sudo apt-get update -qq && sudo apt-get install -qq buildah nghttp2-client
           mkdir dist
-          cp "$(deploy/build-binary --pgo)" "dist/failopen-linux-$ARCH"
-          FAILOPEN_BIN="$PWD/dist/failopen-linux-$ARCH" cargo test --locked --test proxy
-          "dist/failopen-linux-$ARCH" demo
-          FAILOPEN_BIN="dist/failopen-linux-$ARCH" deploy/build-image "failopen:$ARCH"
+          export FAILOPEN_CLI="$PWD/dist/failopen-linux-$ARCH"
+          cp "$(deploy/build-binary)" "$FAILOPEN_CLI"
+          FAILOPEN_BIN=$(deploy/build-binary --image --pgo)
+          export FAILOPEN_BIN
+          cargo test --locked --test proxy
+          deploy/build-image "failopen:$ARCH"
           buildah push "failopen:$ARCH" "oci-archive:dist/image-$ARCH.tar"
       - uses: actions/upload-artifact@v4
         with:
