@@ -8,6 +8,7 @@ use crate::tools::demo::webhook;
 #[command(args_conflicts_with_subcommands = true)]
 pub(super) struct Args {
     /// Afterwards, leave a proxy and the webhook running, and print curl lines to try
+    #[cfg(feature = "operator")]
     #[arg(long)]
     keep: bool,
     #[command(subcommand)]
@@ -26,6 +27,6 @@ pub(super) fn run(args: Args) -> Exit {
         #[cfg(feature = "operator")]
         None => block_on(crate::tools::demo::tour::run(args.keep, output::print)),
         #[cfg(not(feature = "operator"))]
-        None => super::runtime::left_out("demo"),
+        None => Err("the image has only `demo webhook`".into()),
     }
 }

@@ -16,9 +16,16 @@ use clap::{Parser, Subcommand};
 
 use crate::text;
 
+/// It is also shown for a command that is not known.
+#[cfg(not(feature = "operator"))]
+const IMAGE_USAGE: &str = "failopen <COMMAND>
+
+The image has only the commands that a pod runs. For the others, install failopen on your own machine.";
+
 /// A TLS proxy that gives Kubernetes admission webhooks a per-rule fallback.
 #[derive(Parser)]
 #[command(name = "failopen", version)]
+#[cfg_attr(not(feature = "operator"), command(override_usage = IMAGE_USAGE))]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -31,6 +38,7 @@ enum Command {
     #[command(flatten)]
     Operator(operator::Command),
     /// Try the real proxy in front of a built-in webhook, with no cluster and no set-up
+    #[cfg_attr(not(feature = "operator"), command(about = "Run a webhook for trials"))]
     Demo(demo::Args),
     /// Validate a configuration, bare or inside a ConfigMap manifest
     Check(check::Args),
@@ -41,9 +49,6 @@ enum Command {
     /// Pass a request to the proxy in this container (what suggest, status and override run there)
     #[command(hide = true)]
     Channel(channel::Args),
-    #[cfg(not(feature = "operator"))]
-    #[command(external_subcommand)]
-    Other(Vec<String>),
 }
 
 /// Runs the command named by the process's arguments.
@@ -58,8 +63,6 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(&args),
         Command::Drain(args) => drain::run(&args),
         Command::Channel(args) => channel::run(&args),
-        #[cfg(not(feature = "operator"))]
-        Command::Other(words) => runtime::left_out(&words[0]),
     };
     match outcome {
         Ok(true) => ExitCode::SUCCESS,

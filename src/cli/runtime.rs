@@ -21,8 +21,3 @@ pub(super) fn block_on(work: impl Future<Output = Exit>) -> Exit {
     runtime.shutdown_background();
     outcome
 }
-
-#[cfg(not(feature = "operator"))]
-pub(super) fn left_out(command: &str) -> Exit {
-    Err(format!("this is the image's build, which has no `{command}`; install the command on your own machine, as docs/install.md says").into())
-}

@@ -58,7 +58,8 @@ pub(super) struct Slice {
 ///
 /// When a Service's ports change, the controller moves its pods between slices, one write at a time
 /// (`finalize` in k8s.io/endpointslice/reconciler.go). For a moment a healthy pod can be in none. A
-/// pod that really leaves is first listed as unready or terminating, unless it is deleted by force.
+/// pod that really leaves is first listed as unready or terminating, unless it is deleted by force
+/// or the Service stops selecting it.
 #[derive(Default)]
 pub(super) struct LastSeen(BTreeMap<IpAddr, (Instant, Arc<Slice>)>);
 

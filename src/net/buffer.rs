@@ -15,7 +15,7 @@ use crate::config::Limits;
 const GROWTH: usize = 8;
 
 /// From this size the allocator maps fresh pages, which use no memory until they are written
-/// (`oversize_threshold` in `.cargo/config.toml`). So such a body is allocated in full at once.
+/// (`oversize_threshold` in `main.rs`). So such a body is allocated in full at once.
 /// Growing it in steps would briefly keep the smaller buffers resident too.
 const FRESH_PAGES: usize = 2 << 20;
 

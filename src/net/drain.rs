@@ -62,10 +62,14 @@ impl Drain {
             })
             .await;
             self.stop_accepting.cancel();
-            until(|| self.ended.load(Relaxed) == self.arrived.load(Relaxed)).await;
+            let is_idle = || self.ended.load(Relaxed) == self.arrived.load(Relaxed);
+            until(is_idle).await;
             self.closing.cancel();
-            // Only a connection that is stuck mid-request outlasts this.
-            let _ = timeout(FIRST_REQUEST_GRACE + LAST_WRITE, until(|| open() == 0)).await;
+            // A new connection may yet bring its first request, which is then waited for too.
+            let _ = timeout(FIRST_REQUEST_GRACE, until(|| open() == 0)).await;
+            until(is_idle).await;
+            // Only a connection that is stuck before a request outlasts this.
+            let _ = timeout(LAST_WRITE, until(|| open() == 0)).await;
         };
         let complete = matches!(
             timeout(settings.timeout.0, self.cut.run_until_cancelled(orderly)).await,
@@ -101,7 +105,7 @@ mod tests {
     use super::*;
 
     /// When accepting stops and when the drain ends, with a request over each given span.
-    async fn seconds_with(requests: &[(f64, f64)]) -> (f64, f64, bool) {
+    async fn seconds_with(open: usize, requests: &[(f64, f64)]) -> (f64, f64, bool) {
         let (drain, start) = (Drain::default(), Instant::now());
         let now = || (start.elapsed().as_secs_f64() * 10.0).round() / 10.0;
         let traffic = futures_util::future::join_all(requests.iter().map(async |(at, lasts)| {
@@ -111,7 +115,7 @@ mod tests {
         }));
         let (stop_accepting, ended, _) = tokio::join!(
             async { (drain.stop_accepting.cancelled().await, now()).1 },
-            async { (drain.run(Shutdown::default(), || 0).await, now()).1 },
+            async { (drain.run(Shutdown::default(), || open).await, now()).1 },
             traffic,
         );
         (stop_accepting, ended, drain.cut.is_cancelled())
@@ -119,9 +123,16 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn it_waits_for_the_delay_then_for_quiet_then_for_work() {
-        assert_eq!(seconds_with(&[]).await, (5.0, 5.0, false));
-        assert_eq!(seconds_with(&[(4.5, 0.0), (5.3, 0.0)]).await, (6.3, 6.3, false));
-        assert_eq!(seconds_with(&[(1.0, 8.0)]).await, (5.0, 9.0, false));
-        assert_eq!(seconds_with(&[(1.0, 60.0)]).await, (5.0, 20.0, true));
+        assert_eq!(seconds_with(0, &[]).await, (5.0, 5.0, false));
+        assert_eq!(seconds_with(0, &[(4.5, 0.0), (5.3, 0.0)]).await, (6.3, 6.3, false));
+        assert_eq!(seconds_with(0, &[(1.0, 8.0)]).await, (5.0, 9.0, false));
+        assert_eq!(seconds_with(0, &[(1.0, 60.0)]).await, (5.0, 20.0, true));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_first_request_late_in_its_grace_is_answered_and_a_silent_connection_is_left() {
+        assert_eq!(seconds_with(1, &[(7.3, 2.0)]).await, (5.0, 9.8, false));
+        assert_eq!(seconds_with(1, &[(7.3, 60.0)]).await, (5.0, 20.5, true));
+        assert_eq!(seconds_with(1, &[]).await, (5.0, 8.0, false));
     }
 }

@@ -89,7 +89,7 @@ struct Matched<'a> {
 }
 
 /// Proof that nothing about the review is in doubt. Every code path that admits a review without
-/// the webhook's allow requires this value, and only [`Case::clear`] creates it.
+/// the webhook's allow requires this value, and only [`Matched::clear`] creates it.
 #[derive(Clone, Copy)]
 struct Cleared;
 

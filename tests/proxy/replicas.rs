@@ -114,7 +114,10 @@ async fn a_replicas_quick_error_does_not_beat_a_slow_verdict() {
 #[tokio::test]
 async fn a_doubt_about_one_attempt_survives_the_failure_of_the_others() {
     let (webhooks, proxy) = three(", hedgeAfter: 50ms", None).await;
-    proxy.configure("rules: [{name: all, timeout: 1s, fallback: allow}]").await;
+    // With no need of an outage, only the doubt stands between the review and an allow.
+    proxy
+        .configure("rules: [{name: all, timeout: 1s, fallback: {action: allow, confirm: false}}]")
+        .await;
     let unreadable: [fn(&Seen) -> Act; 3] = [
         |seen| Act::Close(format!("HTTP/2.0 200 OK\r\n\r\n{}", seen.body_with(json!({}))).into()),
         |seen| Act::Close(MISFRAMINGS[1].1(seen.body_with(json!({"allowed": false})))),

@@ -57,11 +57,12 @@ fn imports_go_one_way_and_are_those_of_the_diagram() {
 /// The pairs of files in which each names the other, in a `use`, a re-export or any other path.
 fn mutual_imports(files: &BTreeMap<String, String>) -> Vec<[&str; 2]> {
     let not_imports = Regex::new(r"//.*|pub\(in [^)]*\)").unwrap();
-    let paths = Regex::new(r"((?:\w+::)+)(\w+|\{[^}]*\})").unwrap();
+    let paths = Regex::new(r"((?:\w+::)+)(\w+|\*|\{[^}]*\})").unwrap();
     let mut imports = BTreeSet::new();
     for (module, text) in files {
         let parent = module.rsplit_once("::").map_or("", |(parent, _)| parent);
         for found in paths.captures_iter(&not_imports.replace_all(text, "")) {
+            assert!(!found[2][1..].contains('{'), "{module}: write one `use` for each module");
             for last in found[2].trim_matches(['{', '}']).split(',') {
                 let path = format!("{}{}", &found[1], last.trim());
                 let (first, rest) = path.split_once("::").unwrap();
@@ -88,6 +89,7 @@ fn no_two_files_import_each_other() {
         ([("m::a", "use super::{b, c};"), ("m::b", "fn f() { super::a::g() }")], 1),
         ([("m", "fn f() { a::g() }"), ("m::a", "use super::T;")], 1),
         ([("m", "pub use self::a::A;"), ("m::a", "use super::T;")], 1),
+        ([("m", "use self::a::A;"), ("m::a", "use super::*;")], 1),
         ([("m", "mod a;"), ("m::a", "use super::T;")], 0),
     ] {
         let files = BTreeMap::from([a, b].map(|(module, text)| (module.into(), text.into())));

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 use k8s_openapi::api::core::v1::Secret;
 
-use super::Examination;
+use super::examination::Examination;
 use super::member::Member;
 use crate::cluster::{Inventory, SecretPair, caller};
 use crate::net::tls::{Chain, Pair};

@@ -4,8 +4,8 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 use k8s_openapi::api::core::v1::LifecycleHandler;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::Examination;
 use super::backend::Backend;
+use super::examination::Examination;
 use super::member::{Member, Proxy};
 use crate::admission::Review;
 use crate::config::Config;

@@ -3,6 +3,7 @@
 mod backend;
 mod certificates;
 mod checks;
+mod examination;
 mod member;
 mod outage;
 mod rollout;
@@ -12,25 +13,12 @@ mod standby;
 
 use std::collections::HashMap;
 
-use serde::Serialize;
-
 use self::backend::Backend;
+pub(crate) use self::examination::Examination;
 use super::Error;
 pub(crate) use super::route::Finding;
 use super::webhook::{self, Configuration};
 use crate::cluster::Inventory;
-
-#[derive(Default, Serialize)]
-pub(crate) struct Examination {
-    pub(crate) configuration: String,
-    pub(crate) webhook: String,
-    pub(crate) proxied: bool,
-    pub(crate) findings: Vec<Finding>,
-    /// Risks that may be deliberate. They do not change the exit code.
-    pub(crate) warnings: Vec<Finding>,
-    /// What could not be checked, and why.
-    pub(crate) unchecked: Vec<String>,
-}
 
 /// Examines the webhooks that these `names` stand for, or all.
 pub(crate) async fn examine(

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::admissionregistration::v1::ServiceReference;
 use serde_json::Value;
 
-use super::Examination;
+use super::examination::Examination;
 use crate::cluster::{Inventory, Reached};
 use crate::text::counted;
 

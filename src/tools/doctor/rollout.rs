@@ -3,7 +3,7 @@
 
 use k8s_openapi::api::discovery::v1::Endpoint;
 
-use super::Examination;
+use super::examination::Examination;
 use crate::tools::pod::{Pod, find_proxy};
 
 #[derive(Default)]

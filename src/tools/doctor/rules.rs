@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 
-use super::Examination;
+use super::examination::Examination;
 use crate::config::{Config, lint};
 use crate::policy::{HEARTBEATS, Labels, Taken};
 use crate::tools::fit;

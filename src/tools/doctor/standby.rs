@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::Value;
 
-use super::Examination;
+use super::examination::Examination;
 use super::member::Member;
 use crate::cluster::Inventory;
 use crate::config;

@@ -168,7 +168,7 @@ impl Surroundings<'_> {
         false
     }
 
-    /// The name of the serving certificate's Secret, and why it was chosen. The strongest surroundings
+    /// The name of the serving certificate's Secret, and why it was chosen. The strongest evidence
     /// is tried first.
     fn secret(&self) -> Result<(String, String), String> {
         let mounted =
