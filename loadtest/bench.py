@@ -44,9 +44,9 @@ WRITERS = ["Go", "Python", "OPA"]
 ANSWERS = [f"{writer}-{extra}" for writer in WRITERS for extra in EXTRAS]
 
 POD = Load("6.7 KB Pod, 32 connections", "pod.json", 32, 4800)
-# No profile has been taken on these two, so they show whether the Pod's figure holds for other reviews.
+# Nothing is tuned on these two, so they show whether the Pod's figure holds for other reviews.
 DEPLOYMENT = Load("A Deployment's update, 32 connections", "deployment-update.json", 32, 4800)
-SECRET = Load("A small Secret, 32 connections", "secret-create.json", 32, 4800)
+SMALL = Load("A small custom resource, 32 connections", "custom-resource-create.json", 32, 4800)
 LARGE = Load("1 MB update, 8 connections", "large.json", 8, 96)
 DENSE = Load("1 MB update of small fields, 8 connections", "dense.json", 8, 96)
 MEDIUM = Load("100 KB update, 8 connections", "medium.json", 8, 800)
@@ -82,7 +82,7 @@ def write_bodies(folder: Path) -> None:
     pod = (ROOT / "tests/reviews/pod-create.json").read_text()
     (folder / "pod.json").write_text(pod)
     request = json.loads(pod)["request"]
-    for load in (DEPLOYMENT, SECRET):
+    for load in (DEPLOYMENT, SMALL):
         review = json.loads((ROOT / "tests/reviews" / load.body).read_text())
         review["request"]["uid"] = request["uid"]
         (folder / load.body).write_text(compact(review))
@@ -219,7 +219,7 @@ def report(proxies: list[Proxy]) -> bool:
 
     met = True
     row("CPU ÷ the better nginx's, by answer", "All", *WRITERS, *EXTRAS, "At most", "", is_head=True)
-    for load in (POD, DEPLOYMENT, SECRET, LARGE, DENSE):
+    for load in (POD, DEPLOYMENT, SMALL, LARGE, DENSE):
         with_labels = 1.3 if load in (LARGE, DENSE) else 1.1
         for proxy, rule, limit in ((ours, "envelope rules", 1.1), (selecting, "an `objectSelector`", with_labels)):
             figures = [statistics.median(over_nginx(proxy, load, only=only)) for only in ("", *WRITERS, *EXTRAS)]
@@ -231,7 +231,7 @@ def report(proxies: list[Proxy]) -> bool:
     targets = [
         ("CPU per Pod review ÷ HAProxy's", ratios(ours, peer, POD), 1.0),
         ("CPU per Deployment review ÷ HAProxy's", ratios(ours, peer, DEPLOYMENT), 1.0),
-        ("CPU per Secret review ÷ HAProxy's", ratios(ours, peer, SECRET), 1.0),
+        ("CPU per custom resource ÷ HAProxy's", ratios(ours, peer, SMALL), 1.0),
         ("CPU at 1 MB ÷ HAProxy's", ratios(ours, peer, LARGE), 1.0),
         ("p50 on one connection ÷ the better nginx's", over_nginx(ours, SINGLE, "p50"), 1.1),
         ("CPU with 200 rules ÷ with 20", ratios(many, ours, POD), 1.2),
@@ -280,7 +280,7 @@ def main() -> bool:
         note_memory("VmRSS")
         note_memory("RssAnon")
         measure([POD])
-        measure([DEPLOYMENT, SECRET], rounds // 2 + 1)
+        measure([DEPLOYMENT, SMALL], rounds // 2 + 1)
         measure([SINGLE], 1)
         note_memory("VmHWM")
         measure([MEDIUM, LARGE], 1)

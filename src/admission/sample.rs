@@ -30,8 +30,8 @@ impl Review {
     pub(crate) fn blank_like(&self) -> Option<Self> {
         let (like, is_secret) = (&self.request, self.request.is_for_core("secrets"));
         let (group, version) = (&like.resource.group, &like.resource.version);
-        let resource = if is_secret { "configmaps" } else { &like.resource.resource };
-        let resource = json!({"group": group, "version": version, "resource": resource});
+        let resource =
+            json!({"group": group, "version": version, "resource": self.blank_resource()});
         let text = &self.objects()?.request;
         let request = Allowance::new(text.len()).node(text);
         let part = |key| request.at(&["kind", key]).and_then(|it| it.as_str()).unwrap_or_default();
@@ -49,6 +49,21 @@ impl Review {
             object["template"] = spec_of("Job")["template"].take();
         }
         self.dry_run([kind, resource], (like.operation.as_str(), &like.sub_resource), object)
+    }
+
+    /// Whether [`Self::blank_like`] would be on the resource of `blank`. It is far cheaper than to make one.
+    pub(crate) fn has_resource_of(&self, blank: &Self) -> bool {
+        let (own, other) = (&self.request.resource, &blank.request.resource);
+        (&own.group, &own.version, self.blank_resource())
+            == (&other.group, &other.version, &other.resource)
+    }
+
+    fn blank_resource(&self) -> &str {
+        if self.request.is_for_core("secrets") {
+            "configmaps"
+        } else {
+            &self.request.resource.resource
+        }
     }
 
     /// The dry run that would create `object`, in this review's version.
@@ -130,6 +145,12 @@ mod tests {
             assert!(blank.is_dry_run() && blank.request.operation == model.request.operation);
             assert!(!["shop", "alice", "ecret"].iter().any(|word| text.contains(word)), "{text}");
             assert_eq!(blank.request.resource == model.request.resource, name != "secret-create");
+            assert!(model.has_resource_of(&blank));
+            let is_on_config_maps = blank.request.resource.resource == "configmaps";
+            assert_eq!(
+                fixtures::review("secret-create").has_resource_of(&blank),
+                is_on_config_maps
+            );
         }
     }
 }

@@ -43,7 +43,7 @@ impl PathState {
         let caller = self.callers.note(peer);
         let Some(probe) = &self.probe else { return };
         let (uri, head) = (&probe.head.load().uri, outgoing.head);
-        let is_other = |review: &Review| review.request.resource != probe.review.request.resource;
+        let is_other = |review: &Review| !review.has_resource_of(&probe.review);
         if self.health.trial().is_some_and(|it| it.sign == Sign::Verdict) {
             caller.probe = caller.probe.take().or_else(|| match probe.peer == peer {
                 true => Some((probe.clone(), ProbeProof::Given)),
@@ -57,7 +57,6 @@ impl PathState {
             && probe.replacements < MAX_REPLACEMENTS
             && (*uri != head.uri || outgoing.review.is_some_and(is_other))
             && let Some(next) = Probe::new(outgoing, peer, None, probe.replacements + 1)
-            && (*uri != next.head.load().uri || is_other(&next.review))
         {
             self.probe = Some(next.into());
             self.health.repeat_trial(replica);
