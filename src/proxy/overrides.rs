@@ -107,10 +107,11 @@ impl Overrides {
 
     fn end(&self, why: &str, is_over: impl Fn(&str, Instant) -> bool) {
         let state = &mut *self.state.lock();
-        for (rule, _) in state.sets.extract_if(.., |rule, (_, end)| is_over(rule, *end)) {
-            audit::record(Event::OverrideEnded { rule: &rule, why });
-        }
+        let ended = Vec::from_iter(state.sets.extract_if(.., |rule, (_, end)| is_over(rule, *end)));
         self.publish(state);
+        for (rule, _) in &ended {
+            audit::record(Event::OverrideEnded { rule, why });
+        }
     }
 
     fn publish(&self, InForce { loaded, sets }: &InForce) {

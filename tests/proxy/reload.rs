@@ -84,6 +84,22 @@ async fn a_hundred_rotations_and_a_hundred_edits_lose_no_call() {
     }
 }
 
+#[tokio::test]
+async fn a_reload_is_in_force_once_it_is_logged() {
+    let (webhook, proxy) = start("").await;
+    webhook.refuse().await;
+    // These take a while to put in force.
+    let others = String::from_iter((0..300).map(|n| {
+        format!("{{name: other-{n}, match: {{namespaces: [other-{n}]}}, fallback: deny}}, ")
+    }));
+    let (mut caller, review) = (proxy.server.caller(), review("secret-create"));
+    for round in 0..10 {
+        proxy.configure(&format!("rules: [{others}{{name: r{round}, fallback: deny}}]")).await;
+        let reply = caller.ask(&review).await.unwrap();
+        assert_eq!(reply.summary(), format!("denied by r{round} deny unavailable"));
+    }
+}
+
 fn pem(label: &str, der: &[u8]) -> String {
     format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", base64(der))
 }

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use self::files::Files;
 use self::hints::Hints;
-use self::outcome::Kind;
+use self::outcome::{Kind, News};
 pub(crate) use self::placement::Placement;
 use self::sources::{Sources, usable};
 use crate::cluster::{SecretPair, Watches};
@@ -50,6 +50,7 @@ pub(crate) struct Reloader {
     watches: Watches,
     upstream: Arc<Upstream>,
     hints: Hints,
+    news: News,
 }
 
 impl Reloader {
@@ -81,12 +82,14 @@ impl Reloader {
             watches,
             upstream,
             hints,
+            news: News::default(),
         };
         reloader.apply_config(true);
         reloader.choose_pair();
         reloader.reload_upstream_files();
         reloader.refresh_replica_trust();
         let snapshot = reloader.snapshot(None);
+        reloader.news.tell();
         Ok((reloader, snapshot))
     }
 
@@ -115,13 +118,14 @@ impl Reloader {
             if changed {
                 proxy.replace(self.snapshot(Some(&proxy.loaded())));
             }
+            self.news.tell();
         }
     }
 
     fn refresh_config(&mut self) -> bool {
         if self.file.refresh() {
             let parsed = parse(&self.file, &self.placement)
-                .inspect_err(|problem| outcome::reloaded(Kind::Config, Err(problem.summary())));
+                .inspect_err(|problem| outcome::failed(Kind::Config, problem.summary()));
             self.candidate = parsed.ok().map(|config| (config, false));
         }
         let Some((mut config, reported)) = self.candidate.take() else { return false };
@@ -130,7 +134,7 @@ impl Reloader {
             && let Some(missing) = sources.missing()
         {
             if !reported {
-                outcome::reloaded(Kind::Config, Err(missing));
+                outcome::failed(Kind::Config, missing);
             }
             self.candidate = Some((config, true));
             return false;
@@ -169,7 +173,7 @@ impl Reloader {
             self.reload_upstream_files();
         }
         self.apply_config(new_certificate);
-        outcome::reloaded(Kind::Config, Ok::<_, Problem>(()));
+        self.news.reloaded(Kind::Config);
         true
     }
 
@@ -184,25 +188,26 @@ impl Reloader {
             && let Some(pair) = usable(&self.sources.certificate).flatten()
             && let Err(error) = self.keyring.offer(Pair::clone(&pair))
         {
-            outcome::reloaded(Kind::Certificate, Err(error));
+            outcome::failed(Kind::Certificate, error);
         }
         let file = self.file.contents().unwrap_or_default().concat();
         self.source = Arc::new(ConfigFile {
             text: text::decode(&file).0.into(),
             sha256: text::sha256(&file),
         });
-        outcome::config_in_force(&self.source.sha256, self.config.rules.len());
+        self.news.configured(&self.source.sha256, self.config.rules.len());
     }
 
     fn refresh_files(&mut self) -> bool {
         let Sources { certificate, client_ca, upstream_ca, upstream_certificate } =
             &mut self.sources;
+        let news = &mut self.news;
         let ours = certificate
             .as_mut()
-            .is_some_and(|source| source.refresh(|pair| self.keyring.offer(pair.clone())))
-            | client_ca.as_mut().is_some_and(|source| source.refresh(|_| Ok(())));
-        let theirs = upstream_ca.as_mut().is_some_and(|source| source.refresh(|_| Ok(())))
-            | upstream_certificate.as_mut().is_some_and(|source| source.refresh(|_| Ok(())));
+            .is_some_and(|source| source.refresh(news, |pair| self.keyring.offer(pair.clone())))
+            | client_ca.as_mut().is_some_and(|source| source.refresh(news, |_| Ok(())));
+        let theirs = upstream_ca.as_mut().is_some_and(|source| source.refresh(news, |_| Ok(())))
+            | upstream_certificate.as_mut().is_some_and(|source| source.refresh(news, |_| Ok(())));
         if theirs {
             self.reload_upstream_files();
         }
@@ -218,7 +223,10 @@ impl Reloader {
         let offered = Pair::from_pem(&secret.certificate, &secret.key)
             .and_then(|pair| self.keyring.offer(pair));
         let named = |why| format!("{}: {}: {why}", Kind::Secret.field(), secret.name);
-        outcome::reloaded(Kind::Secret, offered.map_err(named));
+        match offered {
+            Ok(()) => self.news.reloaded(Kind::Secret),
+            Err(why) => outcome::failed(Kind::Secret, named(why)),
+        }
         self.secret = Some(secret);
         true
     }
@@ -237,16 +245,13 @@ impl Reloader {
             Some(self.keyring.choose_trusted(callers.as_deref(), Instant::now()))
         };
         if std::mem::replace(&mut self.standing, standing) != standing {
-            outcome::standing(standing);
+            self.news.standing(standing);
         }
-        self.keyring
-            .current()
-            .filter(|pair| Some(&pair.chain) != before.as_ref())
-            .inspect(|pair| {
-                outcome::serving(pair);
-                self.configure_upstream();
-            })
-            .is_some()
+        let new = self.keyring.current().filter(|pair| Some(&pair.chain) != before.as_ref());
+        let Some(pair) = new else { return false };
+        self.news.serving(pair);
+        self.configure_upstream();
+        true
     }
 
     /// Other replicas are verified against the Service's caBundles, as the apiserver does, so it does

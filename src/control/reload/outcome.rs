@@ -2,12 +2,12 @@
 
 use std::fmt::Display;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::files::Unreadable;
 use crate::config::Upstream;
 use crate::net::tls::{self, Acceptance, Pair};
-use crate::telemetry::log;
+use crate::telemetry::log::{self, Level};
 use crate::telemetry::metrics::METRICS;
 use crate::words::words;
 
@@ -49,18 +49,18 @@ pub(super) fn closed(kind: Kind) {
     let _ = METRICS.last_reload_successful.remove_label_values(&[kind.as_str()]);
 }
 
-pub(super) fn reloaded(kind: Kind, result: Result<(), impl Display>) {
-    let source = kind.as_str();
-    let word = if result.is_ok() { "success" } else { "failure" };
-    METRICS.reloads.with_label_values(&[source, word]).inc();
-    METRICS.last_reload_successful.with_label_values(&[source]).set(result.is_ok().into());
-    match result {
-        Ok(()) => log::info("reloaded", json!({"source": source})),
-        Err(error) => log::warn(
-            "reload_failed",
-            json!({"source": source, "error": error.to_string(), "effect": "the last good one stays in force"}),
-        ),
-    }
+pub(super) fn failed(kind: Kind, error: impl Display) {
+    count(kind, false);
+    log::warn(
+        "reload_failed",
+        json!({"source": kind.as_str(), "error": error.to_string(), "effect": "the last good one stays in force"}),
+    );
+}
+
+fn count(kind: Kind, is_ok: bool) {
+    let word = if is_ok { "success" } else { "failure" };
+    METRICS.reloads.with_label_values(&[kind.as_str(), word]).inc();
+    METRICS.last_reload_successful.with_label_values(&[kind.as_str()]).set(is_ok.into());
 }
 
 pub(super) fn placed(webhook: &str, upstream: &Upstream) {
@@ -72,39 +72,59 @@ pub(super) fn placed(webhook: &str, upstream: &Upstream) {
     METRICS.proxy_info.with_label_values(&[webhook, role]).set(1);
 }
 
-pub(super) fn config_in_force(hash: &str, rules: usize) {
-    METRICS.config_info.reset();
-    METRICS.config_info.with_label_values(&[hash]).set(1);
-    log::info("configured", json!({"rules": rules, "sha256": hash}));
-}
+/// The records of what the next snapshot brings. They wait for it, so that whoever acts on one finds it true.
+#[derive(Default)]
+pub(super) struct News(Vec<(Level, &'static str, Value)>);
 
-pub(super) fn serving(pair: &Pair) {
-    METRICS.certificate_expiry.set(pair.chain.expires.as_second());
-    log::info("certificate", json!({"serial": pair.chain.serial, "expires": pair.chain.expires}));
-}
-
-/// `None` once `tls.trustedBy` is no longer set.
-pub(super) fn standing(standing: Option<Acceptance>) {
-    let Some(standing) = standing else { return METRICS.certificate_trust.reset() };
-    for state in Acceptance::ALL {
-        METRICS
-            .certificate_trust
-            .with_label_values(&[state.as_str()])
-            .set((*state == standing).into());
+impl News {
+    pub(super) fn tell(&mut self) {
+        self.0.drain(..).for_each(|(level, event, fields)| log::emit(level, event, fields));
     }
-    let (level, message) = match standing {
-        Acceptance::Trusted => {
-            (log::Level::Info, "serving the newest pair that all the caBundles trust")
+
+    pub(super) fn reloaded(&mut self, kind: Kind) {
+        count(kind, true);
+        self.0.push((Level::Info, "reloaded", json!({"source": kind.as_str()})));
+    }
+
+    pub(super) fn configured(&mut self, hash: &str, rules: usize) {
+        METRICS.config_info.reset();
+        METRICS.config_info.with_label_values(&[hash]).set(1);
+        self.0.push((Level::Info, "configured", json!({"rules": rules, "sha256": hash})));
+    }
+
+    pub(super) fn serving(&mut self, pair: &Pair) {
+        METRICS.certificate_expiry.set(pair.chain.expires.as_second());
+        self.0.push((
+            Level::Info,
+            "certificate",
+            json!({"serial": pair.chain.serial, "expires": pair.chain.expires}),
+        ));
+    }
+
+    /// `None` once `tls.trustedBy` is no longer set.
+    pub(super) fn standing(&mut self, standing: Option<Acceptance>) {
+        let Some(standing) = standing else { return METRICS.certificate_trust.reset() };
+        for state in Acceptance::ALL {
+            METRICS
+                .certificate_trust
+                .with_label_values(&[state.as_str()])
+                .set((*state == standing).into());
         }
-        Acceptance::Untrusted => (
-            log::Level::Warn,
-            "no unexpired pair is trusted by all the caBundles; keeping the current pair",
-        ),
-        Acceptance::Unknown => {
-            (log::Level::Warn, "the caBundles are not known; keeping the current pair")
-        }
-    };
-    log::emit(level, "certificate_trust", json!({"state": standing.as_str(), "message": message}));
+        let (level, message) = match standing {
+            Acceptance::Trusted => {
+                (Level::Info, "serving the newest pair that all the caBundles trust")
+            }
+            Acceptance::Untrusted => (
+                Level::Warn,
+                "no unexpired pair is trusted by all the caBundles; keeping the current pair",
+            ),
+            Acceptance::Unknown => {
+                (Level::Warn, "the caBundles are not known; keeping the current pair")
+            }
+        };
+        let fields = json!({"state": standing.as_str(), "message": message});
+        self.0.push((level, "certificate_trust", fields));
+    }
 }
 
 pub(super) fn registered(is_registered: bool) {

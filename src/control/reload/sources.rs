@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::files::Files;
-use super::outcome::{self, Kind, Unusable};
+use super::outcome::{self, Kind, News, Unusable};
 use crate::config::Config;
 use crate::net::tls::{self, Pair, Trust};
 
@@ -92,14 +92,21 @@ impl<T> FileSource<T> {
 
     /// Applies a change to the files, if it parses and `accept` agrees. Returns whether `value` was
     /// replaced.
-    pub(super) fn refresh(&mut self, accept: impl FnOnce(&T) -> Result<(), tls::Error>) -> bool {
+    pub(super) fn refresh(
+        &mut self,
+        news: &mut News,
+        accept: impl FnOnce(&T) -> Result<(), tls::Error>,
+    ) -> bool {
         if !self.files.refresh() {
             return false;
         }
         let read = read(self.kind, &self.files, |contents| {
             (self.parse)(contents).and_then(|value| accept(&value).map(|()| value))
         });
-        outcome::reloaded(self.kind, read.as_ref().map(drop));
+        match &read {
+            Ok(_) => news.reloaded(self.kind),
+            Err(error) => outcome::failed(self.kind, error),
+        }
         let replaces = read.is_ok() || self.value.is_err();
         if replaces {
             self.value = read;
