@@ -33,13 +33,7 @@ pub(crate) const HEARTBEATS: [Heartbeat; 3] = [
         namespace: "kube-node-lease",
         seconds: 10,
     },
-    Heartbeat {
-        what: "the leaders' leases",
-        user: "system:kube-controller-manager",
-        resource: LEASES,
-        namespace: "kube-system",
-        seconds: 5,
-    },
+    Heartbeat::LEADER,
     Heartbeat {
         what: "node status",
         user: NODE,
@@ -50,6 +44,14 @@ pub(crate) const HEARTBEATS: [Heartbeat; 3] = [
 ];
 
 impl Heartbeat {
+    pub(crate) const LEADER: Self = Self {
+        what: "the leaders' leases",
+        user: "system:kube-controller-manager",
+        resource: LEASES,
+        namespace: "kube-system",
+        seconds: 5,
+    };
+
     pub(crate) fn review(&self) -> Review {
         Review::of_write(self.user, "UPDATE", self.resource, self.namespace)
     }

@@ -26,7 +26,7 @@ mod waiver;
 pub(crate) use coverage::Earlier;
 pub(crate) use decide::{OutageClock, Plan, StateView, decide};
 pub(crate) use decision::{Decision, Taken, Trigger};
-pub(crate) use heartbeat::HEARTBEATS;
+pub(crate) use heartbeat::{HEARTBEATS, Heartbeat};
 pub(crate) use lasting::{LASTING, is_lasting};
 pub(crate) use matcher::{Fit, Matcher};
 pub(crate) use mutate::Mutate;

@@ -12,6 +12,8 @@ const RULES: &str = "rules: [{name: r, timeout: 1s, fallback: allow}]";
 const DEPLOYMENTS: [&str; 2] = ["webhook", "webhook-standby"];
 /// For the webhook's two pods, and then the two standbys.
 const APART: [&str; 4] = ["node-2", "node-3", "node-4", "minicluster"];
+/// What `doctor` advises for a webhook that sees the leaders' leases.
+const NO_LEASES: &str = "request.resource.group != 'coordination.k8s.io'";
 const NODES: &str = "minicluster node-2 node-3 node-4";
 
 /// Drops all packets to and from these nodes, until it is dropped.
@@ -129,7 +131,9 @@ async fn lose(
     );
     // Kubernetes alone takes over 40 s, for the loss and for the return.
     assert!(marked < ms(30_000) && last < 35.0 && back < ms(35_000));
-    assert!(!full() || (marked < ms(15_000) && back < ms(20_000)));
+    // A controller manager that has lost its lease updates no EndpointSlice until it leads again.
+    let is_prompt = last < 15.0 || failopen(&["doctor", &site.name], "").out.contains(NO_LEASES);
+    assert!(!full() || (marked < ms(15_000) && is_prompt && back < ms(20_000)));
     for reason in ["NodeLost", "NodeBack"] {
         eventually(reason, async || {
             site.kubectl(&format!("get events --field-selector reason={reason}"))
@@ -177,6 +181,12 @@ async fn the_marks_get_through_a_webhook_on_all_resources() {
     site.take_every_write().await;
     assert_eq!(lose(&site, &["node-2"], 1, 20).await, 0);
     assert_eq!(lose(&site, &["node-2"], 8, 20).await, 0);
+    assert!(lose(&site, &["node-2", "node-3"], 8, 25).await > 0);
+
+    let is_advised = || failopen(&["doctor", &site.name], "").out.contains(NO_LEASES);
+    assert!(is_advised());
+    site.set_webhook("matchConditions", json!([{"name": "leases", "expression": NO_LEASES}])).await;
+    assert!(!is_advised());
     assert!(lose(&site, &["node-2", "node-3"], 8, 25).await > 0);
 }
 

@@ -4,7 +4,7 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhook as Webhook;
 
 use super::examination::Examination;
 use crate::config::{Config, lint};
-use crate::policy::{HEARTBEATS, Labels, Taken};
+use crate::policy::{HEARTBEATS, Heartbeat, Labels, Taken};
 use crate::tools::fit;
 use crate::tools::webhook::{has_conditions, is_called_for, path};
 
@@ -23,6 +23,13 @@ impl Examination {
             );
         }
         self.check_heartbeats(webhook, Some(config));
+        if sees(webhook, &Heartbeat::LEADER) && !has_conditions(webhook) {
+            self.warn(
+                "leader-leases",
+                "the webhook sees the leaders' leases, and no rule can answer a call to a pod on a lost node, so such a loss can make the controller manager restart",
+                "leave them out with the matchCondition `request.resource.group != 'coordination.k8s.io'`",
+            );
+        }
         for (_, problem) in lint::wide_matchers(&config.rules) {
             self.warn("wide-matcher", &problem, lint::NARROW);
         }
@@ -34,12 +41,8 @@ impl Examination {
         let ignores = webhook.failure_policy.as_deref() == Some("Ignore");
         let refused = HEARTBEATS.iter().filter(|heartbeat| {
             let action = heartbeat.under(config.map_or(&[], |it| &it.rules), path(webhook)).0;
-            is_called_for(
-                webhook,
-                &heartbeat.review().request,
-                &heartbeat.namespace_labels(),
-                &Labels::new(),
-            ) && (action == Taken::Deny || (action == Taken::Defer && !ignores))
+            sees(webhook, heartbeat)
+                && (action == Taken::Deny || (action == Taken::Defer && !ignores))
         });
         let refused: Vec<&str> = refused.map(|heartbeat| heartbeat.what).collect();
         if !refused.is_empty() {
@@ -56,4 +59,9 @@ impl Examination {
             self.warn("heartbeats", &problem, &format!("{first}{}", lint::KEEP_HEARTBEATS));
         }
     }
+}
+
+fn sees(webhook: &Webhook, heartbeat: &Heartbeat) -> bool {
+    let (review, labels) = (heartbeat.review(), heartbeat.namespace_labels());
+    is_called_for(webhook, &review.request, &labels, &Labels::new())
 }
