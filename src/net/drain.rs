@@ -65,8 +65,9 @@ impl Drain {
             let is_idle = || self.ended.load(Relaxed) == self.arrived.load(Relaxed);
             until(is_idle).await;
             self.closing.cancel();
-            // A new connection may yet bring its first request, which is then waited for too.
-            let _ = timeout(FIRST_REQUEST_GRACE, until(|| open() == 0)).await;
+            // A new connection may yet bring its first request, which is then waited for too. It has
+            // one grace for its handshake, and one from then on.
+            let _ = timeout(2 * FIRST_REQUEST_GRACE, until(|| open() == 0)).await;
             until(is_idle).await;
             // Only a connection that is stuck before a request outlasts this.
             let _ = timeout(LAST_WRITE, until(|| open() == 0)).await;
@@ -131,8 +132,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_first_request_late_in_its_grace_is_answered_and_a_silent_connection_is_left() {
-        assert_eq!(seconds_with(1, &[(7.3, 2.0)]).await, (5.0, 9.8, false));
-        assert_eq!(seconds_with(1, &[(7.3, 60.0)]).await, (5.0, 20.5, true));
-        assert_eq!(seconds_with(1, &[]).await, (5.0, 8.0, false));
+        assert_eq!(seconds_with(1, &[(9.8, 2.0)]).await, (5.0, 12.3, false));
+        assert_eq!(seconds_with(1, &[(9.8, 60.0)]).await, (5.0, 20.5, true));
+        assert_eq!(seconds_with(1, &[]).await, (5.0, 10.5, false));
     }
 }
