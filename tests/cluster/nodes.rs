@@ -88,6 +88,10 @@ fn marks(site: &Installation) -> usize {
     site.kubectl("get pods -o json").matches("FailopenNodeLost").count()
 }
 
+fn is_advised(site: &Installation) -> bool {
+    failopen(&["doctor", &site.name], "").out.contains(NO_LEASES)
+}
+
 /// Cuts `nodes` for this many `seconds`. Returns how many writes a rule answered.
 async fn lose(
     site: &Installation,
@@ -132,7 +136,8 @@ async fn lose(
     // Kubernetes alone takes over 40 s, for the loss and for the return.
     assert!(marked < ms(30_000) && last < 35.0 && back < ms(35_000));
     // A controller manager that has lost its lease updates no EndpointSlice until it leads again.
-    let is_prompt = last < 15.0 || failopen(&["doctor", &site.name], "").out.contains(NO_LEASES);
+    let may_lose_it = || nodes.len() > 1 && is_advised(site);
+    let is_prompt = last < 15.0 || may_lose_it();
     assert!(!full() || (marked < ms(15_000) && is_prompt && back < ms(20_000)));
     for reason in ["NodeLost", "NodeBack"] {
         eventually(reason, async || {
@@ -183,10 +188,10 @@ async fn the_marks_get_through_a_webhook_on_all_resources() {
     assert_eq!(lose(&site, &["node-2"], 8, 20).await, 0);
     assert!(lose(&site, &["node-2", "node-3"], 8, 25).await > 0);
 
-    let is_advised = || failopen(&["doctor", &site.name], "").out.contains(NO_LEASES);
-    assert!(is_advised());
-    site.set_webhook("matchConditions", json!([{"name": "leases", "expression": NO_LEASES}])).await;
-    assert!(!is_advised());
+    for (expression, sees_leases) in [("true", true), (NO_LEASES, false)] {
+        site.set_webhook("matchConditions", json!([{"name": "c", "expression": expression}])).await;
+        assert_eq!(is_advised(&site), sees_leases);
+    }
     assert!(lose(&site, &["node-2", "node-3"], 8, 25).await > 0);
 }
 

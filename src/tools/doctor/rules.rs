@@ -23,10 +23,13 @@ impl Examination {
             );
         }
         self.check_heartbeats(webhook, Some(config));
-        if sees(webhook, &Heartbeat::LEADER) && !has_conditions(webhook) {
+        let mut conditions = webhook.match_conditions.iter().flatten().map(|it| &it.expression);
+        let names_leases =
+            conditions.any(|it| it.contains("coordination.k8s.io") || it.contains("leases"));
+        if sees(webhook, &Heartbeat::LEADER) && !names_leases {
             self.warn(
                 "leader-leases",
-                "the webhook sees the leaders' leases, and no rule can answer a call to a pod on a lost node, so such a loss can make the controller manager restart",
+                "the webhook's rules and selectors take in the leaders' leases; no rule can answer a call to a pod on a lost node, so such a loss can make the controller manager restart",
                 "leave them out with the matchCondition `request.resource.group != 'coordination.k8s.io'`",
             );
         }
