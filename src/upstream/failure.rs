@@ -145,8 +145,10 @@ impl Failure {
         matches!(self.tls_error(), Some(rustls::Error::InvalidCertificate(_)))
     }
 
+    /// A listener that dies resets the connections that it had yet to accept.
     pub(super) fn is_refusal(&self) -> bool {
-        matches!(self, Self::Connect { error, .. } if error.kind() == io::ErrorKind::ConnectionRefused)
+        use io::ErrorKind::{ConnectionRefused, ConnectionReset};
+        matches!(self, Self::Connect { error, .. } if matches!(error.kind(), ConnectionRefused | ConnectionReset))
     }
 
     /// The TLS error behind this failure, if any. In TLS 1.3 a client certificate is rejected after

@@ -293,6 +293,7 @@ mod tests {
             |error| Failure::Handshake(Error::other(rustls::Error::InvalidCertificate(error)));
         for (failure, expected) in [
             (connect(ErrorKind::ConnectionRefused), [Unseen, Absent, Unseen]),
+            (connect(ErrorKind::ConnectionReset), [Unseen, Absent, Unseen]),
             (Failure::Stopped(Stage::Handshake), [Unseen, Present, Present]),
             (connect(ErrorKind::TimedOut), [Unreached; 3]),
             (certificate(CertificateError::UnknownIssuer), [Unreached; 3]),
